@@ -1,0 +1,207 @@
+"""Everything that a front end can see or be asked.
+
+Text in these values comes from models and commands. Whoever shows it escapes it (`agent.text`).
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from policies import Grant
+from sandbox import Denial
+
+Status = Literal["in_progress", "completed", "failed", "declined"]
+Scope = Literal["once", "thread", "project"]
+Failure = Literal["error", "interrupted", "limit", "schema", "sandbox"]
+
+
+class Usage(NamedTuple):
+    input_tokens: int = 0
+    cached_input_tokens: int = 0
+    output_tokens: int = 0
+
+    def plus(self, other: "Usage") -> "Usage":
+        return Usage(*(a + b for a, b in zip(self, other, strict=True)))
+
+
+class Question(NamedTuple):
+    """What the user is asked to approve."""
+
+    kind: Literal["command", "patch", "host", "mcp", "read"]
+    subject: str  # the exact command, diff, host, call or path
+    reason: str  # ours, for asking
+    justification: str = ""  # the model's
+    cwd: str = ""
+    grants: tuple[Grant, ...] = ()  # exactly what a yes opens
+    unsandboxed: bool = False
+    scopes: tuple[Scope, ...] = ("once",)  # the answers on offer, besides a refusal
+    item_id: str = ""
+
+
+class Answer(NamedTuple):
+    scope: Scope | None  # None refuses
+    message: str = ""  # what the user wants instead
+
+
+class AgentMessage(NamedTuple):
+    id: str
+    text: str
+
+
+class Reasoning(NamedTuple):
+    id: str
+    text: str
+
+
+class CommandExecution(NamedTuple):
+    id: str
+    command: str
+    cwd: str
+    aggregated_output: str = ""
+    exit_code: int | None = None
+    status: Status = "in_progress"  # still so on completion if it was left running
+    duration_ms: int = 0
+
+
+class Change(NamedTuple):
+    path: str
+    kind: Literal["add", "update", "delete"]
+    diff: str  # unified
+
+
+class FileChange(NamedTuple):
+    id: str
+    changes: tuple[Change, ...]
+    status: Status = "in_progress"
+    error: str = ""
+
+
+class McpToolCall(NamedTuple):
+    id: str
+    server: str
+    tool: str
+    arguments: dict[str, Any]
+    result: str = ""
+    status: Status = "in_progress"
+
+
+class WebSearch(NamedTuple):
+    id: str
+    query: str
+
+
+class Todo(NamedTuple):
+    text: str
+    status: Literal["pending", "in_progress", "completed"]
+    completed: bool
+
+
+class TodoList(NamedTuple):
+    id: str
+    items: tuple[Todo, ...]
+    explanation: str = ""
+
+
+Item = AgentMessage | Reasoning | CommandExecution | FileChange | McpToolCall | WebSearch | TodoList
+
+
+class ThreadStarted(NamedTuple):
+    thread_id: str
+
+
+class TurnStarted(NamedTuple):
+    prompt: str
+
+
+class MessageTaken(NamedTuple):
+    """A message that was queued during the turn has gone to the model."""
+
+    text: str
+
+
+class Delta(NamedTuple):
+    """More of an item's text. The completed item repeats it, or its head and tail."""
+
+    item_id: str
+    kind: Literal["message", "reasoning", "output"]
+    text: str
+
+
+class Retrying(NamedTuple):
+    """The request starts again, so deltas since the last completed item are void."""
+
+    message: str
+
+
+class ItemStarted(NamedTuple):
+    item: Item
+
+
+class ItemCompleted(NamedTuple):
+    item: Item
+
+
+class SandboxDenied(NamedTuple):
+    denial: Denial
+    item_id: str = ""
+
+
+class HostReached(NamedTuple):
+    host: str
+    port: int
+
+
+class Decided(NamedTuple):
+    """The policy's verdict on a call, before anyone is asked."""
+
+    item_id: str
+    subject: str
+    decision: Literal["run", "ask", "refuse"]
+    reason: str
+
+
+class ApprovalDecided(NamedTuple):
+    question: Question
+    answer: Answer
+
+
+class UsageUpdated(NamedTuple):
+    usage: Usage  # the thread's so far
+    context_tokens: int
+    context_window: int
+
+
+class Notice(NamedTuple):
+    message: str
+    level: Literal["info", "warning"] = "warning"
+
+
+class TurnCompleted(NamedTuple):
+    usage: Usage
+    answer: str
+
+
+class TurnFailed(NamedTuple):
+    cause: Failure
+    message: str
+    usage: Usage = Usage()
+
+
+Event = (
+    ThreadStarted
+    | TurnStarted
+    | MessageTaken
+    | Delta
+    | Retrying
+    | ItemStarted
+    | ItemCompleted
+    | SandboxDenied
+    | HostReached
+    | Decided
+    | ApprovalDecided
+    | UsageUpdated
+    | Notice
+    | TurnCompleted
+    | TurnFailed
+)
+Emit = Callable[[Event], None]
+Ask = Callable[[Question], Answer]
