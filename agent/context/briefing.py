@@ -1,0 +1,73 @@
+"""The messages that open a thread, and are said again when what they describe changes."""
+
+import os
+
+from agent.config import Settings
+from agent.context.documents import Warn, read_documents
+from agent.context.items import Json, message
+from agent.context.prompts import prompt
+from agent.context.skills import Skill, describe_skills, find_skills
+from agent.text import element, exact
+from policies import ApprovalPolicy, Permissions, PolicyError
+from policies.instructions import render
+from sandbox import Sandbox
+
+TOPICS = ("permissions", "developer", "instructions", "environment")
+
+
+class Briefing:
+    def __init__(self, box: Sandbox, settings: Settings, approval_policy: ApprovalPolicy, warn: Warn) -> None:
+        self._box = box
+        self._approval_policy = approval_policy
+        self._rendered: Permissions | None = None
+        self.skills = find_skills(box, settings, warn)
+        self._texts = {
+            "permissions": "",
+            "developer": settings.developer_instructions or "",
+            "instructions": _user_instructions(box, settings, self.skills, warn),
+            "environment": _environment(settings.cwd),
+        }
+
+    def news(self, told: dict[str, str]) -> list[tuple[str, Json]]:
+        """The topics and messages that differ from what the model was last `told`."""
+        permissions = self._box.permissions
+        if permissions is not self._rendered:
+            self._texts["permissions"] = render(permissions, self._approval_policy, self._box.enforcement)
+            self._rendered = permissions
+        news = []
+        for topic, text in self._texts.items():
+            if topic in told and not text:
+                text = f"The {topic.replace('instructions', 'AGENTS.md')} instructions no longer apply."
+            if text and text != told.get(topic):
+                news.append((topic, message("developer" if topic in TOPICS[:2] else "user", text)))
+        return news
+
+
+def base_instructions(settings: Settings, *, small: bool) -> str:
+    path = settings.model_instructions_file
+    if not path:
+        return prompt("small" if small else "base")
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            return file.read().strip()
+    except (OSError, UnicodeDecodeError) as error:
+        raise PolicyError(f"model_instructions_file {path} must be a readable UTF-8 file: {error}") from None
+
+
+def _user_instructions(box: Sandbox, settings: Settings, skills: list[Skill], warn: Warn) -> str:
+    parts = [
+        element("file", f"<path>{_inline(document.path)}</path>\n{document.text}")
+        for document in read_documents(box, settings, warn)
+    ]
+    if skills:
+        parts.append(element("skills", describe_skills(skills)))
+    return element("user_instructions", "\n".join(parts)) if parts else ""
+
+
+def _environment(cwd: str) -> str:
+    shell = "bash" if os.path.exists("/bin/bash") else "sh"
+    return element("environment_context", f"<cwd>{_inline(cwd)}</cwd>\n<shell>{shell}</shell>")
+
+
+def _inline(text: str) -> str:
+    return exact(text).replace("<", "&lt;").replace(">", "&gt;").replace("\n", "\\n")

@@ -1,0 +1,34 @@
+"""Reads an image through the sandbox, as a part of a message."""
+
+from binascii import b2a_base64
+from collections.abc import Sequence
+
+from agent.context.items import Json
+from policies import Grant
+from sandbox import Sandbox
+
+MAX_IMAGE_BYTES = 7 << 20  # in base64, under the API's 10 MiB for a tool's output
+_SIGNATURES = (
+    (0, b"\x89PNG", "png"),
+    (0, b"\xff\xd8\xff", "jpeg"),
+    (0, b"GIF8", "gif"),
+    (8, b"WEBP", "webp"),
+)
+
+
+class ImageError(Exception):
+    pass
+
+
+def image_part(box: Sandbox, path: str, grants: Sequence[Grant] = ()) -> Json:
+    try:
+        data = box.read_file(path, limit=MAX_IMAGE_BYTES + 1, grants=grants)
+    except OSError as error:
+        raise ImageError(f"Cannot read the image {path}: {error.strerror}.") from None
+    if len(data) > MAX_IMAGE_BYTES:
+        raise ImageError(f"{path} is over {MAX_IMAGE_BYTES >> 20} MiB. Scale it down.")
+    for offset, signature, kind in _SIGNATURES:
+        if data.startswith(signature, offset):
+            url = f"data:image/{kind};base64,{b2a_base64(data, newline=False).decode()}"
+            return {"type": "input_image", "image_url": url, "detail": "auto"}
+    raise ImageError(f"{path} is not a PNG, JPEG, GIF or WebP image. Convert it to one.")

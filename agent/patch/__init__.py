@@ -1,0 +1,1 @@
+"""The patch envelope: text in, new file contents out. No I/O."""

@@ -1,0 +1,1 @@
+"""What is stored of a thread: its history, its audit record and its checkpoints."""
