@@ -1,13 +1,20 @@
 """The frozen value that is enforced, told to the model and shown to the user."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Iterable
+from typing import Literal, NamedTuple, TypedDict, Unpack
+
+from policies.errors import PolicyError as PolicyError
+from policies.paths import StrPath, depth
+from policies.protected import home_entry, protected_entry
 
 Mode = Literal["read-only", "workspace-write", "danger-full-access"]
 ApprovalPolicy = Literal["untrusted", "on-failure", "on-request", "never"]
 
-
-class PolicyError(ValueError):
-    """A path, host, rule or setting that cannot be used. The message names it and the fix."""
+# The rules that block a path.
+HIDDEN = "hidden"
+PROTECTED = "protected"
+NOT_READABLE = "outside the readable folders"
+NOT_WRITABLE = "outside the writable folders"
 
 
 class Grant(NamedTuple):
@@ -38,6 +45,23 @@ class Limits(NamedTuple):
     processes: int | None = None
 
 
+class Options(TypedDict, total=False):
+    """What the constructors of `Permissions` take. Each is the command-line flag of a like name."""
+
+    add_dirs: Iterable[StrPath]
+    hide: Iterable[StrPath]
+    allow_read: Iterable[StrPath]
+    read: Literal["all", "minimal"]
+    allow_hosts: Iterable[str]
+    allow_ports: Iterable[int]
+    publish: Iterable[int]
+    allow_network: bool
+    pass_env: Iterable[str]
+    max_memory: int | str | None
+    max_processes: int | None
+    without: Iterable[str]
+
+
 class Permissions(NamedTuple):
     """What commands may do. Paths are absolute and resolved, cover all beneath them, and need not exist."""
 
@@ -56,6 +80,59 @@ class Permissions(NamedTuple):
     environment: Environment = Environment()
     limits: Limits = Limits()
     waived: frozenset[str] = frozenset()  # protections that the user does without
+
+    @staticmethod
+    def for_mode(mode: Mode, path: StrPath, **options: Unpack[Options]) -> "Permissions":
+        from policies.modes import build
+
+        return build(mode, path, **options)
+
+    @staticmethod
+    def read_only(path: StrPath, **options: Unpack[Options]) -> "Permissions":
+        """Commands read all but secrets, and write only a private temp folder."""
+        return Permissions.for_mode("read-only", path, **options)
+
+    @staticmethod
+    def workspace_write(path: StrPath, **options: Unpack[Options]) -> "Permissions":
+        """Commands also write `path`, `add_dirs` and private views of tool caches."""
+        return Permissions.for_mode("workspace-write", path, **options)
+
+    @staticmethod
+    def danger_full_access(path: StrPath, **options: Unpack[Options]) -> "Permissions":
+        """No sandbox. Only the provider's key is kept from commands."""
+        return Permissions.for_mode("danger-full-access", path, **options)
+
+    def with_grants(self, grants: Iterable[Grant]) -> "Permissions":
+        from policies.grants import apply
+
+        return apply(self, grants)
+
+    def blocks_read(self, path: str) -> str | None:
+        """The rule that keeps a resolved path from being read. The deepest entry wins."""
+        revealed = depth(path, self.revealed)
+        if depth(path, self.hidden) > revealed:
+            return HIDDEN
+        if self.readable is None or revealed or depth(path, (*self.readable, *self.writable, *self.caches)):
+            return None
+        return NOT_READABLE
+
+    def blocks_write(self, path: str) -> str | None:
+        """The rule that keeps a resolved path from being written. Temp folders are the backend's to add."""
+        if self.mode == "danger-full-access":
+            return None
+        if self.blocks_read(path) == HIDDEN:
+            return HIDDEN
+        root, cache = depth(path, self.writable), depth(path, self.caches)
+        if not root and not cache:
+            return NOT_WRITABLE
+        if cache > root:
+            return None  # the real files never change, so none of them needs protection
+        names = (protected_entry(path), home_entry(path, self.home))
+        by_name = max((len(entry) for entry in names if entry and len(entry) > root), default=0)
+        guarded = max(by_name, depth(path, self.protected))
+        if guarded >= root and guarded > depth(path, self.unprotected):
+            return PROTECTED
+        return None
 
 
 class Enforcement(NamedTuple):

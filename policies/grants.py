@@ -1,0 +1,132 @@
+"""Grants: each opens one path, host or port, and the command stays sandboxed."""
+
+import os
+from collections.abc import Iterable, Sequence
+
+from policies import hosts, protected
+from policies.errors import PolicyError
+from policies.paths import beneath, depth, outermost, resolve, unique
+from policies.permissions import HIDDEN, Grant, Permissions
+
+FLAGS = {"read": "--allow-read", "write": "--add-dir", "host": "--allow-host", "port": "--allow-port"}
+_VERBS = {"read": "read", "write": "write", "host": "connect to", "port": "connect to the host's port"}
+_KERNEL = ("/proc", "/sys")  # they lead to the host's processes and to the kernel's settings
+
+
+def make_grant(kind: str, target: str | int, permissions: Permissions, cwd: str) -> Grant:
+    """A grant in normal form. A write to what does not exist becomes one to the nearest folder that does."""
+    if kind == "host":
+        return Grant("host", hosts.parse_pattern(str(target)))
+    if kind == "port":
+        return Grant("port", str(hosts.parse_port(target)))
+    if kind not in ("read", "write"):
+        raise PolicyError(f"{kind!r} is not a kind of grant. Use one of: {', '.join(FLAGS)}.")
+    grant = Grant("read" if kind == "read" else "write", resolve(str(target), cwd))
+    if not needed(grant, permissions):
+        return grant
+    check_openable(grant.target, permissions)
+    if kind == "write" and not os.path.exists(grant.target):
+        grant = _for_new_path(grant, permissions)
+    if grant.target == "/":
+        raise PolicyError(f"Opening {str(target)!r} would take the whole file system. Name a narrower path.")
+    return grant
+
+
+def _for_new_path(grant: Grant, permissions: Permissions) -> Grant:
+    """The kernel attaches rights only to what exists."""
+    folder = grant.target
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    if permissions.blocks_write(os.path.join(folder, "new")) is None:
+        return grant  # only its name stands in the way
+    wider = Grant("write", folder)
+    if needed(grant, apply(permissions, [wider])):
+        raise PolicyError(
+            f"{grant.target!r} is protected or hidden and does not exist. The user must create it."
+        )
+    return wider
+
+
+def check_openable(path: str, permissions: Permissions) -> None:
+    if beneath(path, permissions.agent_home):
+        raise PolicyError(f"{path!r} is in the agent's own home, which is never opened to commands.")
+    if depth(path, _KERNEL):
+        raise PolicyError(f"{path!r} belongs to the kernel, and is never opened to commands.")
+
+
+def needed(grant: Grant, permissions: Permissions) -> bool:
+    """Whether the grant would open anything that is closed now."""
+    if permissions.mode == "danger-full-access":
+        return False
+    if grant.kind == "host":
+        return not hosts.allows_pattern(permissions.network, grant.target)
+    if grant.kind == "port":
+        return int(grant.target) not in permissions.network.ports
+    blocks = permissions.blocks_read if grant.kind == "read" else permissions.blocks_write
+    return blocks(grant.target) is not None
+
+
+def apply(permissions: Permissions, grants: Iterable[Grant]) -> Permissions:
+    targets: dict[str, list[str]] = {kind: [] for kind in FLAGS}
+    for grant in grants:
+        if needed(grant, permissions):
+            targets[grant.kind].append(grant.target)
+    network = permissions.network._replace(
+        hosts=unique((*permissions.network.hosts, *targets["host"])),
+        ports=tuple(sorted({*permissions.network.ports, *map(int, targets["port"])})),
+    )
+    for path in (*targets["read"], *targets["write"]):
+        check_openable(path, permissions)
+    if targets["read"] or targets["write"]:
+        permissions = open_paths(permissions, targets["read"], targets["write"])
+    return permissions._replace(network=network)
+
+
+def open_paths(permissions: Permissions, reads: Sequence[str], writes: Sequence[str]) -> Permissions:
+    """Opens each path by name. What is hidden or protected deeper inside it stays so."""
+    home = permissions.home
+    revealed = unique((*permissions.revealed, *filter(permissions.blocks_read, (*reads, *writes))))
+    # A new name inside a writable root needs no root of its own, and could not be given one.
+    roots = (path for path in writes if os.path.exists(path) or not depth(path, permissions.writable))
+    writable = unique((*permissions.writable, *roots))
+    # To reveal a secret inside a writable root is not to let it be changed.
+    read_only = (path for path in reads if permissions.blocks_read(path) == HIDDEN and depth(path, writable))
+    guarded = unique((*permissions.protected, *read_only, *protected.inside(writable, home)))
+    named = (
+        path
+        for path in writes
+        if depth(path, guarded) or protected.is_protected_name(path) or protected.home_entry(path, home)
+    )
+    unprotected = unique((*permissions.unprotected, *named))
+    # A cache inside a project is the project's own; one in the home folder stays private.
+    projects = [root for root in writable if not beneath(home, root)]
+    caches = tuple(cache for cache in permissions.caches if not depth(cache, projects))
+    hidden = tuple(path for path in permissions.hidden if path not in revealed)
+    guarded = tuple(path for path in guarded if path not in (*unprotected, *caches, *hidden))
+    return permissions._replace(
+        writable=writable,
+        protected=_without_repeats(guarded, (*writable, *caches)),
+        unprotected=unprotected,
+        hidden=hidden,
+        revealed=revealed,
+        caches=caches,
+    )
+
+
+def _without_repeats(guarded: Sequence[str], roots: Sequence[str]) -> tuple[str, ...]:
+    """Drops a path that another covers, unless a writable root lies between the two."""
+    by_root: dict[str, list[str]] = {}
+    for path in guarded:
+        by_root.setdefault(path[: depth(path, roots)], []).append(path)
+    return tuple(sorted(path for paths in by_root.values() for path in outermost(paths)))
+
+
+def describe(grant: Grant) -> str:
+    return f"{_VERBS[grant.kind]} {grant.target}"
+
+
+def flag(grant: Grant) -> str:
+    """The grant as it is typed on a command line."""
+    from shlex import quote
+
+    return f"{FLAGS[grant.kind]} {quote(grant.target)}"

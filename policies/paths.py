@@ -1,0 +1,65 @@
+"""Absolute paths as strings, in which an entry covers all that is beneath it."""
+
+import os
+from collections.abc import Iterable
+
+from policies.errors import PolicyError
+
+StrPath = str | os.PathLike[str]
+
+MAX_PATH = 4096
+
+
+def beneath(path: str, root: str) -> bool:
+    """Whether `path` is `root` or lies inside it."""
+    return path.startswith(root) and (root == "/" or path[len(root) : len(root) + 1] in ("", "/"))
+
+
+def depth(path: str, roots: Iterable[str]) -> int:
+    """The length of the deepest of `roots` that covers `path`; 0 if none does."""
+    return max((len(root) for root in roots if path.startswith(root) and beneath(path, root)), default=0)
+
+
+def resolve(path: StrPath, cwd: str) -> str:
+    """`path` from `cwd`, with `~` and links followed. It need not exist."""
+    text = os.fspath(path)
+    try:
+        usable = 0 < len(os.fsencode(text)) < MAX_PATH and "\0" not in text
+    except UnicodeError:
+        usable = False
+    if not usable:
+        raise PolicyError(
+            f"{text[:200]!r} is not a path: it is empty, too long or has a forbidden character."
+        )
+    return os.path.realpath(os.path.join(cwd, os.path.expanduser(text)))
+
+
+def unique(paths: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(paths))
+
+
+def outermost(paths: Iterable[str]) -> tuple[str, ...]:
+    """`paths`, sorted, without those that another one covers."""
+    kept: list[str] = []
+    for path in sorted(paths, key=lambda path: path.split("/")):
+        if not kept or not beneath(path, kept[-1]):
+            kept.append(path)
+    return tuple(kept)
+
+
+def entries(folder: str) -> list[os.DirEntry[str]]:
+    """What is in `folder`; nothing if it cannot be listed."""
+    try:
+        with os.scandir(folder) as found:
+            return list(found)
+    except OSError:
+        return []
+
+
+def user_home() -> str:
+    return os.path.realpath(os.path.expanduser("~"))
+
+
+def agent_home() -> str:
+    """Our own folder: configuration, sign-in, grants and threads."""
+    return os.path.realpath(os.path.expanduser(os.environ.get("AGENT_HOME") or "~/.agent"))
