@@ -1,0 +1,33 @@
+"""Enforces a `Permissions` value on real processes. Knows nothing of models."""
+
+from typing import TYPE_CHECKING, Any
+
+from sandbox.values import DEVNULL, PIPE, STDOUT, Denial, FileWrite, ProcessInfo, Result, SandboxError
+
+if TYPE_CHECKING:
+    from sandbox.box import Sandbox
+    from sandbox.interpreter import prestart
+    from sandbox.process import Process
+
+__all__ = [
+    "DEVNULL",
+    "PIPE",
+    "STDOUT",
+    "Denial",
+    "FileWrite",
+    "Process",
+    "ProcessInfo",
+    "Result",
+    "Sandbox",
+    "SandboxError",
+    "prestart",
+]
+
+# Loaded on first use, so that `prestart` can run before the rest is imported.
+_LAZY = {"Sandbox": "sandbox.box", "Process": "sandbox.process", "prestart": "sandbox.interpreter"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'sandbox' has no attribute {name!r}")
+    return getattr(__import__(_LAZY[name], fromlist=[name]), name)

@@ -1,0 +1,208 @@
+"""The launcher's loop. Each request brings a socket of its own for the replies."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import errno
+import os
+import select
+
+from sandbox.launcher import files, trees, wire
+from sandbox.launcher.spawn import spawn
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, NoReturn
+
+NULL, TERMINAL = -1, -2  # in a spawn's `stdio`; other numbers index the descriptors that came with it
+
+
+def main(control: _socket.socket, plan: object) -> NoReturn:
+    """The entry point where something else confines the whole interpreter, or nothing does."""
+    serve(control)
+
+
+def serve(control: _socket.socket, set_tag: Callable[[int], object] = trees.set_tag) -> NoReturn:
+    """Call once confined. Reports ready, serves until `control` closes, kills its commands and exits."""
+    launcher = _Launcher(control, set_tag)
+    wire.send(control, wire.READY)
+    try:
+        launcher.loop()
+    finally:
+        try:
+            launcher.kill_all()
+        finally:
+            os._exit(0)
+
+
+def wake_on_child() -> int:
+    """A descriptor that turns readable on SIGCHLD. All else is blocked: a stray `pkill` does no harm."""
+    readable, writable = os.pipe()
+    os.set_blocking(writable, False)
+    _signal.signal(_signal.SIGCHLD, lambda *_: None)
+    _signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals() - {_signal.SIGCHLD})
+    return readable
+
+
+def reap(options: int = 0) -> list[tuple[int, int]]:
+    """The pid and status of each child that has something to report."""
+    found = []
+    try:
+        while (child := os.waitpid(-1, os.WNOHANG | options))[0]:
+            found.append(child)
+    except ChildProcessError:
+        pass
+    return found
+
+
+class _Launcher:
+    def __init__(self, control: _socket.socket, set_tag: Callable[[int], object]) -> None:
+        self.control = control
+        self.set_tag = set_tag
+        self.running: dict[int, tuple[int, _socket.socket]] = {}  # pid: its tag, and who awaits its exit
+        self.groups: set[int] = set()  # where there are no tags, process groups stand in
+        self.last_tag: int | None = None
+        self.child_changed = wake_on_child()
+        self.poll = select.poll()
+        self.poll.register(control, select.POLLIN)
+        self.poll.register(self.child_changed, select.POLLIN)
+        null = os.open(os.devnull, os.O_RDWR)
+        for number in range(3):
+            os.dup2(null, number)
+        os.close(null)
+
+    def loop(self) -> None:
+        while True:
+            for fd, _ in self.poll.poll():
+                if fd == self.control.fileno():
+                    self.answer(*wire.receive_request(self.control))
+                elif fd == self.child_changed:
+                    os.read(fd, 4096)
+                    self.report_exits()
+                else:
+                    self.discard(fd)
+
+    def answer(self, request: tuple[Any, ...], fds: list[int]) -> None:
+        if not fds:
+            return  # out of descriptors: the caller sees its socket close
+        reply = _socket.socket(fileno=fds[0])
+        try:
+            getattr(self, "do_" + request[0])(reply, fds[1:], *request[1:])
+        except OSError as error:
+            detail = f"{error.strerror or ''}\0{error.filename or ''}"
+            wire.send_reply(reply, wire.FAILED, error.errno or errno.EIO, os.fsencode(detail)[:8192])
+        except ValueError as error:
+            wire.send_reply(reply, wire.FAILED, errno.EINVAL, os.fsencode(str(error))[:8192])
+        finally:
+            wire.close_all(fds[1:])
+            reply.close()
+
+    def report_exits(self) -> None:
+        for pid, status in reap():
+            if pid in self.running:
+                _, reply = self.running.pop(pid)
+                wire.send_reply(reply, wire.EXITED, os.waitstatus_to_exitcode(status))
+                reply.close()
+        self.groups = {group for group in self.groups if _signal_group(group, 0)}
+
+    def discard(self, fd: int) -> None:
+        try:
+            if os.read(fd, 1 << 16):
+                return
+        except BlockingIOError:
+            return
+        except OSError:
+            pass  # a terminal that nobody holds any more
+        self.poll.unregister(fd)
+        os.close(fd)
+
+    def kill_all(self) -> None:
+        for group in self.groups.union(self.running):
+            _signal_group(group, _signal.SIGKILL)
+        if self.last_tag is not None:
+            trees.kill(self.last_tag, trees.LAUNCHER)
+
+    def do_spawn(
+        self,
+        reply: _socket.socket,
+        fds: list[int],
+        tag: int,
+        argv: list[str],
+        env: dict[str, str],
+        cwd: str,
+        stdio: tuple[int, int, int],
+    ) -> None:
+        """Replies with the pid and any terminal's master, and later with the exit code."""
+        # Opened in here: a descriptor from outside would lead back to the host's writable mounts.
+        own = {NULL: os.open(os.devnull, os.O_RDWR)}
+        master: list[int] = []
+        try:
+            if TERMINAL in stdio:
+                master_fd, own[TERMINAL] = os.openpty()
+                master.append(master_fd)
+            os.chdir(cwd)
+            self.last_tag = tag
+            tagged = self.set_tag(tag)
+            try:
+                pid = spawn(argv, env, [own[n] if n < 0 else fds[n] for n in stdio], own.get(TERMINAL))
+            finally:
+                self.set_tag(trees.UNTAGGED)
+            if not tagged:
+                self.groups.add(pid)
+            wire.send_reply(reply, wire.DONE, pid, fds=master)
+            self.running[pid] = tag, _socket.socket(fileno=reply.detach())
+        finally:
+            wire.close_all([*own.values(), *master])
+
+    def do_signal(self, reply: _socket.socket, fds: list[int], tag: int, number: int) -> None:
+        """Signals a command's process group, as a terminal would. SIGKILL takes its whole tree."""
+        for pid, (own, _) in self.running.items():
+            if own == tag:
+                _signal_group(pid, number)
+        if number == _signal.SIGKILL:
+            trees.kill(tag, trees.COMMAND)
+        wire.send_reply(reply, wire.DONE, 0)
+
+    def do_stop_all(self, reply: _socket.socket, fds: list[int]) -> None:
+        self.kill_all()
+        wire.send_reply(reply, wire.DONE, 0)
+
+    def do_busy(self, reply: _socket.socket, fds: list[int]) -> None:
+        """Replies 1 while anything that this launcher started still runs."""
+        self.report_exits()
+        tagged = self.last_tag is not None and trees.find(self.last_tag, trees.LAUNCHER)
+        wire.send_reply(reply, wire.DONE, bool(self.running or self.groups or tagged))
+
+    def do_drain(self, reply: _socket.socket, fds: list[int]) -> None:
+        """Takes over output that a background process still writes to, so it neither blocks nor breaks."""
+        for fd in fds:
+            self.poll.register(os.dup(fd), select.POLLIN)
+
+    def do_open(self, reply: _socket.socket, fds: list[int], path: str) -> None:
+        fd = files.open_regular(path)
+        wire.send_reply(reply, wire.DONE, 0, fds=[fd])
+        os.close(fd)
+
+    def do_list(self, reply: _socket.socket, fds: list[int], path: str) -> None:
+        wire.send_reply(reply, wire.DONE, 0, b"\0".join(os.listdir(os.fsencode(path))))
+
+    def do_write(self, reply: _socket.socket, fds: list[int], changes: list[files.Change]) -> None:
+        files.write_all(changes)
+        wire.send_reply(reply, wire.DONE, 0)
+
+    def do_socket(self, reply: _socket.socket, fds: list[int], family: int) -> None:
+        """A new TCP socket, which stays in the sandbox's network wherever it is used."""
+        made = _socket.socket(family, _socket.SOCK_STREAM)
+        wire.send_reply(reply, wire.DONE, 0, fds=[made.fileno()])
+        made.close()
+
+
+def _signal_group(group: int, number: int) -> bool:
+    try:
+        os.killpg(group, number)
+    except OSError:
+        return False
+    return True

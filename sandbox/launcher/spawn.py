@@ -1,0 +1,73 @@
+"""Starts one command in a session of its own, with clean signals."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import errno
+import fcntl
+import os
+import termios
+
+_IGNORED_BY_PYTHON = (_signal.SIGPIPE, _signal.SIGXFSZ)
+
+
+def spawn(argv: list[str], env: dict[str, str], stdio: list[int], terminal: int | None) -> int:
+    """Runs in the current directory. `terminal` becomes the controlling one."""
+    program = _find(argv[0], env.get("PATH", os.defpath))
+    if terminal is None:
+        actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio)]
+        try:
+            return os.posix_spawn(
+                program,
+                argv,
+                env,
+                file_actions=actions,
+                setsid=True,
+                setsigmask=(),
+                setsigdef=_IGNORED_BY_PYTHON,
+            )
+        except RuntimeError:
+            pass  # this Python was built against a C library whose posix_spawn has no setsid
+    return _fork_and_exec(program, argv, env, stdio, terminal)
+
+
+def _find(name: str, search: str) -> str:
+    if "/" in name:
+        return name
+    for folder in search.split(":"):
+        path = os.path.join(folder or ".", name)
+        if os.access(path, os.X_OK) and os.path.isfile(path):
+            return path
+    raise OSError(errno.ENOENT, "", name)
+
+
+def _fork_and_exec(
+    program: str, argv: list[str], env: dict[str, str], stdio: list[int], terminal: int | None
+) -> int:
+    failure, report = os.pipe()
+    with open(failure, "rb") as outcome, open(report, "wb") as writer:
+        pid = os.fork()
+        if pid == 0:
+            try:
+                _become_session(stdio, terminal)
+                os.execve(program, argv, env)
+            except (OSError, ValueError) as error:
+                os.write(report, bytes([getattr(error, "errno", errno.EINVAL)]))
+            finally:
+                os._exit(127)
+        writer.close()
+        code = outcome.read()
+    if code:
+        raise OSError(code[0], "", program)
+    return pid
+
+
+def _become_session(stdio: list[int], terminal: int | None) -> None:
+    os.setsid()
+    if terminal is not None:
+        fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+    for number, fd in enumerate(stdio):
+        os.dup2(fd, number)
+    for number in _IGNORED_BY_PYTHON:
+        _signal.signal(number, _signal.SIG_DFL)
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())

@@ -1,0 +1,48 @@
+"""The plain values and the error that the sandbox hands to its callers."""
+
+from typing import Any, Literal, NamedTuple
+
+from policies.permissions import Grant
+
+
+class SandboxError(Exception):
+    """The sandbox could not confine, so nothing ran. The message names the cause and the fix."""
+
+
+class Denial(NamedTuple):
+    """Something that the sandbox blocked, the rule that did, and the smallest grant that lifts it."""
+
+    kind: Literal["read", "write", "host", "port", "limit", "quarantine"]
+    target: str
+    rule: str
+    grant: Grant | None = None
+
+
+class Result(NamedTuple):
+    """What a command did. Output is bytes, or str under `text=True`."""
+
+    args: str | tuple[str, ...]
+    returncode: int | None  # None while it runs; -N after signal N
+    stdout: Any
+    stderr: Any
+    denials: tuple[Denial, ...] = ()
+    omitted: int = 0  # bytes dropped from the middle of the output, past `max_output`
+
+
+class FileWrite(NamedTuple):
+    path: str
+    data: bytes | None  # None deletes
+    expect: bytes | None  # what the file must hold now; None: it must not exist
+    mode_from: str | None = None  # a new file takes this file's mode
+
+
+class ProcessInfo(NamedTuple):
+    pid: int  # as the host sees it
+    command: str
+    memory: int  # resident bytes
+    cpu_seconds: float
+    started: float  # seconds since the epoch
+
+
+# The same numbers as in `subprocess`, so either module's names work.
+PIPE, STDOUT, DEVNULL = -1, -2, -3
