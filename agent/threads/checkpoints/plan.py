@@ -1,0 +1,134 @@
+"""Decides what an undo writes, from three snapshots: before the turn, after it, and now."""
+
+import marshal
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from agent.threads.checkpoints.ignores import staged
+from agent.threads.checkpoints.store import Store, Turn, digest_of
+from agent.threads.checkpoints.trees import (
+    FILE,
+    FOLDER,
+    LEFT_OUT,
+    Change,
+    Entry,
+    is_git_object,
+    kind_of,
+    repository_of,
+    same,
+)
+from policies import Permissions
+from policies.paths import beneath
+from policies.protected import is_protected_name
+
+EMPTY = digest_of(b"")
+NOT_COVERED = "not in the checkpoint"
+PROTECTED = "runs outside the sandbox, and may have been written inside it"
+
+
+class Plan(NamedTuple):
+    steps: list[Change]  # from what is there now to what is wanted
+    conflicts: set[str]  # changed by the turn and again since
+    skipped: dict[str, str]  # path: why
+
+
+def unit_of(path: str) -> str:
+    """Refs, index and logs only make sense together, so a repository's state is kept or undone whole."""
+    return repository_of(path) or path
+
+
+class Planner:
+    def __init__(self, store: Store, permissions: Permissions, turn: Turn, now: bytes) -> None:
+        self._store, self._permissions, self._turn, self._now = store, permissions, turn, now
+        self._protected = (*marshal.loads(turn.protected), *permissions.protected)
+        self._plan = Plan([], set(), {})
+
+    def plan(self) -> Plan:
+        store, turn = self._store, self._turn
+        for path, before, after in store.changes(turn.before, turn.after or self._now):
+            if not path.startswith("/") and not (is_git_object(path) and self._has_history(path)):
+                self._revert(path, before, after)
+        for step in self._repairs():
+            self._add(*step)
+        for path, _, _ in store.changes(turn.after, self._now) if turn.after else ():
+            # Work done since in a repository that the turn made goes with it, so it is asked about.
+            if (unit := repository_of(path)) and self._made(unit) and path != f"{unit}/index":
+                self._plan.conflicts.add(unit)
+        return self._plan
+
+    def _has_history(self, path: str) -> bool:
+        return not self._made(unit_of(path))
+
+    def _made(self, path: str) -> bool:
+        turn = self._turn
+        return not self._store.lookup(turn.before, path) and bool(
+            self._store.lookup(turn.after or self._now, path)
+        )
+
+    def _revert(self, path: str, before: Entry | None, after: Entry | None) -> None:
+        now = self._store.lookup(self._now, path)
+        if self._alike(path, before, now) or self._alike(path, before, after):
+            return
+        if LEFT_OUT in (kind_of(before), kind_of(now)):
+            self._plan.skipped[path] = NOT_COVERED
+        elif self._add(path, now, before):
+            # With no record of how the turn ended, only bringing back what is gone is sure to lose nothing.
+            untouched = self._alike(path, after, now) if self._turn.after else now is None
+            if not untouched and not kind_of(now) == kind_of(before) == FOLDER:
+                self._plan.conflicts.add(unit_of(path))
+
+    def _alike(self, path: str, one: Entry | None, other: Entry | None) -> bool:
+        if same(one, other):
+            return True
+        is_index = path.endswith("/index") and repository_of(path)
+        if not (is_index and one and other and one[:2] == other[:2] and one.kind == FILE):
+            return False
+        first, second = (staged(self._store.read(entry.digest)) for entry in (one, other))
+        return first is not None and first == second
+
+    def _repairs(self) -> Iterator[Change]:
+        """Git objects are put back and never taken away: later commits may rest on those that a turn added.
+
+        Other worktrees write to a shared git folder, so there only what was destroyed is put back.
+        """
+        changes = list(self._store.changes(self._turn.before, self._now))
+        repacked = any(
+            c.path.startswith("/") and c.path.endswith("/packed-refs") and not _destroyed(c.new)
+            for c in changes
+        )
+        for path, before, now in changes:
+            if before is None or LEFT_OUT in (before.kind, kind_of(now)):
+                continue
+            if is_git_object(path):
+                if path.startswith("/") or self._still_wanted(path):
+                    yield Change(path, now, before)
+            elif path.startswith("/") and _destroyed(now) and not (repacked and "/refs/" in path):
+                after = self._store.lookup(self._turn.after or self._now, path)
+                if _destroyed(after) and not path.endswith(".lock"):
+                    yield Change(path, now, before)
+
+    def _still_wanted(self, path: str) -> bool:
+        """Not if the user has since removed the repository, or packed the object."""
+        after = self._turn.after or self._now
+        return bool(self._store.lookup(self._now, path)) or not self._store.lookup(after, path)
+
+    def _add(self, path: str, now: Entry | None, wanted: Entry | None) -> bool:
+        if wanted and wanted.kind != FOLDER and self._is_protected(path):
+            # A checkpoint can hold a hook that was planted just before it and quarantined just after.
+            trusted = self._store.lookup(self._turn.baseline, path)
+            if not same(trusted, wanted):
+                self._plan.skipped[path] = PROTECTED
+                if now or not trusted or trusted.kind != FILE:
+                    return False
+                wanted = trusted
+        self._plan.steps.append(Change(path, now, wanted))
+        return True
+
+    def _is_protected(self, path: str) -> bool:
+        absolute = os.path.join(self._permissions.workspace, path)
+        return is_protected_name(absolute) or any(beneath(absolute, root) for root in self._protected)
+
+
+def _destroyed(entry: Entry | None) -> bool:
+    return entry is None or entry.digest == EMPTY
