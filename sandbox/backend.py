@@ -60,6 +60,9 @@ class Launcher:
         """Restores protection for commands that still run here. If False, they are killed."""
         return True
 
+    def settle(self) -> None:
+        """Called when a command ends: returns once its denials have all gone to `on_denial`."""
+
     def tcp_socket(self, family: int) -> _socket.socket:
         """A new socket in the sandbox's network."""
         fd = self.ask_for_fd("socket", family)
