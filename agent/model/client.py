@@ -1,0 +1,227 @@
+"""A streaming, stateless Responses client, with bounded retries."""
+
+import random
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from agent.model import stream
+from agent.model.errors import Aborted, ModelError, Transient, classify, redact
+from agent.model.provider import Provider
+from agent.model.request import History, declare, encode
+from agent.model.sse import EventParser
+from agent.model.stream import Assembler, Item, OnDelta, Response
+from agent.model.transport import Exchange, Transport
+
+if TYPE_CHECKING:
+    from agent.config import Settings
+
+FIRST_BACKOFF, MAX_BACKOFF = 0.5, 8.0  # seconds
+MAX_WAIT = 120.0  # the longest Retry-After that is waited out
+MAX_DURATION = 2 * 3600.0  # of one response
+
+
+def _ignore(*arguments: object) -> None:
+    pass
+
+
+class Client:
+    """One call at a time. Only `abort` is for other threads."""
+
+    def __init__(self, provider: Provider, settings: "Settings", *, cache_key: str) -> None:
+        self.provider = provider
+        self._cache_key = cache_key[:64]
+        self._reasoning = _reasoning(provider, settings)
+        self._history = History(provider.dialect)
+        self._transport = Transport(provider.base_url)
+        self._aborted = threading.Event()
+        self._compacts = provider.dialect.compacts
+        self._token = ""  # of the sign-in
+        self._streaming = False
+
+    def respond(
+        self,
+        instructions: str,
+        tools: Sequence[Item],
+        items: Sequence[Item],
+        *,
+        on_delta: OnDelta = _ignore,
+        on_retry: Callable[[str], None] = _ignore,
+        output_schema: dict[str, Any] | None = None,
+    ) -> Response:
+        """A whole response or an error, so that a dropped stream never yields a call."""
+        dialect = self.provider.dialect
+        fields: dict[str, Any] = {"store": False, "stream": True}
+        if tools:
+            fields |= {"tool_choice": "auto", "parallel_tool_calls": True}
+        if dialect.thinks and dialect.reasoning == "encrypted":
+            fields["include"] = ["reasoning.encrypted_content"]
+        if output_schema is not None:
+            # Strict mode refuses most schemas as people write them. The caller checks the answer.
+            form = {"type": "json_schema", "name": "answer", "schema": output_schema, "strict": False}
+            fields["text"] = {"format": form}
+
+        def attempt() -> Response:
+            body = self._body(instructions, tools, items, fields)
+            return self._read(self._post("responses", body, "text/event-stream"), on_delta)
+
+        return self._retry(attempt, on_retry)
+
+    def compact(
+        self,
+        instructions: str,
+        tools: Sequence[Item],
+        items: Sequence[Item],
+        *,
+        on_retry: Callable[[str], None] = _ignore,
+    ) -> Response | None:
+        """The history that replaces `items`, or None where the server has no such route."""
+
+        def attempt() -> Response:
+            body = self._body(instructions, tools, items, {})
+            reply = self._post("responses/compact", body, "application/json").json(self.provider.idle_timeout)
+            kept = [item for item in stream.output(reply) if item["type"] != "additional_tools"]
+            return Response(kept, stream.usage(reply))
+
+        try:
+            if self._compacts and (response := self._retry(attempt, on_retry)).items:
+                return response
+        except ModelError as error:
+            if type(error) is not ModelError or error.status not in (400, 403, 404, 405, 422, 501):
+                raise
+        self._compacts = False
+        return None
+
+    def abort(self) -> None:
+        """The call in flight raises `Aborted` at once, and so does each later one until `reset`."""
+        self._aborted.set()
+        self._transport.hang_up()
+
+    def reset(self) -> None:
+        self._aborted.clear()
+
+    def close(self) -> None:
+        self._aborted.set()
+        self._transport.close()
+
+    def _body(self, instructions: str, tools: Sequence[Item], items: Sequence[Item], extra: Item) -> bytes:
+        dialect = self.provider.dialect
+        declared, encoded = declare(tools, dialect), self._history.encoded(items)
+        if dialect.tools_in_input:
+            carried = [tool for tool in declared if tool["type"] != "web_search"]
+            declared = [tool for tool in declared if tool["type"] == "web_search"]
+            if carried:
+                carrier = {"type": "additional_tools", "role": "developer", "tools": carried}
+                encoded = [encode(carrier), *encoded]
+        fields = {"model": self.provider.model, "instructions": instructions, "tools": declared, **extra}
+        fields["prompt_cache_key"] = self._cache_key
+        if self._reasoning:
+            fields["reasoning"] = self._reasoning
+        return b"".join((encode(fields)[:-1], b',"input":[', b",".join(encoded), b"]}"))
+
+    def _post(self, route: str, body: bytes, accept: str) -> Exchange:
+        headers = [*self.provider.headers, ("content-type", "application/json"), ("accept", accept)]
+        if self.provider.sign_in:
+            from agent.model import signin
+
+            self._token = signin.access_token(self.provider.sign_in)
+            headers.append(("authorization", f"Bearer {self._token}"))
+        self._check_aborted()
+        exchange = self._transport.send(self.provider.url(route), headers, body)
+        self._check_aborted()
+        return exchange
+
+    def _check_aborted(self) -> None:
+        if self._aborted.is_set():
+            raise Aborted
+
+    def _read(self, exchange: Exchange, on_delta: OnDelta) -> Response:
+        idle, assembler, parser = self.provider.idle_timeout, Assembler(on_delta), EventParser()
+        chunk = exchange.read(idle)
+        if exchange.status != 200 or chunk.startswith((b"{", b"<")):
+            return _unstreamed(exchange.json(idle, chunk), assembler)
+        self._streaming = True
+        started = heard = time.monotonic()
+        while True:
+            self._check_aborted()
+            events = parser.feed(chunk)
+            for data in events:
+                if response := assembler.take(data):
+                    return response
+            now = time.monotonic()
+            heard = now if events else heard  # a proxy's comments do not show that the model is alive
+            if not chunk or now - heard > idle:
+                raise Transient("the stream stopped before the response was complete")
+            if now - started > MAX_DURATION:
+                raise ModelError(f"the response did not end within {MAX_DURATION / 3600:g} hours")
+            chunk = exchange.read(heard + idle - now)
+
+    def _retry(self, attempt: Callable[[], Response], on_retry: Callable[[str], None]) -> Response:
+        failures = {False: 0, True: 0}  # before a stream began, and within one
+        mended: set[int] = set()
+        while True:
+            self._streaming = False
+            try:
+                return attempt()
+            except ModelError as error:
+                self._transport.hang_up()
+                self._check_aborted()
+                if error.status not in mended and self._mend(error):
+                    mended.add(error.status)
+                    continue
+                failures[self._streaming] += 1
+                self._back_off(error, failures[self._streaming], on_retry)
+            except BaseException:
+                self._transport.hang_up()
+                raise
+
+    def _mend(self, error: ModelError) -> bool:
+        """Changes what the server refused, where that is ours to change."""
+        if error.status == 401 and self.provider.sign_in:
+            from agent.model import signin
+
+            signin.access_token(self.provider.sign_in, refused=self._token)
+            return True
+        # OpenAI gives summaries only to organisations that it has verified.
+        return error.parameter == "reasoning.summary" and bool(self._reasoning.pop("summary", None))
+
+    def _back_off(self, error: ModelError, count: int, on_retry: Callable[[str], None]) -> None:
+        """Waits for the next try, or raises the error in the user's terms."""
+        provider = self.provider
+        limit = provider.stream_retries if self._streaming else provider.request_retries
+        message = (
+            f"{provider.name} ({provider.base_url}): {redact(str(error), [*provider.secrets, self._token])}"
+        )
+        if isinstance(error, Transient):
+            if (error.delay or 0) > MAX_WAIT:
+                message += f"\nThe server asks for a wait of {error.delay:.0f} s: try again then."
+            elif count > limit:
+                message += f"\nGave up after {count} attempts: check that the server is up, and try again."
+            else:
+                backoff = min(FIRST_BACKOFF * 2 ** min(count - 1, 16), MAX_BACKOFF) * random.uniform(0.75, 1)
+                delay = backoff if error.delay is None else error.delay * random.uniform(1, 1.1)
+                on_retry(f"{message}; retry {count} of {limit} in {delay:.1f} s")
+                self._aborted.wait(delay)
+                return
+        error.args = (message,)
+        raise error from None
+
+
+def _unstreamed(reply: Any, assembler: Assembler) -> Response:
+    """Some gateways ignore `stream`, or send an error with status 200."""
+    if isinstance(reply, dict) and reply.get("error"):
+        raise classify(reply)
+    if isinstance(reply, dict) and "output" in reply:
+        return assembler.finish(reply)
+    raise ModelError("the reply is not from a Responses API: check the base URL, which usually ends in /v1")
+
+
+def _reasoning(provider: Provider, settings: "Settings") -> dict[str, str]:
+    if not provider.dialect.thinks:
+        return {}
+    known = provider.dialect.freeform_patch and provider.model.startswith(("gpt-5", "gpt-6"))
+    effort = settings.model_reasoning_effort or ("medium" if known else None)  # left out, it can mean none
+    summary = settings.model_reasoning_summary or ("auto" if known else None)
+    chosen = {"effort": effort, "summary": None if summary == "none" else summary}
+    return {key: value for key, value in chosen.items() if value}

@@ -1,0 +1,123 @@
+"""What can go wrong with a request, and whether trying again can help."""
+
+import re
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from policies import PolicyError
+
+MAX_MESSAGE = 600  # characters of a server's words
+
+
+class NoModel(PolicyError):
+    """No model can be used. The message says how to get one."""
+
+
+class ModelError(Exception):
+    """A request failed. The message names the cause and the fix."""
+
+    status = 0  # HTTP's, if the failure came as one
+    parameter = ""  # the request field at fault, if the server named it
+
+
+class ContextOverflow(ModelError):
+    def __init__(self, message: str, window: int | None = None) -> None:
+        super().__init__(message)
+        self.window = window
+
+
+class Transient(ModelError):
+    """Worth another try, after `delay` seconds if the server named a wait."""
+
+    def __init__(self, message: str, delay: float | None = None) -> None:
+        super().__init__(message)
+        self.delay = delay
+
+
+class Aborted(Exception):
+    """The user stopped the request."""
+
+
+_BAD_KEY = "Check the key: run `agent login`, or set `env_key` under [model_providers.ID] in config.toml."
+_NO_QUOTA = "The account's quota is spent: add credit, or choose another provider."
+
+# Failures that no retry mends, by code or HTTP status, each with its fix.
+_FINAL: dict[str | int, str] = {
+    "insufficient_quota": _NO_QUOTA,
+    "credit_balance_exhausted": _NO_QUOTA,
+    "organization_spend_limit_exceeded": _NO_QUOTA,
+    "project_spend_limit_exceeded": _NO_QUOTA,
+    "subscription_sharing_usage_limit_exceeded": "The plan's limit is reached: see ChatGPT's settings.",
+    "subscription_sharing_user_not_eligible": "This ChatGPT plan cannot be used here: use an API key.",
+    "usage_not_included": "The plan does not include this model: choose another with --model.",
+    "model_not_found": "Choose another model with --model.",
+    "invalid_api_key": _BAD_KEY,
+    "invalid_prompt": "",
+    "invalid_request_error": "",
+    "content_filter": "",
+    "cyber_policy": "",
+    "bio_policy": "",
+    "misalignment_policy_violation": "",
+    401: _BAD_KEY,
+    402: _NO_QUOTA,
+    404: "Check the model's name, and that the base URL (usually ending in /v1) serves the Responses API.",
+    501: "Check that the base URL serves the Responses API.",
+}
+_OVERFLOW_CODES = ("context_length_exceeded", "exceed_context_size_error")
+# vLLM, LM Studio and Ollama have no code for it.
+_OVERFLOW_WORDS = (
+    r"(?i)maximum (context|model) length|(exceed|greater than).{0,40}context (length|size|window)"
+)
+
+
+def classify(body: Any, status: int = 0, headers: Mapping[str, str] | None = None) -> ModelError:
+    """The error for an HTTP reply's body or, with no status, for an event in a stream."""
+    headers = headers or {}
+    fields = (body.get("error") or body) if isinstance(body, dict) else body
+    if not isinstance(fields, dict):
+        fields = {"message": fields}
+    said = str(fields.get("message") or fields.get("detail") or "no reason given")
+    codes = [str(fields.get("code")), str(fields.get("type"))]
+    message = f"HTTP {status}: {said}" if status else said
+    fix = next((_FINAL[key] for key in (codes[0], status) if key in _FINAL), None)
+    if fix is None and not status:
+        fix = _FINAL.get(codes[1])
+
+    error: ModelError
+    if any(code in _OVERFLOW_CODES for code in codes) or re.search(_OVERFLOW_WORDS, said[:MAX_MESSAGE]):
+        window = fields.get("n_ctx")
+        error = ContextOverflow(message, window if isinstance(window, int) else None)
+    elif fix is None and _may_pass(status, headers):
+        error = Transient(message, _delay(said[:MAX_MESSAGE], headers))
+    else:
+        fix = "Redirects are not followed: set base_url to the final address." if status // 100 == 3 else fix
+        error = ModelError(f"{message}\n{fix}" if fix else message)
+    error.status, error.parameter = status, str(fields.get("param") or "")
+    return error
+
+
+def _may_pass(status: int, headers: Mapping[str, str]) -> bool:
+    told = headers.get("x-should-retry")
+    return told == "true" if told else status in (0, 408, 409, 429) or status >= 500
+
+
+def _delay(said: str, headers: Mapping[str, str]) -> float | None:
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        if re.fullmatch(r"[0-9]+(\.[0-9]+)?", headers.get(name, "")):
+            return float(headers[name]) * unit
+    if "retry-after" in headers:
+        from email.utils import mktime_tz, parsedate_tz
+
+        if (date := parsedate_tz(headers["retry-after"])) and date[0] < 10000:
+            return max(0.0, mktime_tz(date) - time.time())
+    if match := re.search(r"(?i)try again in ([0-9]+(?:\.[0-9]+)?) ?(ms|s)", said):
+        return float(match[1]) * (0.001 if match[2].lower() == "ms" else 1)
+    return None
+
+
+def redact(text: str, secrets: Iterable[str]) -> str:
+    """Servers quote what they were sent. Shortening comes last, so that no secret is cut and then missed."""
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
+        text = text.replace(secret, "[secret]")
+    return text if len(text) <= 2 * MAX_MESSAGE else f"{text[:MAX_MESSAGE]} … {text[-MAX_MESSAGE:]}"

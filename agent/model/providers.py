@@ -1,0 +1,200 @@
+"""Chooses the provider and the model, and gives each key only to the server that it is for."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+from urllib.parse import parse_qsl, urlsplit
+
+from agent.model import credentials, servers
+from agent.model.dialects import DIALECTS, for_model
+from agent.model.errors import NoModel
+from agent.model.provider import Provider, origin
+from policies import PolicyError
+
+if TYPE_CHECKING:
+    from agent.config import Settings
+
+Table = Mapping[str, Any]
+
+OPENAI_URL = "https://api.openai.com/v1"
+DEFAULT_MODEL = "gpt-5.5"
+
+# In the order in which local servers are looked for.
+BUILT_IN: dict[str, Table] = {
+    "openai": {"name": "OpenAI", "base_url": OPENAI_URL},
+    "azure": {"name": "Azure OpenAI", "dialect": "azure", "env_key": "AZURE_OPENAI_API_KEY"},
+    "ollama": {"name": "Ollama", "dialect": "ollama", "base_url": "http://127.0.0.1:11434/v1"},
+    "lmstudio": {"name": "LM Studio", "dialect": "lmstudio", "base_url": "http://127.0.0.1:1234/v1"},
+    "llamacpp": {"name": "llama.cpp", "dialect": "llamacpp", "base_url": "http://127.0.0.1:8080/v1"},
+    "vllm": {"name": "vLLM", "dialect": "vllm", "base_url": "http://127.0.0.1:8000/v1"},
+}
+_HOSTS = {
+    ".api.openai.com": "openai",
+    ".openai.azure.com": "azure",
+    ".cognitiveservices.azure.com": "azure",
+    ".services.ai.azure.com": "azure",
+}
+_HOW = """Get one in any of these ways:
+  export OPENAI_API_KEY=...    use an OpenAI key
+  agent login                  sign in with ChatGPT, or save a key
+  ollama pull gpt-oss:20b      run a model here, in Ollama, LM Studio, llama.cpp or vLLM
+  agent --base-url URL         use any other Responses endpoint
+`agent sandbox -- COMMAND` and `agent doctor` need no model."""
+
+
+def resolve(settings: "Settings") -> Provider:
+    provider = _choose(settings)
+    if provider.dialect.freeform_patch:
+        if not provider.model and provider.dialect.name == "azure":
+            raise NoModel("Azure needs the deployment's name: pass it as --model.")
+        model = provider.model or DEFAULT_MODEL
+        provider = provider._replace(model=model, dialect=for_model(provider.dialect, model))
+    real, wanted = provider.context_window, settings.model_context_window
+    window = min(real, wanted) if real and wanted else real or wanted or provider.dialect.context_window
+    return provider._replace(context_window=window)
+
+
+def _choose(settings: "Settings") -> Provider:
+    name = settings.model_provider
+    if settings.oss and not settings.base_url and not (name and _is_local(_table(name, settings))):
+        return _find_local(settings, "--oss found no local server with a model.")
+    if settings.base_url:
+        # A provider's key and headers are for its own server, which this may not be.
+        table = _table(name or "openai", settings)
+        if origin(table.get("base_url", settings.base_url)) == origin(settings.base_url):
+            return _connect(name or "openai", {**table, "base_url": settings.base_url}, settings, "base_url")
+        return _connect("custom", {"base_url": settings.base_url}, settings, "base_url")
+    if name:
+        return _connect(name, _table(name, settings), settings, "model_provider")
+    if _variable("OPENAI_API_KEY") or _variable("OPENAI_BASE_URL") or "openai" in settings.model_providers:
+        return _connect("openai", _table("openai", settings), settings, "")
+    if _variable("AZURE_OPENAI_API_KEY") and _variable("AZURE_OPENAI_ENDPOINT"):
+        return _connect("azure", _table("azure", settings), settings, "")
+    if credentials.load(settings.home).method:
+        return _connect("openai", _table("openai", settings), settings, "")
+    return _find_local(settings, "No model is set up.")
+
+
+def _table(name: str, settings: "Settings") -> Table:
+    if name not in BUILT_IN and name not in settings.model_providers:
+        known = ", ".join(sorted({*BUILT_IN, *settings.model_providers}))
+        raise PolicyError(f"model_provider {name!r} has no [model_providers] table. Choose from: {known}.")
+    table = dict(BUILT_IN.get(name, {}))
+    # The makers' own conventions for saying where their key goes.
+    if name == "openai" and (url := _variable("OPENAI_BASE_URL")):
+        table |= {"base_url": url, "name": ""}
+    if name == "azure" and (url := _variable("AZURE_OPENAI_ENDPOINT")):
+        table["base_url"] = url if "/openai" in urlsplit(url).path else url.rstrip("/") + "/openai/v1"
+    return {**table, **settings.model_providers.get(name, {})}
+
+
+def _is_local(table: Table) -> bool:
+    return table.get("dialect") in servers.KINDS or str(table.get("base_url")).startswith("http://")
+
+
+def _find_local(settings: "Settings", failure: str) -> Provider:
+    urls = [_table(name, settings)["base_url"] for name in BUILT_IN if name in servers.KINDS]
+    if (ports := os.environ.get("AGENT_LOCAL_PORTS")) is not None:
+        urls = [f"http://127.0.0.1:{port}/v1" for port in ports.replace(",", " ").split()]
+    for url in urls:
+        candidate = _build("local", {"base_url": url}, settings.model)
+        # Anything may listen on these ports. Only a server that names itself is sent the user's code.
+        try:
+            found = servers.examine(candidate, guess=True, only_known=True)
+        except NoModel as error:
+            failure += f"\n{error}"
+            continue
+        if found.dialect.name in servers.KINDS:
+            name = found.dialect.name
+            return found._replace(id=name, name=BUILT_IN[name]["name"], why=f"running at {url}")
+    raise NoModel(f"{failure}\n{_HOW}")
+
+
+def _connect(name: str, table: Table, settings: "Settings", setting: str) -> Provider:
+    provider = _authorise(_build(name, table, settings.model), table, settings.home)
+    if setting:
+        provider = provider._replace(why=", ".join(filter(None, [f"set by {setting}", provider.why])))
+    if provider.dialect.freeform_patch or (provider.model and table.get("dialect") in ("generic", "local")):
+        return provider
+    return servers.examine(provider, guess="dialect" not in table)
+
+
+def _build(name: str, table: Table, model: str | None) -> Provider:
+    base_url, query = _split(name, table.get("base_url", ""))
+    query += [(key, str(value)) for key, value in table.get("query_params", {}).items()]
+    parts = urlsplit(base_url)
+    by_host = (kind for host, kind in _HOSTS.items() if f".{parts.hostname}".endswith(host))
+    dialect = table.get("dialect") or next(by_host, "generic")
+    if dialect not in DIALECTS:
+        raise PolicyError(f"model_providers.{name}.dialect must be one of: {', '.join(DIALECTS)}.")
+    given = {key: _variable(value) for key, value in table.get("env_http_headers", {}).items()}
+    headers = {**table.get("http_headers", {}), **{key: value for key, value in given.items() if value}}
+    provider = Provider(name, table.get("name") or parts.netloc, base_url, model or "", DIALECTS[dialect])
+    # Any of these may be a key. Short ones are not, and would blot out ordinary words.
+    words = [*(word for value in headers.values() for word in value.split()), *(value for _, value in query)]
+    return provider._replace(
+        headers=tuple(_header(*field) for field in {"user-agent": "agent", **_lower(headers)}.items()),
+        query=tuple(query),
+        secrets=tuple(word for word in words if len(word) >= credentials.MIN_SECRET),
+        request_retries=table.get("request_max_retries", provider.request_retries),
+        stream_retries=table.get("stream_max_retries", provider.stream_retries),
+        idle_timeout=table.get("stream_idle_timeout_ms", provider.idle_timeout * 1000) / 1000,
+    )
+
+
+def _split(name: str, url: str) -> tuple[str, list[tuple[str, str]]]:
+    """The URL without its query, and the query. Errors do not quote it, since it may hold a key."""
+    try:
+        parts = urlsplit(url.strip())
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise PolicyError(f"Provider {name!r} needs a base_url such as https://models.example.com/v1.")
+    if "@" in parts.netloc:
+        raise PolicyError("A base_url cannot hold a password: use env_key or env_http_headers.")
+    path = parts.path.rstrip("/").removesuffix("/responses")
+    return f"{parts.scheme}://{parts.netloc}{path}", parse_qsl(parts.query)
+
+
+def _authorise(provider: Provider, table: Table, home: str) -> Provider:
+    variable = table.get("env_key") or ("OPENAI_API_KEY" if provider.id == "openai" else "")
+    if variable and (key := _variable(variable)):
+        return _with_key(provider, key, f"key in {variable}")
+    if any(name in ("authorization", "api-key") for name, _ in provider.headers):
+        return provider
+    if table.get("env_key"):
+        raise NoModel(f"{provider.name} needs a key: set the environment variable {variable}.")
+    if origin(provider.base_url) != origin(OPENAI_URL):
+        return provider  # what `agent login` saved is for OpenAI alone
+    saved = credentials.load(home)
+    if saved.method == "key":
+        return _with_key(provider, saved.api_key, "key saved by `agent login`")
+    if saved.method == "chatgpt":
+        why, secrets = f"signed in with ChatGPT as {saved.email}", (saved.access_token, *provider.secrets)
+        return provider._replace(dialect=DIALECTS["chatgpt"], sign_in=home, why=why, secrets=secrets)
+    raise NoModel(f"OpenAI needs a key or a sign-in.\n{_HOW}")
+
+
+def _with_key(provider: Provider, key: str, why: str) -> Provider:
+    dated = provider.dialect.name == "azure" and not provider.base_url.endswith("/v1")
+    name, value = _header("api-key", key) if dated else _header("authorization", f"Bearer {key}")
+    headers = tuple({**dict(provider.headers), name: value}.items())
+    secrets = (key, *provider.secrets) if len(key) >= credentials.MIN_SECRET else provider.secrets
+    return provider._replace(headers=headers, secrets=secrets, why=why)
+
+
+def _header(name: str, value: str) -> tuple[str, str]:
+    if not name.replace("-", "").replace("_", "").isalnum() or not credentials.fits_header(name + value):
+        raise PolicyError(
+            f"The {name!r} header, or the key in it, holds a line break or another odd character."
+        )
+    return name, value.strip()
+
+
+def _lower(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name.lower(): value for name, value in headers.items()}
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip()
