@@ -1,0 +1,1 @@
+"""Turns error lines into denials. Loaded only for output that has one."""

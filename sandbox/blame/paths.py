@@ -1,0 +1,140 @@
+"""Finds the path that an error line names, and asks the policy and the host about it."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from policies.grants import make_grant
+from policies.paths import beneath
+from policies.permissions import Grant, Permissions, PolicyError
+from sandbox.denials import Denial, ErrorLine
+from sandbox.workspace.files import lineage
+from sandbox.workspace.repository import top_of
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_QUOTED = re.compile(r"(?<!\w)['\"`\u2018]([^'\"`\u2018\u2019\n]+)['\"`\u2019](?!\w)")
+_MOVES_TO = re.compile(
+    r"""(?<![\w-])(?:cd|pushd|-C|--directory|--prefix|--cwd)[ =]+("[^"]*"|'[^']*'|[^\s;&|)]+)"""
+)
+_MAKE_ENTERS = re.compile(r"Entering directory ['`]([^'\n]+)'")
+# What a program's own error has after the wording. Other text there means prose or source code.
+_ENDINGS = re.compile(r"$|\.?$|\.  Stop|[:,)] ?| \((?:os error )?\d+\)| @ | or locked| at ")
+_NOT_A_NAME = re.compile(
+    r"(?i)(?:line )?\d+$|cannot \w+$|(?:fatal )?(?:error|warning|fatal)$|.*(?:Error|Exception)$"
+)
+# These change a folder's entries, so a grant of the file alone would not help.
+_CHANGES_FOLDER = re.compile(r"(?i)remov|renam|mov(?:e|ing)\b|unlink|delet|lock|replace| -> ")
+_KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
+_MAX_BASES = 8
+
+
+class _Command(NamedTuple):
+    permissions: Permissions
+    script: str
+    bases: list[str]  # where a relative name may start from, likeliest first
+    temp: str | None
+
+
+def blame(
+    lines: list[ErrorLine], permissions: Permissions, cwd: str, script: str, temp: str | None
+) -> Iterator[Denial]:
+    bases = [cwd]
+    for folder in _MOVES_TO.findall(script)[:_MAX_BASES]:
+        folder = re.sub(r"^(?:~|\$HOME|\$\{HOME\})(?=/|$)", lambda _: permissions.home, folder.strip("'\""))
+        bases[:0] = [path for base in (bases[0], cwd) if os.path.isdir(path := os.path.join(base, folder))][
+            :1
+        ]
+    for line in dict.fromkeys(lines):
+        line = ErrorLine(line.cause, *(_COLOUR.sub("", text).replace("\0", "") for text in line[1:]))
+        if line.cause in ("refused", "unreachable") or not _ENDINGS.match(line.after):
+            continue
+        command = _Command(permissions, script, _MAKE_ENTERS.findall(line.above)[-1:] + bases, temp)
+        found = (_check(name, line, command) for name in _names(line, command))
+        if denial := next(filter(None, found), None):
+            yield denial
+
+
+def _names(line: ErrorLine, command: _Command) -> list[str]:
+    """The names in the line, last first: of a source and a destination, the destination is written."""
+    if quoted := _QUOTED.findall(line.after) or _QUOTED.findall(line.before):
+        return quoted[::-1][:2]
+    if "/" in line.after:  # Ruby and Java
+        return [line.after[line.after.index("/") :].partition(" (")[0]]
+    if not line.before.strip().removeprefix("Caused by:"):  # cargo and uv
+        return _QUOTED.findall(line.above)[-1:]
+    parts = [part.strip() for part in line.before.rstrip(" (:").split(": ")]
+    for part in reversed(parts[1:] or parts):  # the first is the program's name
+        if part and not _NOT_A_NAME.match(part):
+            return _unquoted(part, line, command)
+    return []
+
+
+def _unquoted(part: str, line: ErrorLine, command: _Command) -> list[str]:
+    if rooted := re.search(r"(?<!\S)\.{0,2}/.*", part):
+        return [rooted[0]]
+    last = part.rpartition(" ")[2]
+    for name in (part, last):
+        if any(os.path.lexists(os.path.join(base, name)) for base in command.bases):
+            return [name]
+    # A bare word may be prose, so something else must vouch for it.
+    written = re.search(rf">\s*['\"]?{re.escape(last)}(?![\w.])", command.script)
+    like_a_file = re.fullmatch(r"[\w.+-]*[./][\w./+-]*[A-Za-z]\w*", last)
+    return [last] if line.cause == "read-only" or written or like_a_file or "annot " in line.before else []
+
+
+def _check(name: str, line: ErrorLine, command: _Command) -> Denial | None:
+    bases = command.bases
+    if name.startswith(".git/"):  # git names its files from the top of the work tree
+        bases = [top_of(base) or base for base in bases]
+    paths = list(dict.fromkeys(os.path.realpath(os.path.join(base, name)) for base in bases))
+    paths = [path for path in paths if not any(beneath(path, folder) for folder in _KERNEL_FOLDERS)]
+    if line.cause in ("forbidden", "missing"):
+        for path in paths:
+            if (rule := command.permissions.blocks_read(path)) and os.access(path, os.R_OK):
+                return Denial("read", path, rule, _grant("read", path, command))
+    if line.cause == "missing" or (line.cause == "forbidden" and _has_plain_cause(name, paths, command)):
+        return None
+    for path in paths:
+        rule = command.permissions.blocks_write(path)
+        door = _door(path, line, command.permissions)
+        if rule and os.access(door, os.W_OK) and not _is_private(path, line, command):
+            return Denial("write", path, rule, _grant("write", door, command))
+    return None
+
+
+def _has_plain_cause(name: str, paths: list[str], command: _Command) -> bool:
+    """Whether file modes explain it: the user could not do this outside either."""
+    run = re.search(rf"(?:^|[;&|(\n])\s*['\"]?{re.escape(name)}(?![\w./])", command.script)
+    if run and any(os.path.exists(path) for path in paths):
+        return True
+    return any(not os.access(_existing(path), os.R_OK | os.W_OK) for path in paths[:1])
+
+
+def _is_private(path: str, line: ErrorLine, command: _Command) -> bool:
+    """In the private temp folder and the caches the policy blocks nothing, so the failure is ordinary."""
+    if line.cause == "read-only" or beneath(path, command.permissions.workspace):
+        return False
+    if line.cause == "busy":
+        return not any(beneath(path, root) for root in command.permissions.writable)
+    return any(beneath(path, folder) for folder in (*command.permissions.caches, command.temp) if folder)
+
+
+def _existing(path: str) -> str:
+    return next((above for above in lineage(path) if os.path.exists(above)), "/")
+
+
+def _door(path: str, line: ErrorLine, permissions: Permissions) -> str:
+    """The least that must be writable for this to work."""
+    if any(beneath(path, root) for root in permissions.writable):
+        return _existing(path)
+    if _CHANGES_FOLDER.search(line.before.replace(path, "") + line.after.replace(path, "")):
+        return _existing(os.path.dirname(path))
+    return _existing(path)
+
+
+def _grant(kind: Literal["read", "write"], path: str, command: _Command) -> Grant | None:
+    try:
+        return make_grant(kind, path, command.permissions, command.bases[-1])
+    except PolicyError:
+        return None  # no grant opens it, as with our own home

@@ -1,0 +1,118 @@
+"""What the sandbox blocked, by which rule, and the smallest grant that lifts it.
+
+The kernel does not say why a call failed. So an error line only nominates a path or a port; it is a denial
+if the policy blocks it and the same attempt would have worked outside. This explains, and never enforces.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from policies.permissions import Grant, Permissions
+
+MAX_DENIALS = 10  # reported for one command
+MAX_LINES = 100  # examined for each wording of an error, from each end of the output
+_MAX_LINE = 1024  # bytes on each side of the error
+_CONTEXT = 5  # lines: cargo and uv name the path that far above the cause
+
+Cause = Literal["read-only", "forbidden", "busy", "missing", "refused", "unreachable"]
+
+# Without the first letter, which some programs print in lower case.
+_WORDINGS: dict[bytes, Cause] = {
+    b"ead-only file system": "read-only",
+    b"ermission denied": "forbidden",
+    b"peration not permitted": "forbidden",
+    b"AccessDeniedException": "forbidden",  # Java
+    b"esource busy": "busy",  # a protected path is a mount point
+    b"o such file or directory": "missing",  # a hidden folder looks empty
+    b"onnection refused": "refused",
+    b"ECONNREFUSED": "refused",
+    b"ailed to connect to": "refused",  # curl
+    b"etwork is unreachable": "unreachable",
+    b"ENETUNREACH": "unreachable",
+    b"ailure in name resolution": "unreachable",
+    b"ould not resolve host": "unreachable",
+    b"EAI_AGAIN": "unreachable",
+}
+
+
+class Denial(NamedTuple):
+    kind: Literal["read", "write", "host", "port", "limit", "quarantine"]
+    target: str
+    rule: str
+    grant: Grant | None = None
+
+
+class ErrorLine(NamedTuple):
+    cause: Cause
+    before: str  # the line, up to the error's wording
+    after: str
+    above: str  # the lines just before it
+
+
+_SENTENCES = {
+    "read": "The sandbox blocked reading {target} ({rule}).",
+    "write": "The sandbox blocked writing {target} ({rule}).",
+    "host": "The sandbox blocked a connection to {target} ({rule}).",
+    "port": "The sandbox blocked a connection to port {target} on the host ({rule}).",
+    "limit": "The sandbox's {target} limit was reached ({rule}).",
+    "quarantine": "The sandbox quarantined {target} ({rule}).",
+}
+
+
+def describe(denial: Denial) -> str:
+    """What was blocked, the rule, and the grant. Paths come from commands: escape this for a terminal."""
+    sentence = _SENTENCES[denial.kind].format(target=denial.target, rule=denial.rule)
+    if denial.grant is None:
+        return sentence
+    from policies import grants
+
+    return f"{sentence} To allow it, grant {grants.describe(denial.grant)} ({grants.flag(denial.grant)})."
+
+
+def explain(
+    output: bytes,
+    permissions: Permissions,
+    cwd: str,
+    command: str | Sequence[str],
+    temp: str | None = None,
+) -> list[Denial]:
+    """The denials behind a command's error lines, whatever its exit code. `temp` is its private folder."""
+    if permissions.mode == "danger-full-access" or not (lines := list(_error_lines(output))):
+        return []
+    import shlex
+
+    from sandbox.blame import connections, paths
+
+    script = command if isinstance(command, str) else shlex.join(command)
+    if not isinstance(command, str) and len(command) > 2 and command[1] in ("-c", "-lc"):
+        script = command[2]
+    found = [
+        *paths.blame(lines, permissions, cwd, script, temp),
+        *connections.blame(lines, permissions, script),
+    ]
+    # One line for each door: a thousand files refused in one folder are one denial.
+    first = {denial.grant or denial.target: denial for denial in reversed(found)}
+    return [denial for denial in dict.fromkeys(found) if denial in first.values()][:MAX_DENIALS]
+
+
+def _error_lines(output: bytes) -> Iterator[ErrorLine]:
+    places = {at: wording for wording in _WORDINGS for at in _places(output, wording)}
+    for at, wording in sorted(places.items()):
+        head = os.fsdecode(output[max(0, at - _MAX_LINE) : at]).split("\n")
+        tail = output[at + len(wording) : at + _MAX_LINE].partition(b"\n")[0]
+        before = head[-1][:-1] if wording[:1].islower() else head[-1]
+        yield ErrorLine(
+            _WORDINGS[wording], before, os.fsdecode(tail).rstrip(), "\n".join(head[-1 - _CONTEXT : -1])
+        )
+
+
+def _places(output: bytes, wording: bytes) -> Iterator[int]:
+    start, end = -1, len(output)
+    for _ in range(MAX_LINES):
+        if (start := output.find(wording, start + 1, end)) < 0:
+            return
+        yield start
+        if (end := output.rfind(wording, start + 1, end)) < 0:
+            return
+        yield end

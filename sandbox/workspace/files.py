@@ -1,0 +1,66 @@
+"""Looks at files that a command may have made or be changing: never blocks, never reads without bound."""
+
+import os
+import stat
+from collections.abc import Iterator
+
+SMALL = 1 << 20  # bytes; far above any git config, hook or editor setting
+MAX_LINKS = 40  # the kernel's own limit for one path
+
+Stamp = tuple[int, int, int]
+
+
+def look(path: str) -> os.stat_result | None:
+    """`lstat`, with None for what is not there. A folder that cannot be searched still raises."""
+    try:
+        return os.lstat(path)
+    except PermissionError:
+        raise
+    except (OSError, ValueError):
+        return None
+
+
+def stamp(status: os.stat_result) -> Stamp:
+    """Differs once a file was touched: no process can set a ctime."""
+    return status.st_ino, status.st_ctime_ns, status.st_size
+
+
+def read(path: str, limit: int = SMALL) -> bytes | None:
+    """The bytes of a regular file within the limit, else None."""
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):  # merely opening a device can act on it
+            return None
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb") as file:
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode) or status.st_size > limit:
+                return None
+            return file.read(status.st_size)
+    except (OSError, ValueError):
+        return None
+
+
+def lineage(path: str) -> Iterator[str]:
+    """The path, then each folder above it but `/`."""
+    while len(path) > 1:
+        yield path
+        path = path.rpartition("/")[0]
+
+
+def trail(path: str) -> list[str]:
+    """Each symlink that resolving the path passes through, then where it ends."""
+    links: list[str] = []
+    here, rest = "", path.split("/")[::-1]
+    while rest and len(links) < MAX_LINKS:
+        name = rest.pop()
+        if name == "..":
+            here = here.rpartition("/")[0]
+        elif name not in ("", "."):
+            try:
+                target = os.readlink(f"{here}/{name}")
+            except (OSError, ValueError):
+                here = f"{here}/{name}"
+                continue
+            links.append(f"{here}/{name}")
+            here = "" if target.startswith("/") else here
+            rest += target.split("/")[::-1]
+    return [*links, here or "/"]

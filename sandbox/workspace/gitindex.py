@@ -1,0 +1,69 @@
+"""Reads git's index without running git (gitformat-index, versions 2 to 4)."""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from policies.secrets import is_env_file
+from sandbox.workspace import files
+
+MAX_BYTES = 1 << 29  # about five million entries
+_MAX_NAME = 4096
+
+
+class Index(NamedTuple):
+    """The entries that matter to the sandbox, by their path within the work tree."""
+
+    env_files: dict[str, bytes]  # with each one's object id
+    gitlinks: list[str]  # `git status` enters these and obeys the repository that it finds
+
+
+def load(git_folder: str, common: str) -> Index:
+    """What cannot be read counts as untracked, which hides more."""
+    config = files.read(f"{common}/config") or b""
+    id_size = 32 if b"objectformat=sha256" in config.lower().translate(None, b' \t"') else 20
+    found = Index({}, [])
+    try:
+        shared = [name for name in os.listdir(git_folder) if name.startswith("sharedindex.")]
+        for part in (*shared, "index"):
+            data = files.read(f"{git_folder}/{part}", MAX_BYTES) or b""
+            for at, name in _entries(data, id_size):
+                if data[at + 26] >> 4 == 0o16:
+                    found.gitlinks.append(os.fsdecode(name))
+                elif is_env_file(os.path.basename(path := os.fsdecode(name))):
+                    found.env_files[path] = data[at + 40 : at + 40 + id_size]
+    except (OSError, ValueError, IndexError):
+        pass
+    return found
+
+
+def holds(object_id: bytes, data: bytes) -> bool:
+    """Whether these bytes are that blob, as stored or as checked out with CRLF."""
+    import hashlib
+
+    digest = hashlib.sha256 if len(object_id) == 32 else hashlib.sha1
+    forms = (data, data.replace(b"\r\n", b"\n"))
+    return any(digest(b"blob %d\0%b" % (len(form), form)).digest() == object_id for form in forms)
+
+
+def _entries(data: bytes, id_size: int) -> Iterator[tuple[int, bytes]]:
+    """The offset and name of each gitlink, and of each entry with `.env` in its name."""
+    if not data.startswith(b"DIRC"):
+        return
+    compressed = data[7] == 4
+    at, name, flags = 12, b"", 40 + id_size
+    for _ in range(int.from_bytes(data[8:12])):
+        start = at + flags + (4 if data[at + flags] & 0x40 else 2)
+        if compressed:
+            drop = data[start] & 0x7F
+            while data[start] & 0x80 and drop < _MAX_NAME:
+                start += 1
+                drop = (drop + 1) << 7 | data[start] & 0x7F
+            end = data.index(0, start + 1)
+            name = name[: min(len(name) - drop, _MAX_NAME)] + data[start + 1 : end]
+        else:
+            end = data.index(0, start)
+            name = data[start:end]
+        if data[at + 26] >> 4 == 0o16 or b".env" in name.lower():
+            yield at, name
+        at = end + 1 if compressed else at + (end - at + 8 & ~7)

@@ -1,0 +1,127 @@
+"""What one session must tell the next. It lies in our home, where no command can forge it."""
+
+import fcntl
+import os
+import zlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from policies.errors import PolicyError
+from policies.paths import entries
+from sandbox.workspace import files
+
+VERSION = b"1"
+GRACE = 2 * 10**9  # ns that a command may outlive the last heartbeat of a killed agent
+_MAX_MARKER = 1 << 26
+
+
+class Unfinished(NamedTuple):
+    """A session that died while a command was running."""
+
+    roots: list[str]
+    known: frozenset[str]  # the stamps of the guarded files that it had accepted
+    until: int  # ns; what changed later is the user's
+    marker: str
+
+
+def text(stamp: files.Stamp) -> str:
+    return " ".join(map(str, stamp))
+
+
+class Ledger:
+    """One small file for each fact, so that many agents share it without a lock."""
+
+    def __init__(self, agent_home: str) -> None:
+        self._home = agent_home
+        self._marker: tuple[int, str] | None = None
+
+    def has(self, kind: str, path: str, value: str = "") -> bool:
+        return _load(self._place(kind, path)) == [path, value]
+
+    def put(self, kind: str, path: str, value: str = "") -> None:
+        if not self.has(kind, path, value) and (
+            written := self._write(self._place(kind, path), [path, value])
+        ):
+            os.close(written)
+
+    def announce(self, roots: Iterable[str], known: Iterable[files.Stamp]) -> None:
+        """Leaves a locked marker. One found unlocked was left by a killed agent."""
+        place = self._marker[1] if self._marker else f"{self._home}/watch/running/{os.urandom(8).hex()}"
+        if written := self._write(place, ["\n".join(map(text, known)), *roots]):
+            if self._marker:
+                os.close(self._marker[0])
+            self._marker = written, place
+
+    def beat(self, busy: bool) -> None:
+        """The marker's mtime says when commands last ran; zero, that none is running."""
+        if self._marker:
+            try:
+                os.utime(self._marker[0], None if busy else (0, 0))
+            except OSError:
+                pass
+
+    def unfinished(self) -> list[Unfinished]:
+        found = []
+        for entry in entries(f"{self._home}/watch/running"):
+            try:
+                with open(entry.path, "rb") as file:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    status = os.fstat(file.fileno())
+            except OSError:
+                continue
+            if not status.st_nlink:  # its session has just replaced or removed it
+                continue
+            known, *roots = _load(entry.path) or [""]
+            if status.st_mtime_ns and any(map(os.path.isdir, roots)):
+                found.append(
+                    Unfinished(roots, frozenset(known.split("\n")), status.st_mtime_ns + GRACE, entry.path)
+                )
+            else:
+                remove(entry.path)
+        return found
+
+    def close(self) -> None:
+        if self._marker:
+            remove(self._marker[1])
+            os.close(self._marker[0])
+        self._marker = None
+
+    def _place(self, kind: str, path: str) -> str:
+        # Two paths that share a name could erase each other's fact, so a taken name is passed over.
+        place = f"{self._home}/watch/{kind}/{zlib.crc32(os.fsencode(path)):08x}"
+        while (fields := _load(place)) and fields[0] != path:
+            place += "+"
+        return place
+
+    def _write(self, place: str, fields: list[str]) -> int | None:
+        """A locked descriptor of the new file. None if our home is full or read-only: the watch goes on."""
+        temporary, fd = f"{self._home}/watch/{os.urandom(8).hex()}.tmp", None
+        try:
+            if not os.path.isdir(os.path.dirname(place)):
+                for folder in (self._home, os.path.dirname(temporary), os.path.dirname(place)):
+                    os.makedirs(folder, 0o700, exist_ok=True)
+            fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            with open(fd, "wb", closefd=False) as file:
+                file.write(b"\0".join([VERSION, *map(os.fsencode, fields)]))
+            os.rename(temporary, place)
+        except OSError:
+            if fd is not None:
+                os.close(fd)
+                remove(temporary)
+            return None
+        return fd
+
+
+def remove(path: str) -> None:
+    try:
+        os.unlink(path)
+    except OSError:
+        pass
+
+
+def _load(place: str) -> list[str]:
+    version, *fields = (files.read(place, _MAX_MARKER) or b"").split(b"\0")
+    if version.isdigit() and int(version) > int(VERSION):
+        raise PolicyError(f"{place} was written by a newer version of agent. Upgrade, or remove that file.")
+    return [os.fsdecode(field) for field in fields]

@@ -1,0 +1,113 @@
+"""Judges a guarded file that a command made or changed. Ordinary git work passes; what would run does not."""
+
+import os
+import stat
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from sandbox.workspace import files, gitconfig, repository
+
+if TYPE_CHECKING:
+    from sandbox.workspace.survey import Survey
+
+Role = Literal["config", "hooks", "hook", "commondir", "gitdir", "pointer", "auto-run", "passage", "rebase"]
+
+_REASONS: dict[Role, str] = {
+    "config": "git would obey it",
+    "hooks": "git would run hooks from it",
+    "hook": "git would run it as a hook",
+    "commondir": "git would take another folder's config and hooks",
+    "gitdir": "it redirects git",
+    "pointer": "git would take another folder's config and hooks",
+    "auto-run": "git, a shell, an editor or an agent would act on it unasked",
+    "passage": "the link redirects a protected path",
+    "rebase": "`git rebase --continue` would run it",
+}
+_STRATEGIES = (b"", b"ort", b"recursive", b"resolve", b"octopus", b"ours", b"subtree")
+
+
+class Original(NamedTuple):
+    """A guarded path as the user left it."""
+
+    stamp: files.Stamp
+    mode: int
+    content: bytes | str | None  # a small file's bytes, or a link's target
+
+
+class Verdict(NamedTuple):
+    reason: str
+    replacement: bytes | str | None  # what is left in its place
+
+
+def judge(survey: "Survey", path: str, role: Role, status: os.stat_result) -> Verdict | None:
+    """None if it may stay."""
+    original = survey.originals.get(path)
+    before = original.content if original else None
+    refused = Verdict(_REASONS[role], before)
+    if stat.S_ISLNK(status.st_mode):
+        return None if os.readlink(path) == before else refused
+    if role in ("gitdir", "hooks") or (role == "hook" and "." in os.path.basename(path)):
+        return None  # git runs none of these, its own samples included
+    data = files.read(path)
+    if data is None:
+        return refused
+    if data == before:
+        return None
+    if role == "config":
+        return _config(survey, path, data, before if isinstance(before, bytes) else b"")
+    if role == "rebase":
+        return _rebase(path, data, before if isinstance(before, bytes) else b"")
+    if role == "commondir":
+        folder = os.path.dirname(path)
+        unwritten = not data and os.path.basename(os.path.dirname(folder)) == "worktrees"
+        return None if unwritten or repository.worktree_owner(folder) in survey.git_folders else refused
+    if not data:
+        return None  # it is watched, and judged again once it is written
+    if role == "pointer":
+        return None if _stays_inside(survey, repository.pointer(path, b"gitdir: ")) else refused
+    return None if _is_copy(survey, path, data) else refused
+
+
+def _config(survey: "Survey", path: str, data: bytes, before: bytes) -> Verdict | None:
+    def harmless(setting: gitconfig.Setting) -> bool:
+        if setting.key == "core.worktree" and setting.value:  # where a checkout writes
+            target = os.path.join(os.path.dirname(path), setting.value)
+            return _stays_inside(survey, target) and ".git" not in os.path.normpath(target).lower().split("/")
+        return gitconfig.is_inert(setting)
+
+    settings, whole = gitconfig.parse(data)
+    own = set(gitconfig.parse(before)[0])
+    kept = [setting for setting in settings if setting in own or harmless(setting)]
+    if whole and len(kept) == len(settings):
+        return None
+    keys = ", ".join(sorted({setting.key[:60] for setting in set(settings) - set(kept)})[:5])
+    reason = f"git could run a program through {keys}" if keys else "it is not a well-formed git config"
+    return Verdict(reason, gitconfig.render(kept) if whole or not before else before)
+
+
+def _rebase(path: str, data: bytes, before: bytes) -> Verdict | None:
+    if path.lower().endswith("/strategy"):  # git runs `git-merge-NAME`
+        return None if data.strip() in _STRATEGIES else Verdict(_REASONS["rebase"], None)
+    lines, own = data.split(b"\n"), set(before.split(b"\n"))
+    kept = [line for line in lines if line in own or not line.lstrip().startswith((b"exec", b"x"))]
+    return None if kept == lines else Verdict(_REASONS["rebase"], b"\n".join(kept))
+
+
+def _stays_inside(survey: "Survey", target: str | None) -> bool:
+    """Whether it leads, through no link, to a watched place. From now on no link may appear on the way."""
+    steps = files.trail(target) if target else []
+    if len(steps) != 1 or not target or not survey.root_of(steps[0]):
+        return False
+    climbs = [name == ".." for name in target.split("/")]
+    if sum(a and not b for a, b in zip(climbs[1:], climbs, strict=False)) > 1:
+        return False  # in `a/../b`, a link put at `a` later would lead elsewhere
+    survey.keep_clear(steps[0], os.path.normpath(target.partition("/..")[0]))
+    return True
+
+
+def _is_copy(survey: "Survey", path: str, data: bytes) -> bool:
+    """Whether it equals the user's file of that name, as after `git worktree add` or a local clone."""
+    top = repository.top_of(os.path.dirname(path))
+    if top is None:
+        return False
+    twins = (survey.originals.get(other + path[len(top) :]) for other in survey.tops)
+    return any(twin and twin.content == data for twin in twins)

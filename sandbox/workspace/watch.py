@@ -1,0 +1,342 @@
+"""Keeps the survey true while commands run, and tells the user's changes from theirs.
+
+The kernel does not say who changed a file. So while any sandboxed process lives, a change that no mount
+prevents counts as a command's; while none does, as the user's. Each switch first drains the changes so far.
+"""
+
+import os
+import select
+import stat
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from policies.paths import beneath, depth, entries, outermost, unique
+from policies.permissions import Permissions
+from policies.secrets import is_env_file
+from sandbox.denials import Denial
+from sandbox.workspace import envfiles, files, gitindex, ledger, quarantine, repository
+from sandbox.workspace.monitor import BATCH
+from sandbox.workspace.plants import Verdict
+from sandbox.workspace.survey import Blame, Survey, anybody, nobody
+
+TICK = 0.1  # seconds between heartbeats, sweeps, and checks for the last process's end
+FIRST_TICK = 0.03  # before inotify starts: a command that ends sooner never pays for it
+PAUSE = 0.002  # after a burst of events, so that a build's thousands are read together
+OWN_ENV_SECONDS = 10  # from a command's start; a `.env` written later may be the user's, and is hidden
+MAX_REPORTS = 100  # at a time; all are quarantined, however many
+_SLACK = 20_000_000  # ns by which a ctime may lag the clock
+
+
+class Watch:
+    """`alive` says whether any sandboxed process still lives. All methods may be called from any thread."""
+
+    def __init__(
+        self, permissions: Permissions, on_denial: Callable[[Denial], None] | None, alive: Callable[[], bool]
+    ) -> None:
+        self._permissions, self._on_denial, self._alive = permissions, on_denial, alive
+        self._lock = threading.Lock()
+        self._ledger = ledger.Ledger(permissions.agent_home)
+        self._env = envfiles.EnvFiles(self._ledger)
+        self._survey = Survey(permissions, self._ledger, self._found_env_file, self._take)
+        self._running = 0
+        self._busy = self._closed = False
+        self._started = 0  # ns; when the latest command began, until one ends
+        self._periods: deque[list[int]] = deque(maxlen=1000)  # in which commands ran, for late sweeps
+        self._writable: set[str] = set()  # the roots that commands could write
+        self._announced = -1
+        self._found: list[Denial] = []
+        self._settings: list[files.Stamp | None] = []
+        self._thread: threading.Thread | None = None
+        self._wake = (-1, -1)
+        self._outer = repository.outer_git_folder(permissions.workspace, permissions.home)
+        if self._outer and permissions._replace(readable=None).blocks_read(self._outer):
+            self._outer = None
+
+    def expand(self, permissions: Permissions) -> Permissions:
+        """The permissions with the concrete paths to hide and protect, and the git folder to write."""
+        if permissions.mode == "danger-full-access":
+            return permissions
+        if self._outer and permissions.blocks_write(permissions.workspace) is None:
+            permissions = permissions._replace(writable=unique((*permissions.writable, self._outer)))
+        elif self._outer and permissions.readable is not None:
+            permissions = permissions._replace(readable=unique((*permissions.readable, self._outer)))
+        with self._lock:
+            self._drain()
+            self._add_roots(permissions)
+            self._env.decide()
+            hidden = [path for path in sorted(self._env.hidden) if path not in permissions.revealed]
+            protected = self._protected(permissions)
+        self._report()
+        return permissions._replace(
+            hidden=unique((*permissions.hidden, *hidden)),
+            protected=unique((*permissions.protected, *protected)),
+        )
+
+    def ignore_rules(self) -> bytes:
+        """A `core.excludesFile` for commands, so that `git add -A` passes over hidden files. Often empty."""
+        with self._lock:
+            hidden = set(self._env.hidden)
+        return envfiles.ignore_rules(hidden, self._permissions.workspace, self._permissions.home)
+
+    def begin(self, permissions: Permissions | None = None) -> bool:
+        """Before a command. True if the user changed something, so that it needs a fresh launcher."""
+        permissions = permissions or self._permissions
+        survey = self._survey
+        with self._lock:
+            if self._busy and not self._running and not self._alive():
+                self._rest()
+            self._check_user_settings()
+            self._drain()
+            stale = self._env.decide() | survey.changed
+            survey.changed = False
+            if not self._busy and permissions.mode != "danger-full-access":
+                self._busy = True
+                self._periods.append([time.time_ns() - _SLACK, 2**63])
+                survey.opened.clear()
+                if stale:
+                    self._note_mounts()
+            survey.opened.update(permissions.unprotected)
+            self._running += 1
+            self._started = time.time_ns()
+            self._beat()
+        return stale
+
+    def end(self) -> list[Denial]:
+        """After a command: what was quarantined, if the thread has not reported it already."""
+        with self._lock:
+            self._running -= 1
+            if self._running or self._alive():
+                self._drain()
+                self._judge_late()
+            else:
+                self._rest()
+            self._started = 0
+            found, self._found = self._found, []
+        return found
+
+    def close(self) -> list[Denial]:
+        """After the last process has ended."""
+        with self._lock:
+            if self._closed:
+                return []
+            self._closed, self._running = True, 0
+            self._rest()
+            self._sweep(self._survey.monitor.backlog)
+            self._env.close()
+            for path, stamp in self._survey.passed.items():
+                if os.path.lexists(path):
+                    self._ledger.put("made", path, ledger.text(stamp))
+            self._ledger.close()
+        if self._thread:
+            os.close(self._wake[1])
+            if self._thread is not threading.current_thread():
+                self._thread.join()
+        return self._report()
+
+    def _add_roots(self, permissions: Permissions) -> None:
+        survey = self._survey
+        self._writable.update(permissions.writable)
+        wanted = unique((permissions.workspace, *permissions.writable))
+        roots = [root for root in wanted if root not in survey.roots and os.path.isdir(root)]
+        if not roots:
+            return
+        unfinished = self._ledger.unfinished()
+        locked = set(survey.locked)
+        for root in roots:
+            survey.add_root(root, _left_by(unfinished) if unfinished else nobody)
+        self._judge_late(unlock=False)
+        # Its owner can open it again from inside, and we cannot see what it holds.
+        for folder in survey.locked - locked:
+            if (status := files.look(folder)) and status.st_uid == os.geteuid():
+                self._env.hide(folder)
+        survey.locked = locked
+        for session in unfinished:
+            if all(map(survey.root_of, session.roots)):
+                ledger.remove(session.marker)
+        if self._thread is None:
+            self._start(permissions.workspace)
+
+    def _start(self, workspace: str) -> None:
+        top = repository.top_of(workspace) or workspace
+        for folder in files.lineage(os.path.dirname(workspace)):  # a subfolder's project keeps its secrets
+            for entry in entries(folder) if beneath(folder, top) else ():
+                if is_env_file(entry.name):
+                    self._env.found(entry.path, entry.stat(follow_symlinks=False), False)
+        self._note_mounts()
+        self._survey.changed = False
+        self._wake = os.pipe()
+        self._thread = threading.Thread(target=self._run, name="workspace-watch", daemon=True)
+        self._thread.start()
+
+    def _protected(self, permissions: Permissions) -> list[str]:
+        survey = self._survey
+        paths = [path for path in survey.originals if os.path.lexists(path) and "/rebase-merge/" not in path]
+        paths = [path for path in (*paths, *survey.wanted) if not os.path.islink(path)]
+        return [
+            path
+            for path in outermost(path for path in paths if depth(path, permissions.writable))
+            if path not in permissions.unprotected and not depth(path, permissions.hidden)
+        ]
+
+    def _note_mounts(self) -> None:
+        originals = self._survey.originals.items()
+        self._survey.mounted = {
+            path: original.stamp[0]
+            for path, original in originals
+            if not stat.S_ISLNK(original.mode) and "/rebase-merge/" not in path
+        }
+
+    def _check_user_settings(self) -> None:
+        stamps = []
+        for path in repository.user_configs(self._permissions.home) if self._writable else ():
+            stamps.append(files.stamp(os.stat(path)) if os.access(path, os.R_OK) else None)
+        if self._settings and stamps != self._settings:
+            self._survey.reread_settings()
+        self._settings = stamps
+
+    def _drain(self) -> bool:
+        survey = self._survey
+        changes = survey.monitor.changes()
+        for change in dict.fromkeys(changes):
+            writable = self._busy and depth(change.path, self._writable)
+            survey.apply(change, anybody if writable else nobody)
+        survey.finish()
+        return bool(changes)
+
+    def _sweep(self, count: int) -> None:
+        def in_a_period(path: str, status: os.stat_result) -> bool:
+            ran = any(start <= status.st_ctime_ns <= end for start, end in self._periods)
+            return ran and bool(depth(path, self._writable))
+
+        for change in self._survey.monitor.sweep(count):
+            self._survey.apply(change, in_a_period)
+        self._survey.finish()
+
+    def _rest(self) -> None:
+        """No process is left, so all changes until now are in."""
+        self._drain()
+        self._judge_late()
+        if self._busy:
+            self._drain()  # our own repairs, and what is left after they are judged
+            self._periods[-1][1] = time.time_ns()
+        self._busy = False
+        self._beat()
+
+    def _judge_late(self, unlock: bool = True) -> None:
+        survey = self._survey
+        for folder in sorted(survey.locked) if unlock else ():
+            self._look_inside(folder)
+        if unlock:
+            survey.locked.clear()
+        while survey.indexes:
+            self._check_index(survey.indexes.pop())
+        while survey.rebases:
+            if status := files.look(path := survey.rebases.pop()):
+                survey.judge(path, "rebase", status)
+
+    def _look_inside(self, folder: str) -> None:
+        """A command may have shut a folder to keep a plant from us."""
+        survey = self._survey
+        try:
+            with quarantine.opened(folder, survey.root_of(folder) or folder):
+                before = set(survey.locked)
+                survey.visit(folder, anybody if self._busy else nobody, afresh=True)
+                survey.finish()
+                for inner in sorted(survey.locked - before):
+                    self._look_inside(inner)
+        except OSError:
+            pass  # another user's, so commands cannot write it either
+
+    def _check_index(self, git_folder: str) -> None:
+        survey = self._survey
+        tops = [top for top in survey.tops if repository.git_folder_of(top) == git_folder]
+        index = gitindex.load(git_folder, repository.common_folder(git_folder))
+        for top in tops:
+            self._env.staged_by_command(top, index)
+            for name in index.gitlinks:
+                if survey.root_of(path := os.path.realpath(f"{top}/{name}")):
+                    survey.keep_clear(path)
+        survey.finish()
+
+    def _found_env_file(self, path: str, status: os.stat_result) -> None:
+        fresh = self._started - _SLACK <= status.st_ctime_ns < self._started + OWN_ENV_SECONDS * 10**9
+        self._env.found(path, status, fresh and bool(depth(path, self._writable)))
+
+    def _take(self, path: str, verdict: Verdict) -> None:
+        original = self._survey.originals.get(path)
+        mode = stat.S_IMODE(original.mode) if original else 0o644
+        root, home = self._survey.root_of(path), self._permissions.agent_home
+        try:
+            rule = f"{verdict.reason}; it is kept at {quarantine.take(path, root, home, verdict.replacement, mode)}"
+        except (FileNotFoundError, NotADirectoryError):
+            return  # it moved, and is judged where it lands
+        except OSError as error:
+            rule = f"{verdict.reason}; but it could NOT be moved: {error.strerror}. Remove it yourself"
+        if len(self._found) < MAX_REPORTS:
+            self._found.append(Denial("quarantine", path, rule, None))
+
+    def _beat(self) -> None:
+        if self._writable and not self._closed:
+            if self._busy and self._announced != len(self._survey.users) + len(self._survey.roots):
+                self._announced = len(self._survey.users) + len(self._survey.roots)
+                roots = [root for root in self._writable if not beneath(self._permissions.home, root)]
+                self._ledger.announce(roots, self._survey.users)
+            self._ledger.beat(self._busy)
+
+    def _report(self) -> list[Denial]:
+        with self._lock:
+            found, self._found = self._found, []
+        for denial in found if self._on_denial else ():
+            self._on_denial(denial)  # type: ignore[misc]
+        return found
+
+    def _run(self) -> None:
+        monitor = self._survey.monitor
+        poller = select.poll()
+        poller.register(self._wake[0], select.POLLIN)
+        if not poller.poll(FIRST_TICK * 1000):
+            with self._lock:
+                monitor.start_inotify()
+        if monitor.fd is not None:
+            poller.register(monitor.fd, select.POLLIN)
+        while self._tick():
+            if poller.poll(TICK * 1000) and not self._closed:
+                continue
+        monitor.close()
+        os.close(self._wake[0])
+
+    def _tick(self) -> bool:
+        with self._lock:
+            if self._closed:
+                return False
+            if self._busy and not self._running and not self._alive():
+                self._rest()
+            burst = self._drain()
+            self._sweep(BATCH)
+            if not self._running:
+                self._judge_late()
+            self._beat()
+            # While a command is young its own result carries the news.
+            waiting = self._running and time.time_ns() - self._started < 10**9
+        if not waiting:
+            self._report()
+        if burst:
+            time.sleep(PAUSE)
+        return True
+
+
+def _left_by(sessions: list[ledger.Unfinished]) -> Blame:
+    """Blames what a killed session had not accepted, and that has not changed since it died."""
+
+    def blame(path: str, status: os.stat_result) -> bool:
+        return any(
+            depth(path, session.roots)
+            and status.st_ctime_ns <= session.until
+            and ledger.text(files.stamp(status)) not in session.known
+            and ledger.text((status.st_ino, 0, 0)) not in session.known
+            for session in sessions
+        )
+
+    return blame
