@@ -1,0 +1,81 @@
+"""The user's own proxy. Its address and password stay on this side: no command sees them."""
+
+import base64
+import ipaddress
+import socket
+from collections.abc import Mapping
+from typing import NamedTuple
+from urllib.parse import unquote_to_bytes, urlsplit
+
+import h11
+
+from policies.hosts import join
+from sandbox.network import socks
+from sandbox.network.wire import Headers, Peer, Refusal
+
+_PORTS = {"http": 80, "socks5": 1080, "socks5h": 1080}
+_ALWAYS_DIRECT = ("localhost", "127.0.0.0/8", "::1")  # to a proxy, these would mean its own machine
+
+
+class Proxy(NamedTuple):
+    host: str
+    port: int
+    socks: bool
+    login: tuple[bytes, bytes] | None
+
+    def headers(self) -> Headers:
+        if not self.login:
+            return []
+        return [(b"Proxy-Authorization", b"Basic " + base64.b64encode(b":".join(self.login)))]
+
+
+def choose(environ: Mapping[str, str], host: str, port: int, plain: bool) -> Proxy | None:
+    """Reads the variables as curl does: the scheme's own, then all_proxy; lower case first."""
+
+    def setting(name: str) -> str:
+        return environ.get(name, environ.get(name.upper(), "")).strip()
+
+    exceptions = (*_ALWAYS_DIRECT, *setting("no_proxy").lower().replace(",", " ").split())
+    if any(_matches(entry, host, port) for entry in exceptions):
+        return None
+    for name in ("http_proxy" if plain else "https_proxy", "all_proxy"):
+        if url := setting(name):
+            return _parse(name, url)
+    return None
+
+
+def tunnel(stream: socket.socket, proxy: Proxy, host: str, port: int) -> None:
+    if proxy.socks:
+        socks.connect(stream, proxy.login, host, port)
+        return
+    target = join(host, port).encode()
+    peer = Peer(stream, h11.CLIENT)
+    try:
+        peer.send(h11.Request(method="CONNECT", target=target, headers=[(b"Host", target), *proxy.headers()]))
+        # A byte at a time: what follows the head belongs to the tunnel.
+        status = peer.response(size=1).status_code
+    except h11.ProtocolError:
+        raise ConnectionError("its answer is not HTTP") from None
+    if status // 100 != 2:
+        raise ConnectionError(f"it answered {status}")
+
+
+def _parse(name: str, url: str) -> Proxy:
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        port = parts.port or _PORTS[parts.scheme]
+        if parts.hostname and parts.hostname.encode("idna") and parts.scheme in _PORTS:
+            login = unquote_to_bytes(parts.username or ""), unquote_to_bytes(parts.password or "")
+            return Proxy(parts.hostname, port, parts.scheme != "http", login if any(login) else None)
+    except (ValueError, KeyError):
+        pass
+    # Never go round the user's proxy, and never quote a value that may hold a password.
+    raise Refusal(502, f"Outside the sandbox, {name} must be http://HOST:PORT or socks5://HOST:PORT.")
+
+
+def _matches(entry: str, host: str, port: int) -> bool:
+    try:
+        return ipaddress.ip_address(host) in ipaddress.ip_network(entry.strip("[]"), strict=False)
+    except ValueError:
+        suffix = "." + entry.lstrip("*.").rstrip(".")
+        return entry == "*" or any(f".{name}".endswith(suffix) for name in (host, join(host, port)))
