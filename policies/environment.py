@@ -32,7 +32,7 @@ _MIN_KEY = 12  # a shorter value is a placeholder, and may be anything else's va
 
 
 def command_environment(permissions: Permissions, environ: Mapping[str, str]) -> dict[str, str]:
-    """Inherit, drop secrets and excluded names, set, narrow to `include_only`, then add what is passed by name."""
+    """Inherit, drop secrets and exclusions, set, narrow to `include_only`, add what is passed by name."""
     policy = permissions.environment
     keys = [key for name in policy.provider_keys if len(key := environ.get(name, "")) >= _MIN_KEY]
     confined = permissions.mode != "danger-full-access"

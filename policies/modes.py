@@ -7,7 +7,17 @@ from typing import TypeVar, get_args
 from policies import hosts, protected, secrets, toolchains
 from policies.errors import PolicyError, suggest
 from policies.grants import check_openable, open_paths
-from policies.paths import StrPath, agent_home, beneath, depth, entries, resolve, unique, user_home
+from policies.paths import (
+    StrPath,
+    agent_home,
+    beneath,
+    depth,
+    entries,
+    resolve,
+    resolve_opened,
+    unique,
+    user_home,
+)
 from policies.permissions import Environment, Limits, Mode, Network, Permissions
 from policies.protections import PROTECTIONS
 
@@ -130,7 +140,7 @@ def _hidden_path(entry: StrPath, workspace: str) -> str:
 
 
 def _opened_path(entry: StrPath, flag: str, permissions: Permissions) -> str:
-    path = resolve(entry, permissions.workspace)
+    path = resolve_opened(entry, permissions.workspace)
     check_openable(path, permissions)
     if not os.path.exists(path):
         raise PolicyError(f"{flag} {path!r} does not exist. Create it, or correct the path.")
@@ -158,9 +168,14 @@ def _limits(mode: Mode, memory: int | str | None, processes: int | None) -> Limi
     size = None if memory is None else parse_size(memory)
     if mode == "danger-full-access":
         return Limits(size, processes)
-    # Threads count as processes, and a parallel build or test run starts dozens for each core.
-    # A quarter of the memory is left, so that the desktop and the agent outlive a runaway command.
+    default = default_limits()
+    return Limits(size or default.memory, processes or default.processes)
+
+
+def default_limits() -> Limits:
     return Limits(
-        size or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4,
-        processes or min(max(4096, 128 * (os.cpu_count() or 1)), 16384),
+        # A quarter is left, so that the desktop and the agent outlive a runaway command.
+        memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4,
+        # Threads count too, and a parallel build or test run starts dozens for each core.
+        processes=min(max(4096, 128 * (os.cpu_count() or 1)), 16384),
     )

@@ -34,6 +34,15 @@ def resolve(path: StrPath, cwd: str) -> str:
     return os.path.realpath(os.path.join(cwd, os.path.expanduser(text)))
 
 
+def resolve_opened(path: StrPath, workspace: str) -> str:
+    """The same for a path that the user opens. A link in the workspace may be anyone's, so it opens nothing."""
+    real = resolve(path, workspace)
+    named = os.path.normpath(os.path.join(workspace, os.path.expanduser(path)))
+    if real != named and beneath(named, workspace):
+        raise PolicyError(f"{named!r} is behind a link in the workspace. If you mean {real!r}, name that.")
+    return real
+
+
 def unique(paths: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(paths))
 

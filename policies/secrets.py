@@ -20,11 +20,12 @@ STORES = {
     "logins": ".netrc .authinfo .pgpass .my.cnf .mylogin.cnf",
     "package managers": ".pypirc .cargo/credentials .cargo/credentials.toml .gem/credentials "
     ".local/share/gem/credentials .config/pypoetry/auth.toml .local/share/uv/credentials .composer/auth.json "
-    ".config/composer/auth.json .m2/settings-security.xml .ivy2/.credentials .sbt/.credentials .hex/hex.config",
+    ".config/composer/auth.json .m2/settings-security.xml .ivy2/.credentials "
+    ".sbt/.credentials .hex/hex.config",
     "model hubs": ".cache/huggingface/token .cache/huggingface/stored_tokens .huggingface/token .kaggle "
     ".config/kaggle .ollama/id_ed25519",
-    "keyrings": ".local/share/keyrings .local/share/kwalletd .local/share/python_keyring .password-store .pki "
-    ".config/op .config/1Password .config/Bitwarden Library/Keychains",
+    "keyrings": ".local/share/keyrings .local/share/kwalletd .local/share/python_keyring .password-store "
+    ".pki .config/op .config/1Password .config/Bitwarden Library/Keychains",
     "browsers and mail": ".mozilla .config/mozilla .thunderbird .config/google-chrome .config/chromium "
     ".config/BraveSoftware .config/microsoft-edge .config/vivaldi .config/opera snap/firefox snap/chromium "
     ".var/app Library/Cookies Library/Safari Library/Application%Support/Google/Chrome "
@@ -133,7 +134,7 @@ def is_secret_name(name: str) -> bool:
     words = [word.rstrip("0123456789") for word in _words(name)]
     if not words or words[-1] in _ABOUT_SECRETS or "public" in words:
         return False
-    if len(words) > 1 and (words[-1] in ("pwd", "keys") or "webhook" in words):
+    if len(words) > 1 and (words[-1] == "pwd" or words[-2:] == ["api", "keys"] or "webhook" in words):
         return True
     return any(word in _SECRET_WORDS or word.endswith(_SECRET_ENDINGS) for word in words)
 

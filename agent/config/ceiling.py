@@ -1,0 +1,115 @@
+"""The administrator's requirements: a ceiling that no layer, grant or approval passes."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from agent.config import files, schema
+from policies import Grant, hosts
+from policies.grants import describe
+from policies.modes import MODES
+from policies.paths import depth, resolve
+from policies.protections import PROTECTIONS
+
+PATH = "/etc/agent/requirements.toml"
+
+# Each list of what is allowed, and the setting that it bounds.
+_BOUNDS = {
+    "allowed_sandbox_modes": "sandbox_mode",
+    "allowed_approval_policies": "approval_policy",
+    "allowed_backends": "backend",
+    "allowed_web_search_modes": "web_search",
+    "allowed_mcp_servers": "mcp_servers",
+    "allowed_pass_env": "pass_env",
+    "allowed_without": "without",
+}
+_KEYS = {
+    "allowed_sandbox_modes": schema.many(schema.choice(MODES)),
+    "allowed_approval_policies": schema.many(schema.choice(schema.APPROVAL_POLICIES)),
+    "allowed_backends": schema.many(schema.choice(schema.BACKENDS)),
+    "allowed_web_search_modes": schema.many(schema.choice(schema.WEB_SEARCH)),
+    "allowed_mcp_servers": schema.many(schema.line),
+    "allowed_pass_env": schema.many(schema.variable),
+    "allowed_without": schema.many(schema.choice(PROTECTIONS)),
+    "allowed_hosts": schema.host_patterns,
+    "allowed_ports": schema.ports,
+    "allowed_add_dirs": schema.many(schema.line),
+    **{key: schema.KEYS[key] for key in ("hide", "rules", "max_memory", "max_processes")},
+}
+# Only a sandbox enforces these, so they rule out full access unless that is allowed by name.
+_CONFINING = (
+    *("hide", "allowed_hosts", "allowed_ports", "allowed_add_dirs"),
+    *("allowed_pass_env", "allowed_without", "allowed_backends"),
+)
+
+
+class Ceiling(NamedTuple):
+    path: str
+    values: Mapping[str, Any]  # empty where there is no file
+
+    def allowed(self, setting: str) -> list[str] | None:
+        """The values that `setting` may take; None if any."""
+        return next((self.values.get(key) for key, bound in _BOUNDS.items() if bound == setting), None)
+
+    def refuses(self, grants: Iterable[Grant] = (), unsandboxed: bool = False) -> str | None:
+        """Why this may not be approved, by anyone."""
+        if unsandboxed and not self._allows_mode("danger-full-access"):
+            return self._refusal("running outside the sandbox")
+        return next(
+            (self._refusal(f"the grant to {describe(g)}") for g in grants if not self._allows(g)), None
+        )
+
+    def refuses_settings(self, values: Mapping[str, Any], cwd: str) -> tuple[str, str] | None:
+        """The first key of the settings, or of an MCP server's table, that passes the ceiling, and why."""
+        if not self.values:
+            return None
+        for key, value in values.items():
+            for item in value if isinstance(value, list | dict) else [value]:
+                if not self._allows_setting(key, item, cwd):
+                    return key, self._refusal(f"{key} = {str(item).lower() if item is True else item}")
+        return None
+
+    def _allows_setting(self, key: str, value: Any, cwd: str) -> bool:
+        if (allowed := self.allowed(key)) is not None:
+            return value in allowed
+        if key in ("add_dirs", "allow_read"):
+            return self._allows(Grant("write" if key == "add_dirs" else "read", resolve(value, cwd)))
+        if key in ("allow_hosts", "allow_ports", "publish"):
+            return self._allows(Grant("host" if key == "allow_hosts" else "port", str(value)))
+        if key in ("max_memory", "max_processes"):
+            return bool(value <= self.values.get(key, value))
+        return not (key == "allow_network" and value and "allowed_hosts" in self.values)
+
+    def _allows(self, grant: Grant) -> bool:
+        limits, target = self.values, grant.target
+        if grant.kind == "host":
+            return any(hosts.covers(pattern, target) for pattern in limits.get("allowed_hosts", [target]))
+        if grant.kind == "port":
+            return int(target) in limits.get("allowed_ports", [int(target)])
+        if depth(target, limits.get("hide", ())):
+            return False
+        may_write = self._allows_mode("workspace-write") or self._allows_mode("danger-full-access")
+        return grant.kind == "read" or (
+            may_write and depth(target, limits.get("allowed_add_dirs", ["/"])) > 0
+        )
+
+    def _allows_mode(self, mode: str) -> bool:
+        return mode in self.values.get("allowed_sandbox_modes", MODES)
+
+    def _refusal(self, what: str) -> str:
+        return f"{self.path} does not allow {what}. Only an administrator can change that."
+
+
+def load(path: str, cwd: str) -> Ceiling:
+    content = files.read(path)
+    if content is None:
+        return Ceiling(path, {})
+    values = schema.check_layer(files.parse(content, path), path, _KEYS)
+    for key in ("hide", "allowed_add_dirs"):
+        if key in values:
+            values[key] = [resolve(entry, cwd) for entry in values[key]]
+    if any(key in values for key in _CONFINING):
+        values.setdefault("allowed_sandbox_modes", ["read-only", "workspace-write"])
+        values.setdefault("allowed_without", [])  # a waived protection would undo them
+    if "allowed_web_search_modes" in values:
+        values["allowed_web_search_modes"].insert(0, "disabled")
+    return Ceiling(path, values)

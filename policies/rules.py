@@ -1,0 +1,105 @@
+"""The user's rules: a pattern of words, and whether a command that matches runs, asks or is refused."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from policies.errors import PolicyError, suggest
+from policies.words import Word
+
+Pattern = tuple[tuple[str, ...], ...]  # for each word, its alternatives
+Match = Literal["yes", "maybe", "no"]
+
+_KEYS = ("pattern", "decision", "reason")
+_DECISIONS = ("allow", "ask", "deny")
+
+
+class Rule(NamedTuple):
+    pattern: Pattern
+    decision: Literal["allow", "ask", "deny"]
+    reason: str = ""
+    source: str = ""  # the file that it came from
+
+    def __str__(self) -> str:
+        return " ".join("|".join(choices) for choices in self.pattern)
+
+
+def parse_rules(tables: object, source: str) -> tuple[Rule, ...]:
+    if not isinstance(tables, list | tuple):
+        raise PolicyError(f"{source}: rules must be a list of tables. Start each with [[rules]].")
+    return tuple(_rule(table, source, f"{source}: rule {n}") for n, table in enumerate(tables, 1))
+
+
+def _rule(table: object, source: str, where: str) -> Rule:
+    if not isinstance(table, Mapping):
+        raise PolicyError(f"{where} must be a table with a pattern and a decision.")
+    for key in table:
+        if key not in _KEYS:
+            raise PolicyError(f"{where} has an unknown key {key!r}. {suggest(key, _KEYS)}")
+    if "decision" not in table:
+        raise PolicyError(f'{where} has no decision. Add decision = "allow", "ask" or "deny".')
+    decision, reason = table["decision"], table.get("reason", "")
+    if decision not in _DECISIONS:
+        raise PolicyError(f"{where}: {decision!r} is not a decision. {suggest(str(decision), _DECISIONS)}")
+    if not isinstance(reason, str):
+        raise PolicyError(f"{where}: reason must be a string.")
+    return Rule(parse_pattern(table.get("pattern"), where), decision, reason, source)
+
+
+def parse_pattern(value: object, where: str) -> Pattern:
+    """From a list of words and lists of alternatives, or from a string such as `git push|pull`."""
+    if isinstance(value, str) and not any(quote in value for quote in "'\""):
+        value = [word.split("|") for word in value.split()]
+    items = value if isinstance(value, list | tuple) else ()
+    pattern = tuple(tuple(item) if isinstance(item, list | tuple) else (item,) for item in items)
+    if not pattern or not all(
+        choices and all(isinstance(w, str) and w for w in choices) for choices in pattern
+    ):
+        raise PolicyError(f'{where} needs a pattern of words, such as ["git", ["push", "pull"]].')
+    if any(len(name.split()) != 1 for name in pattern[0]):
+        raise PolicyError(
+            f'{where}: give each word of {pattern[0][0]!r} its own string, as in ["git", "push"].'
+        )
+    if any(word.endswith("*") for choices in pattern for word in choices):
+        raise PolicyError(f"{where}: `*` is not a wildcard. A pattern already matches whatever follows it.")
+    return pattern
+
+
+def starts_with(pattern: Pattern, words: Sequence[Word]) -> bool:
+    """The strict match, for `allow`: these very words, first and in order."""
+    pairs = zip(pattern, words, strict=False)
+    return len(words) >= len(pattern) and all(word.exact and word.text in choices for choices, word in pairs)
+
+
+def resembles(pattern: Pattern, arguments: Sequence[Word]) -> Match:
+    """The loose match, for `ask` and `deny`, of what follows the program: options may be anywhere."""
+    options = [choices for choices in pattern[1:] if all(word.startswith("-") for word in choices)]
+    rest = [choices for choices in pattern[1:] if choices not in options]
+    found = {_has_operands(rest, arguments), *(_has_option(choices, arguments) for choices in options)}
+    return "no" if "no" in found else "maybe" if "maybe" in found else "yes"
+
+
+def _has_operands(wanted: list[tuple[str, ...]], arguments: Sequence[Word]) -> Match:
+    matched, may_be_value, doubt = 0, False, False
+    for word in arguments:
+        if matched == len(wanted):
+            break
+        if word.exact and word.text in wanted[matched]:
+            matched, may_be_value = matched + 1, False
+        elif word.head.startswith(("-", "+")):
+            may_be_value = "=" not in word.head
+        else:
+            doubt = doubt or (not word.exact and any(w.startswith(word.head) for w in wanted[matched]))
+            if not may_be_value and not word.may_be_option:
+                break
+            may_be_value = False
+    return "yes" if matched == len(wanted) else "maybe" if doubt else "no"
+
+
+def _has_option(choices: tuple[str, ...], arguments: Sequence[Word]) -> Match:
+    given = [word.head for word in arguments if word.head.startswith("-")]
+    names = {*given, *(option.partition("=")[0] for option in given)}
+    letters = {letter for option in given if not option.startswith("--") for letter in option[1:]}
+    # `-rf` is also `-fr` and `-r -f`; a longer one, such as `-delete`, is a word.
+    if any(c in names or (c[1:].isalpha() and len(c) <= 4 and letters.issuperset(c[1:])) for c in choices):
+        return "yes"
+    return "maybe" if any(not word.exact and word.may_be_option for word in arguments) else "no"
