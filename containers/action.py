@@ -7,7 +7,8 @@ import subprocess
 import sys
 import tempfile
 
-VALUE_FLAGS = ("model", "base-url", "sandbox", "read", "output-schema", "max-steps", "timeout")
+VALUE_FLAGS = ("model", "sandbox", "read", "output-schema", "max-steps", "timeout")
+VARIABLES = {"api-key": "OPENAI_API_KEY", "base-url": "OPENAI_BASE_URL"}  # `--base-url` is never sent a key
 
 
 def arguments(inputs: dict[str, str]) -> list[str]:
@@ -51,8 +52,9 @@ def main() -> int:
     except (ValueError, OSError) as error:
         print(f"agent: {error}", file=sys.stderr)
         return 2
-    if inputs.get("api-key"):
-        os.environ["OPENAI_API_KEY"] = inputs["api-key"]
+    os.environ.update(
+        {variable: inputs[name].strip() for name, variable in VARIABLES.items() if inputs.get(name)}
+    )
     agent = os.path.join(os.path.dirname(sys.executable), "agent")
     resume = secrets.token_hex(16)
     # The runner obeys `::command::` lines in a step's output, and a model writes this one's.

@@ -1,0 +1,1 @@
+"""The `seatbelt` backend: macOS's sandbox, with a profile generated from the permissions."""
