@@ -28,6 +28,8 @@ class LauncherLost(SandboxError):
 class Launcher:
     """The trusted end of one confined launcher. All that it sends is untrusted and bounded."""
 
+    sees_package = False  # commands find our own files where we do
+
     def __init__(
         self,
         control: _socket.socket,
@@ -153,8 +155,8 @@ class Launcher:
         wire.close_all(fds)
         return number, data
 
-    def ask_for_fd(self, *request: object) -> int:
-        channel = self.send(request)
+    def ask_for_fd(self, *request: object, fds: Sequence[int] = ()) -> int:
+        channel = self.send(request, fds)
         try:
             _, _, fds = self.receive(channel)
         finally:
@@ -173,6 +175,7 @@ class Backend:
 
     name: str
     shares_loopback = False  # servers inside are on the host's loopback already: `--publish` needs no relay
+    separate_loopbacks = False  # each launcher has its own, and needs its own listeners
 
     def __init__(
         self,

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import _socket
-import errno
+import _struct
+import fcntl
 import os
 import select
+import termios
 
 from sandbox.launcher import files, trees, wire
 from sandbox.launcher.spawn import spawn
+from sandbox.launcher.wire import NULL, TERMINAL
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any, NoReturn
-
-NULL, TERMINAL = -1, -2  # in a spawn's `stdio`; other numbers index the descriptors that came with it
+    from typing import NoReturn
 
 
 def main(control: _socket.socket, plan: object) -> NoReturn:
@@ -24,9 +25,14 @@ def main(control: _socket.socket, plan: object) -> NoReturn:
     serve(control)
 
 
-def serve(control: _socket.socket, set_tag: Callable[[int], object] = trees.set_tag) -> NoReturn:
-    """Call once confined. Reports ready, serves until `control` closes, kills its commands and exits."""
-    launcher = _Launcher(control, set_tag)
+def serve(
+    control: _socket.socket, set_tag: Callable[[int], object] = trees.set_tag, *, reaps_orphans: bool = False
+) -> NoReturn:
+    """Call once confined. Reports ready, serves until `control` closes, kills its commands and exits.
+
+    A subreaper should say so: it knows without a search whether a command has left anything running.
+    """
+    launcher = _Launcher(control, set_tag, reaps_orphans or os.getpid() == 1)
     wire.send(control, wire.READY)
     try:
         launcher.loop()
@@ -59,8 +65,11 @@ def reap(options: int = 0) -> list[tuple[int, int]]:
 
 
 class _Launcher:
-    def __init__(self, control: _socket.socket, set_tag: Callable[[int], object]) -> None:
+    def __init__(
+        self, control: _socket.socket, set_tag: Callable[[int], object], reaps_orphans: bool
+    ) -> None:
         self.control = control
+        self.reaps_orphans = reaps_orphans
         self.set_tag = set_tag
         self.running: dict[int, tuple[int, _socket.socket]] = {}  # pid: its tag, and who awaits its exit
         self.groups: set[int] = set()  # where there are no tags, process groups stand in
@@ -78,33 +87,19 @@ class _Launcher:
         while True:
             for fd, _ in self.poll.poll():
                 if fd == self.control.fileno():
-                    self.answer(*wire.receive_request(self.control))
+                    wire.answer(self, *wire.receive_request(self.control))
                 elif fd == self.child_changed:
                     os.read(fd, 4096)
                     self.report_exits()
                 else:
                     self.discard(fd)
 
-    def answer(self, request: tuple[Any, ...], fds: list[int]) -> None:
-        if not fds:
-            return  # out of descriptors: the caller sees its socket close
-        reply = _socket.socket(fileno=fds[0])
-        try:
-            getattr(self, "do_" + request[0])(reply, fds[1:], *request[1:])
-        except OSError as error:
-            detail = f"{error.strerror or ''}\0{error.filename or ''}"
-            wire.send_reply(reply, wire.FAILED, error.errno or errno.EIO, os.fsencode(detail)[:8192])
-        except ValueError as error:
-            wire.send_reply(reply, wire.FAILED, errno.EINVAL, os.fsencode(str(error))[:8192])
-        finally:
-            wire.close_all(fds[1:])
-            reply.close()
-
     def report_exits(self) -> None:
         for pid, status in reap():
             if pid in self.running:
                 _, reply = self.running.pop(pid)
-                wire.send_reply(reply, wire.EXITED, os.waitstatus_to_exitcode(status))
+                idle = wire.IDLE if self.reaps_orphans and not _has_children() else b""
+                wire.send_reply(reply, wire.EXITED, os.waitstatus_to_exitcode(status), idle)
                 reply.close()
         self.groups = {group for group in self.groups if _signal_group(group, 0)}
 
@@ -134,6 +129,7 @@ class _Launcher:
         env: dict[str, str],
         cwd: str,
         stdio: tuple[int, int, int],
+        size: tuple[int, int] = (24, 80),
     ) -> None:
         """Replies with the pid and any terminal's master, and later with the exit code."""
         # Opened in here: a descriptor from outside would lead back to the host's writable mounts.
@@ -143,6 +139,7 @@ class _Launcher:
             if TERMINAL in stdio:
                 master_fd, own[TERMINAL] = os.openpty()
                 master.append(master_fd)
+                fcntl.ioctl(master_fd, termios.TIOCSWINSZ, _struct.pack("4H", *size, 0, 0))
             os.chdir(cwd)
             self.last_tag = tag
             tagged = self.set_tag(tag)
@@ -204,5 +201,13 @@ def _signal_group(group: int, number: int) -> bool:
     try:
         os.killpg(group, number)
     except OSError:
+        return False
+    return True
+
+
+def _has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
         return False
     return True

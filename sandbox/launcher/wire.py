@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _socket
 import _struct
+import errno
 import marshal
 import os
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 READY = b"\0"  # ends set-up; anything else on the control socket is the reason why set-up failed
 DONE, FAILED, EXITED = range(3)  # a reply's kind; its number is then a result, an errno or an exit code
+IDLE = b"idle"  # with an exit code: nothing that this launcher started is left
+NULL, TERMINAL = -1, -2  # in a spawn's `stdio`; other numbers index the descriptors that came with it
 MAX_FDS = 8
 
 _LENGTH = _struct.Struct("!I")
@@ -83,6 +86,23 @@ def receive_reply(sock: _socket.socket, limit: int, fds: list[int]) -> tuple[int
     if kind > EXITED or size > limit:
         raise EOFError
     return kind, number, receive(sock, size, fds)
+
+
+def answer(server: object, request: tuple[Any, ...], fds: list[int]) -> None:
+    """Calls `server.do_NAME(reply, fds, *arguments)`. The first descriptor is the socket for replies."""
+    if not fds:
+        return  # out of descriptors: the caller sees its socket close
+    reply = _socket.socket(fileno=fds[0])
+    try:
+        getattr(server, "do_" + request[0])(reply, fds[1:], *request[1:])
+    except OSError as error:
+        detail = f"{error.strerror or ''}\0{error.filename or ''}"
+        send_reply(reply, FAILED, error.errno or errno.EIO, os.fsencode(detail)[:8192])
+    except ValueError as error:
+        send_reply(reply, FAILED, errno.EINVAL, os.fsencode(str(error))[:8192])
+    finally:
+        close_all(fds[1:])
+        reply.close()
 
 
 def close_all(fds: Sequence[int]) -> None:

@@ -1,0 +1,183 @@
+"""The `linux` backend: Landlock and seccomp inside mount, pid, network and IPC namespaces."""
+
+import _socket
+import os
+import select
+from collections.abc import Mapping
+from typing import Any
+
+from policies.paths import depth
+from policies.permissions import Permissions
+from sandbox import caches, interpreter, layout
+from sandbox.backend import Backend, Launcher
+from sandbox.linux import filters, support
+from sandbox.linux.plan import Plan, landlock_rules, make_plan
+from sandbox.values import SandboxError
+
+_NO_NAMESPACES = (
+    "It needs Linux 5.12 or later, and user namespaces that may mount: a default container has none, and "
+    "Ubuntu restricts them with kernel.apparmor_restrict_unprivileged_userns"
+)
+
+
+class LinuxBackend(Backend):
+    name = "linux"
+
+    def __init__(self, permissions: Permissions, **options: Any) -> None:
+        super().__init__(permissions, **options)
+        half = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        setup = {
+            "abi_cap": support.abi_cap(),
+            "cover_below": support.UNIX_SOCKETS_ABI,
+            "temp_size": min(half, permissions.limits.memory or half),  # the temp folders live in memory
+        }
+        pid, control = interpreter.start("sandbox.linux.mounter", setup)
+        try:
+            self.mounter = Launcher(control, pid=pid, temp="")
+        except SandboxError as error:
+            raise SandboxError(f"{error}. {_NO_NAMESPACES}") from None
+        self._layers: caches.Layers | None = None
+        self._overlays: dict[str, bool] = {}  # each cache that was tried, and whether it worked
+        self._launches = 0
+        self.abi = self.mounter.ask("abi")[0]
+
+    def missing(self, permissions: Permissions) -> Mapping[str, str]:
+        return support.missing(self.abi, minimal=permissions.readable is not None)
+
+    def launch(self, permissions: Permissions) -> Launcher:
+        plain = self._prepare_caches(permissions)
+        plan = make_plan(permissions, self.overlaid())
+        sources, environment = {}, {}
+        if permissions.mode == "workspace-write":
+            inside = f"{plan.temp}/.caches"
+            environment = caches.variables(permissions, inside, self.overlaid())
+            if plain and environment:
+                plan.mounts[inside], sources[inside] = "write", plain
+        request = {
+            "mounts": [
+                (path, kind, plan.mounts[layout.enclosing(path, plan.mounts)], sources.get(path, path))
+                for path, kind in plan.mounts.items()
+            ],
+            "pins": layout.pins(plan.mounts),
+            "confine": {
+                "rules": landlock_rules(permissions, plan.mounts),
+                "filter": filters.compiled(filters.base_rules(), permissions.agent_home),
+                "cover": self._cover(permissions),
+                "processes": permissions.limits.processes,
+            },
+        }
+        self._launches += 1
+        ours, theirs = _socket.socketpair()
+        try:
+            try:
+                mountinfo = self.mounter.ask_for_fd("launch", self._launches, request, fds=[theirs.fileno()])
+            finally:
+                theirs.close()
+            notes = self._notes(plan)
+            return _Launcher(
+                self, self._launches, plan, mountinfo, ours, environment=environment, notes=notes
+            )
+        except OSError as error:
+            ours.close()
+            raise SandboxError(error.strerror) from None
+
+    def close(self) -> None:
+        self.mounter.close()
+        if self._layers:
+            self._layers.close()
+
+    def overlaid(self) -> list[str]:
+        return [cache for cache, worked in self._overlays.items() if worked]
+
+    def _prepare_caches(self, permissions: Permissions) -> str | None:
+        """Overlays the caches that exist, and returns the lasting folder for the others."""
+        try:
+            os.makedirs(permissions.agent_home, 0o700, exist_ok=True)  # only what exists can be masked
+            if permissions.mode != "workspace-write":
+                return None
+            self._layers = self._layers or caches.Layers(permissions)
+            for cache in permissions.caches:
+                if (
+                    cache not in self._overlays
+                    and os.path.isdir(cache)
+                    and not permissions.blocks_write(cache)
+                ):
+                    self._overlays[cache] = self._overlay(cache, *self._layers.overlay(cache))
+            return self._layers.folder()
+        except OSError:
+            return None  # our home is read-only or full: the private temp folder takes the caches
+
+    def _overlay(self, cache: str, upper: str, work: str) -> bool:
+        try:
+            self.mounter.ask("overlay", cache, upper, work)
+        except OSError:
+            return False  # it has a mount inside, or our home is itself on an overlay
+        return True
+
+    def _cover(self, permissions: Permissions) -> object:
+        if not 0 < self.abi < support.UNIX_SOCKETS_ABI:
+            return None
+        from sandbox.broker.cover_plan import cover_plan
+
+        return cover_plan(permissions)
+
+    def _notes(self, plan: Plan) -> list[str]:
+        notes = []
+        if plan.temp == "/tmp":
+            notes.append("/tmp is the sandbox's own: the host's files there are not in it.")
+        if self.abi == 1:
+            notes.append("On this kernel, renaming or linking across folders fails; `mv` copies instead.")
+        return notes
+
+
+class _Launcher(Launcher):
+    sees_package = True
+
+    def __init__(
+        self,
+        backend: LinuxBackend,
+        number: int,
+        plan: Plan,
+        mountinfo: int,
+        control: _socket.socket,
+        **rest: Any,
+    ) -> None:
+        self._backend, self._number, self._plan = backend, number, plan
+        # When the host replaces a file, the kernel drops the mount on it and signals this descriptor.
+        self._mountinfo = mountinfo
+        self._mounts_changed = select.poll()
+        self._mounts_changed.register(mountinfo, select.POLLPRI)
+        try:
+            super().__init__(control, temp=plan.temp, **rest)
+        except SandboxError:
+            self.close()
+            raise
+
+    def stale(self) -> bool:
+        return bool(self._mounts_changed.poll(0)) or self._plan.snapshot.changed()
+
+    def repair(self, permissions: Permissions) -> bool:
+        pinned = set().union(*layout.pins(self._plan.mounts).values())
+        self._plan = plan = make_plan(permissions, self._backend.overlaid())
+        guarded = [
+            (path, "read" if kind == "read" else "hide", identity)
+            for path, kind in plan.mounts.items()
+            if (identity := plan.snapshot.existing.get(path))
+            and (kind in ("hide", "veil") or (kind == "read" and depth(path, permissions.writable)))
+        ]
+        pins = [pin for folders in layout.pins(plan.mounts).values() for pin in folders if pin not in pinned]
+        try:
+            self._backend.mounter.ask("repair", self._number, guarded, pins)
+        except (OSError, SandboxError):
+            return False
+        return True  # our own mounts make it look stale once more, and that repair finds nothing to do
+
+    def close(self) -> None:
+        super().close()
+        if self._mountinfo >= 0:
+            os.close(self._mountinfo)
+            self._mountinfo = -1
+            try:
+                self._backend.mounter.send(("release", self._number)).close()
+            except SandboxError:
+                pass  # the namespaces are gone already

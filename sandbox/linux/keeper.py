@@ -1,0 +1,135 @@
+"""Pid 1 of a sandbox. It forks and confines each launcher; when it ends, the kernel kills all that is left."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import os
+import resource
+import select
+import sys
+
+from sandbox.launcher import serve, wire
+from sandbox.linux import landlock, seccomp, syscalls, view
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+NEWNS = 0x00020000
+_RIGHTS = {"read": landlock.READ, "write": landlock.WRITE, "device": landlock.DEVICE}
+_RESERVED_PIDS = 300  # the kernel never reuses a lower one
+
+
+def write_setting(path: str, value: object, *, optional: bool = False) -> None:
+    try:
+        with open(path, "wb", buffering=0) as file:
+            file.write(str(value).encode())
+    except OSError:
+        if not optional:
+            raise
+
+
+def kernel_is_at_least(*version: int) -> bool:
+    major, minor = [*os.uname().release.replace("-", ".").split("."), ""][:2]
+    return major.isdigit() and minor.isdigit() and (int(major), int(minor)) >= version
+
+
+def main(mounter: _socket.socket, abi: int, own_users: bool) -> NoReturn:
+    try:
+        _prepare(abi)
+        child_changed = serve.wake_on_child()
+        wire.send(mounter, wire.READY)
+        launchers: set[int] = set()
+        while True:
+            ready = select.select([mounter, child_changed], [], [])[0]
+            if child_changed in ready:
+                os.read(child_changed, 4096)
+                _reap(launchers)
+            if mounter in ready:
+                plan, fds = wire.receive_request(mounter)
+                _limit_pids(plan["processes"], len(launchers) + 1)
+                launchers.add(_fork_launcher(plan, fds, abi, own_users))
+    except OSError as error:
+        os.write(2, f"{error}\n".encode(errors="replace"))
+    finally:
+        os._exit(0)
+
+
+def _prepare(abi: int) -> None:
+    view.mount("proc", "/proc", "proc", view.PLAIN | view.MS_NOEXEC)
+    # Both concern only what is inside: servers may take port 80, and the kernel's OOM killer picks us first.
+    write_setting("/proc/sys/net/ipv4/ip_unprivileged_port_start", 0, optional=True)
+    write_setting("/proc/self/oom_score_adj", 500, optional=True)
+    syscalls.rename_process(b"sandbox")
+    syscalls.prctl(syscalls.PR_SET_DUMPABLE, 0)
+    syscalls.prctl(syscalls.PR_SET_PDEATHSIG, _signal.SIGKILL)
+    # Sockets and signals are scoped here and not in each launcher, so that a command can reach and stop a
+    # server that an earlier launcher started.
+    known_files, _, scopes = landlock.known(abi)
+    if scopes:
+        files = landlock.RESOLVE_UNIX | landlock.REFER if known_files & landlock.RESOLVE_UNIX else 0
+        common = landlock.Ruleset(abi, files, scopes=scopes)
+        common.allow(view.HOST, landlock.REFER)  # a layer that does not grant this denies it
+        common.enforce()
+
+
+def _reap(launchers: set[int]) -> None:
+    for pid, status in serve.reap(os.WUNTRACED):
+        if not os.WIFSTOPPED(status):
+            launchers.discard(pid)
+        elif pid in launchers:
+            os.kill(pid, _signal.SIGCONT)
+
+
+def _limit_pids(processes: int | None, launchers: int) -> None:
+    """Unlike RLIMIT_NPROC, this holds for root. Before Linux 6.14 the setting is the whole machine's."""
+    if not kernel_is_at_least(6, 14) or os.getpid() != 1:
+        return
+    # One more than the limit, so that the watchdog sees it passed and can say so.
+    highest = _RESERVED_PIDS + processes + 2 * launchers if processes else 1 << 22
+    write_setting("/proc/sys/kernel/pid_max", min(highest, 1 << 22), optional=True)
+    if launchers == 1:
+        write_setting("/proc/sys/kernel/ns_last_pid", _RESERVED_PIDS - 1, optional=True)
+
+
+def _fork_launcher(plan: dict[str, Any], fds: list[int], abi: int, own_users: bool) -> int:
+    control, namespace = fds
+    try:
+        pid = os.fork()
+    except OSError:
+        os.write(control, b"the process limit is reached: stop some commands\n")
+        pid = -1
+    if pid == 0:
+        try:
+            syscalls.call("setns", namespace, NEWNS)
+            _signal.set_wakeup_fd(-1)
+            for standard in range(3):
+                os.dup2(control, standard)
+            os.closerange(3, 1 << 16)
+            _confine(plan, abi, own_users)
+            serve.serve(_socket.socket(fileno=os.dup(0)), seccomp.set_tag, reaps_orphans=True)
+        except Exception as error:
+            os.write(control if control < 3 else 2, f"{error}\n".encode(errors="replace"))
+        finally:
+            os._exit(1)
+    wire.close_all(fds)
+    return pid
+
+
+def _confine(plan: dict[str, Any], abi: int, own_users: bool) -> None:
+    """No step can be undone, and any failure ends the process before it serves."""
+    if abi:
+        files = landlock.Ruleset(abi, landlock.EVERYTHING & ~landlock.RESOLVE_UNIX)
+        for path, rights in plan["rules"]:
+            files.allow(path, _RIGHTS[rights])
+        files.enforce()
+    if plan["cover"] is not None:
+        sys.modules["sandbox.broker.cover"].cover_sockets(plan["cover"])
+    if plan["processes"] and own_users and kernel_is_at_least(5, 14):  # counted per user namespace from then
+        ceiling = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+        if not 0 <= ceiling <= (most := plan["processes"] + 16):
+            resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
+    syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)
+    syscalls.drop_privileges(syscalls.FILE_CAPABILITIES if os.geteuid() == 0 else 0)
+    seccomp.load(plan["filter"])

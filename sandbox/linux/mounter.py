@@ -1,0 +1,171 @@
+"""Makes a sandbox's namespaces, and a view of the file system for each of its launchers.
+
+    mounter      outside the pid namespace, where commands cannot see it; takes requests from the host
+    └─ keeper    pid 1: forks launchers, and takes every process along when it ends
+       └─ launcher, one for each set of permissions ── commands
+
+Mounting has a process of its own because Landlock forbids it, and the launchers need a common Landlock domain.
+"""
+
+from __future__ import annotations
+
+import _socket
+import _struct
+import fcntl
+import os
+
+from sandbox.launcher import wire
+from sandbox.linux import keeper, landlock, view
+from sandbox.linux.syscalls import CAP_NET_ADMIN, CAP_SYS_ADMIN, CAP_SYS_CHROOT, call, capabilities
+from sandbox.linux.view import HOST, PLAIN, SHARED, VIEW, Opened, mount
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+_NEWIPC, _NEWUSER, _NEWPID, _NEWNET = 0x08000000, 0x10000000, 0x20000000, 0x40000000
+_NEEDED = 1 << CAP_SYS_ADMIN | 1 << CAP_NET_ADMIN | 1 << CAP_SYS_CHROOT
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+
+
+def main(control: _socket.socket, plan: dict[str, Any]) -> NoReturn:
+    abi = landlock.kernel_abi(plan["abi_cap"])
+    if 0 < abi < plan["cover_below"]:
+        __import__("sandbox.broker.cover")  # while our code is still in sight
+    own_users = _enter_namespaces()
+    proc = os.open("/proc/self", os.O_PATH)
+    _set_stage(plan["temp_size"])
+    ours, theirs = _socket.socketpair()
+    if (pid := os.fork()) == 0:
+        ours.close()
+        control.close()
+        os.close(proc)
+        keeper.main(theirs, abi, own_users)
+    theirs.close()
+    try:
+        mounter = _Mounter(proc, ours, abi)
+        wire.receive(ours, len(wire.READY), [])
+        wire.send(control, wire.READY)
+        while True:
+            wire.answer(mounter, *wire.receive_request(control))
+    except OSError as error:
+        os.write(2, f"{error}\n".encode(errors="replace"))
+    finally:
+        ours.close()
+        os.waitpid(pid, 0)  # returns when every process in the namespace is dead
+        os._exit(0)
+
+
+def _enter_namespaces() -> bool:
+    """True if that took a user namespace. Root does without one, to keep its access to other users' files."""
+    uid, gid = os.geteuid(), os.getegid()
+    own_users = uid != 0 or capabilities() & _NEEDED != _NEEDED
+    call("unshare", keeper.NEWNS | _NEWIPC | _NEWPID | _NEWNET | (_NEWUSER if own_users else 0))
+    if own_users:
+        keeper.write_setting("/proc/self/setgroups", "deny")
+        keeper.write_setting("/proc/self/uid_map", f"{uid} {uid} 1")
+        keeper.write_setting("/proc/self/gid_map", f"{gid} {gid} 1")
+    probe = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
+    fcntl.ioctl(probe.fileno(), _SIOCSIFFLAGS, _struct.pack("16sH22x", b"lo", _IFF_UP))
+    probe.close()
+    return own_users
+
+
+def _set_stage(temp_size: int) -> None:
+    """Moves into an empty root that holds the host's files, and what the launchers share."""
+    mount("none", "/", None, view.MS_REC | view.MS_PRIVATE)  # nothing that we mount reaches the host
+    mount("tmpfs", "/dev", "tmpfs", PLAIN, f"mode=0755,size={temp_size}")
+    for folder in (HOST, VIEW, SHARED, "/proc", f"{SHARED}/pts"):
+        os.mkdir("/dev" + folder)
+    call("pivot_root", "/dev", "/dev" + HOST)
+    os.chdir("/")
+    mount("devpts", f"{SHARED}/pts", "devpts", view.MS_NOSUID, "newinstance,ptmxmode=0666,mode=0620")
+
+
+class _Mounter:
+    def __init__(self, proc: int, to_keeper: _socket.socket, abi: int) -> None:
+        self.proc = proc
+        self.to_keeper = to_keeper
+        self.abi = abi
+        self.stage = os.open("ns/mnt", os.O_RDONLY, dir_fd=proc)
+        self.views: dict[int, tuple[int, set[str]]] = {}  # each one's namespace and mount points
+        self.placeholders: set[str] = set()
+        self.enter(self.stage)
+
+    def enter(self, namespace: int) -> None:
+        call("setns", namespace, keeper.NEWNS)
+        self.name_by_descriptor()
+
+    def name_by_descriptor(self) -> None:
+        os.fchdir(self.proc)
+        os.chdir("fd")
+
+    def do_abi(self, reply: _socket.socket, fds: list[int]) -> None:
+        wire.send_reply(reply, wire.DONE, self.abi)
+
+    def do_overlay(self, reply: _socket.socket, fds: list[int], cache: str, upper: str, work: str) -> None:
+        """Once for each cache: all launchers see the same overlay."""
+        target = shared("cache", cache)
+        os.makedirs(target, exist_ok=True)
+        with Opened(HOST + cache) as lower, Opened(HOST + upper) as top, Opened(HOST + work) as scratch:
+            mount(
+                "overlay",
+                target,
+                "overlay",
+                PLAIN,
+                f"userxattr,lowerdir={lower},upperdir={top},workdir={scratch}",
+            )
+        wire.send_reply(reply, wire.DONE, 0)
+
+    def do_launch(self, reply: _socket.socket, fds: list[int], number: int, plan: dict[str, Any]) -> None:
+        """`fds` holds the new launcher's control socket. Replies with the view's mountinfo, to be polled."""
+        mounts = [
+            (path, kind, outer, _source(path, kind, real)) for path, kind, outer, real in plan["mounts"]
+        ]
+        call("unshare", keeper.NEWNS)
+        try:
+            self.name_by_descriptor()
+            self.placeholders.update(view.build(mounts, plan["pins"]))
+            namespace = os.open("ns/mnt", os.O_RDONLY, dir_fd=self.proc)
+            self.views[number] = namespace, {mount[0] for mount in mounts}
+            mountinfo = os.open("mountinfo", os.O_RDONLY, dir_fd=self.proc)
+        finally:
+            self.enter(self.stage)
+        wire.send_request(self.to_keeper, plan["confine"], [fds[0], namespace])
+        wire.send_reply(reply, wire.DONE, 0, fds=[mountinfo])
+        os.close(mountinfo)
+
+    def do_repair(
+        self, reply: _socket.socket, fds: list[int], number: int, guarded: list[Any], pins: list[str]
+    ) -> None:
+        self.enter(self.views[number][0])
+        try:
+            view.repair(guarded, pins)
+        finally:
+            self.enter(self.stage)
+        wire.send_reply(reply, wire.DONE, 0)
+
+    def do_release(self, reply: _socket.socket, fds: list[int], number: int) -> None:
+        """Lets a view go, and the empty mount points that only it needed."""
+        if number in self.views:
+            os.close(self.views.pop(number)[0])
+        for path in self.placeholders.difference(*(paths for _, paths in self.views.values())):
+            self.placeholders.remove(path)
+            folder, name = os.path.split(path)
+            leftover = f"{shared('private', folder)}/{name}"
+            try:
+                (os.rmdir if os.path.isdir(leftover) else os.unlink)(leftover)
+            except OSError:
+                pass  # commands have made it their own
+
+
+def shared(kind: str, path: str) -> str:
+    return f"{SHARED}/{kind}{path}"
+
+
+def _source(path: str, kind: str, real: str) -> str:
+    """Where on the stage a mount comes from."""
+    if kind == "private" and not os.path.isdir(shared(kind, path)):
+        os.makedirs(shared(kind, path))
+        os.chmod(shared(kind, path), 0o1777)
+    return shared(kind, path) if kind in ("private", "cache") else "/proc" if kind == "proc" else HOST + real

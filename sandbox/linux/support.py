@@ -1,0 +1,28 @@
+"""What the `linux` backend can enforce on a given kernel."""
+
+import os
+
+from sandbox.values import SandboxError
+
+UNIX_SOCKETS_ABI = 9  # from here Landlock closes the host's unix sockets; below it, the broker does
+_GET_LANDLOCK = "it needs Landlock: Linux 5.13 or later, with `landlock` in the kernel's lsm= list"
+
+
+def abi_cap() -> int | None:
+    """AGENT_LANDLOCK_ABI makes this kernel pass for an older one. What that loses is covered or refused."""
+    text = os.environ.get("AGENT_LANDLOCK_ABI")
+    if text and not text.isdecimal():
+        raise SandboxError(f"AGENT_LANDLOCK_ABI is {text!r}. Set it to a whole number, or unset it.")
+    return int(text) if text else None
+
+
+def missing(abi: int, *, minimal: bool = False) -> dict[str, str]:
+    """The protections that are lacking, each with its fix.
+
+    Read-only mounts cover truncation and metadata, the pid namespace covers signals, and the network
+    namespace covers ports and abstract sockets. So only a kernel with no Landlock at all lacks any.
+    """
+    if abi:
+        return {}
+    # A read-only mount does not close a named pipe, and only Landlock can close all but a list of folders.
+    return dict.fromkeys(("host-sockets", "hidden-paths") if minimal else ("host-sockets",), _GET_LANDLOCK)
