@@ -35,7 +35,7 @@ def resolve(path: StrPath, cwd: str) -> str:
 
 
 def resolve_opened(path: StrPath, workspace: str) -> str:
-    """The same for a path that the user opens. A link in the workspace may be anyone's, so it opens nothing."""
+    """The same for a path that the user opens. A link in the workspace is not the user's word."""
     real = resolve(path, workspace)
     named = os.path.normpath(os.path.join(workspace, os.path.expanduser(path)))
     if real != named and beneath(named, workspace):

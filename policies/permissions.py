@@ -37,7 +37,7 @@ class Environment(NamedTuple):
     exclude: tuple[str, ...] = ()  # patterns
     include_only: tuple[str, ...] = ()  # patterns
     set: tuple[tuple[str, str], ...] = ()
-    provider_keys: tuple[str, ...] = ("OPENAI_API_KEY",)  # removed in every mode
+    provider_keys: tuple[str, ...] = ("OPENAI_API_KEY", "AZURE_OPENAI_API_KEY")  # removed in every mode
 
 
 class Limits(NamedTuple):

@@ -14,7 +14,7 @@ GIT_NAMES = {
     "commondir": "redirects git to another folder's config and hooks",
 }
 # Below these, `config` and `hooks` are only the names of branches.
-_GIT_DATA = frozenset({"refs", "logs", "objects"})
+GIT_DATA = frozenset({"refs", "logs", "objects"})
 
 # At any depth, with all beneath them. Letter case is ignored, as some file systems ignore it.
 AUTO_RUN = {
@@ -77,7 +77,7 @@ def _git_ends(inside: list[str]) -> Iterator[int]:
         yield 1
     elif inside[0] in ("modules", "worktrees"):
         for end, name in enumerate(inside[2:], 3):
-            if name in _GIT_DATA:
+            if name in GIT_DATA:
                 return
             if name == "hooks" or (name in GIT_NAMES and end == len(inside)):
                 yield end

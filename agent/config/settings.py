@@ -82,7 +82,7 @@ def load(
     command: Command = "interactive",
     requirements: str = ceiling.PATH,
 ) -> Settings:
-    """Later layers win: user, profile, project, `flags`. A flag that is None or an empty list is not given."""
+    """Later layers win: user, profile, project, `flags`. A flag that is None or [] is not given."""
     cwd, home = resolve(cwd, "."), agent_home()
     if not os.path.isdir(cwd):
         raise PolicyError(f"The workspace {cwd!r} is not a folder. Create it, or choose another.")
@@ -103,7 +103,8 @@ def load(
     fields |= {name: tuple(fields[name] or ()) for name in ("rules", "project_doc_fallback_filenames")}
     fields |= {"home": home, "cwd": cwd, "project": project, "permissions": permissions, "ceiling": limit}
     fields |= {"values": merged.values, "sources": merged.sources, "warnings": tuple(merged.warnings)}
-    return Settings(**fields | {"flags": dict(flags), "profile": profile, "command": command})
+    fields |= {"flags": dict(flags), "profile": profile, "command": command}
+    return Settings(**fields)
 
 
 def _defaults(command: Command, cwd: str, limit: Ceiling) -> dict[str, Any]:
@@ -117,7 +118,7 @@ def _defaults(command: Command, cwd: str, limit: Ceiling) -> dict[str, Any]:
             values[key] = next(choice for choice in choices if choice in allowed)
     for key, default in zip(("max_memory", "max_processes"), default_limits(), strict=True):
         if key in limit.values:
-            values[key] = min(limit.values[key], default)
+            values[key] = min(limit.values[key], default or limit.values[key])
     return values
 
 

@@ -42,7 +42,7 @@ def protected_names(below: str | None) -> str:
 
     git, hooks = _spelt(".git"), _spelt("hooks")
     inner_git = f"{git}/{_one_of(('modules', 'worktrees'))}/[^/]+/{_FOLDERS}"
-    data, package = _one_of(protected._GIT_DATA), _one_of(protected.PACKAGE_FOLDERS)
+    data, package = _one_of(protected.GIT_DATA), _one_of(protected.PACKAGE_FOLDERS)
     auto_run = [_spelt(name) for name in protected.AUTO_RUN]
     return _any(
         [
