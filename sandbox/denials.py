@@ -8,7 +8,8 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from policies.permissions import Grant, Permissions
+from policies.permissions import Permissions
+from sandbox.values import Denial
 
 MAX_DENIALS = 10  # reported for one command
 MAX_LINES = 100  # examined for each wording of an error, from each end of the output
@@ -34,13 +35,6 @@ _WORDINGS: dict[bytes, Cause] = {
     b"ould not resolve host": "unreachable",
     b"EAI_AGAIN": "unreachable",
 }
-
-
-class Denial(NamedTuple):
-    kind: Literal["read", "write", "host", "port", "limit", "quarantine"]
-    target: str
-    rule: str
-    grant: Grant | None = None
 
 
 class ErrorLine(NamedTuple):

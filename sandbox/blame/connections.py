@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 
 from policies.permissions import Grant, Permissions
-from sandbox.denials import Denial, ErrorLine
+from sandbox.denials import ErrorLine
+from sandbox.values import Denial
 
 _LOCAL = r"(?:localhost|127\.0\.0\.1|0\.0\.0\.0|\[?::1\]?)"
 _LOCAL_PORT = re.compile(_LOCAL + r"""(?:[:/ ]|['")]*,? (?:\([\d.:]+\), )?(?:port[ =])?|['"],)(\d{1,5})\b""")

@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 from policies.grants import make_grant
 from policies.paths import beneath
 from policies.permissions import Grant, Permissions, PolicyError
-from sandbox.denials import Denial, ErrorLine
+from sandbox.denials import ErrorLine
+from sandbox.values import Denial
 from sandbox.workspace.files import lineage
 from sandbox.workspace.repository import top_of
 

@@ -27,10 +27,10 @@ def load(git_folder: str, common: str) -> Index:
         shared = [name for name in os.listdir(git_folder) if name.startswith("sharedindex.")]
         for part in (*shared, "index"):
             data = files.read(f"{git_folder}/{part}", MAX_BYTES) or b""
-            for at, name in _entries(data, id_size):
+            for at, name in entries(data, id_size):
                 if data[at + 26] >> 4 == 0o16:
                     found.gitlinks.append(os.fsdecode(name))
-                elif is_env_file(os.path.basename(path := os.fsdecode(name))):
+                elif b".env" in name.lower() and is_env_file(os.path.basename(path := os.fsdecode(name))):
                     found.env_files[path] = data[at + 40 : at + 40 + id_size]
     except (OSError, ValueError, IndexError):
         pass
@@ -46,8 +46,8 @@ def holds(object_id: bytes, data: bytes) -> bool:
     return any(digest(b"blob %d\0%b" % (len(form), form)).digest() == object_id for form in forms)
 
 
-def _entries(data: bytes, id_size: int) -> Iterator[tuple[int, bytes]]:
-    """The offset and name of each gitlink, and of each entry with `.env` in its name."""
+def entries(data: bytes, id_size: int) -> Iterator[tuple[int, bytes]]:
+    """The offset and name of each entry. Raises ValueError or IndexError where the file is cut short."""
     if not data.startswith(b"DIRC"):
         return
     compressed = data[7] == 4
@@ -64,6 +64,5 @@ def _entries(data: bytes, id_size: int) -> Iterator[tuple[int, bytes]]:
         else:
             end = data.index(0, start)
             name = data[start:end]
-        if data[at + 26] >> 4 == 0o16 or b".env" in name.lower():
-            yield at, name
+        yield at, name
         at = end + 1 if compressed else at + (end - at + 8 & ~7)

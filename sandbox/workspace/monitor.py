@@ -128,12 +128,13 @@ class Monitor:
     def _events(self) -> Iterator[Change]:
         if self.fd is None:
             return
+        data = b""
         try:
             data = os.read(self.fd, 1 << 16)
-            # What is queued now is all that counts, so a flood cannot keep the caller here.
+            # One more read takes a full queue. What comes later waits, so a flood cannot hold the caller.
             data += os.read(self.fd, 1 << 23) if len(data) > 1 << 15 else b""
         except BlockingIOError:
-            return
+            pass
         words, at = memoryview(data).cast("i"), 0
         while at < len(words):
             descriptor, mask, _, size = words[at : at + 4]

@@ -2,14 +2,13 @@
 
 import os
 import stat
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from sandbox.workspace import files, gitconfig, repository
+from sandbox.workspace.places import Role
 
 if TYPE_CHECKING:
     from sandbox.workspace.survey import Survey
-
-Role = Literal["config", "hooks", "hook", "commondir", "gitdir", "pointer", "auto-run", "passage", "rebase"]
 
 _REASONS: dict[Role, str] = {
     "config": "git would obey it",
@@ -59,7 +58,9 @@ def judge(survey: "Survey", path: str, role: Role, status: os.stat_result) -> Ve
     if role == "commondir":
         folder = os.path.dirname(path)
         unwritten = not data and os.path.basename(os.path.dirname(folder)) == "worktrees"
-        return None if unwritten or repository.worktree_owner(folder) in survey.git_folders else refused
+        return (
+            None if unwritten or repository.worktree_owner(folder) in survey.places.git_folders else refused
+        )
     if not data:
         return None  # it is watched, and judged again once it is written
     if role == "pointer":
@@ -100,7 +101,8 @@ def _stays_inside(survey: "Survey", target: str | None) -> bool:
     climbs = [name == ".." for name in target.split("/")]
     if sum(a and not b for a, b in zip(climbs[1:], climbs, strict=False)) > 1:
         return False  # in `a/../b`, a link put at `a` later would lead elsewhere
-    survey.keep_clear(steps[0], os.path.normpath(target.partition("/..")[0]))
+    survey.keep_clear(steps[0])
+    survey.keep_clear(os.path.normpath(target.partition("/..")[0]))
     return True
 
 

@@ -11,11 +11,13 @@ from collections.abc import Callable
 
 from policies.paths import beneath, depth
 from policies.permissions import Permissions
-from policies.protected import AUTO_RUN, PACKAGE_FOLDERS, home_entry, is_protected_name
+from policies.protected import AUTO_RUN, PACKAGE_FOLDERS
 from policies.secrets import is_env_file
 from sandbox.workspace import files, ledger, plants, repository
 from sandbox.workspace.monitor import Change, Monitor
-from sandbox.workspace.plants import Original, Role, Verdict
+from sandbox.workspace.mounts import Mounts
+from sandbox.workspace.places import SETTINGS_FOLDERS, Places, Role
+from sandbox.workspace.plants import Original, Verdict
 
 Blame = Callable[[str, os.stat_result], bool]  # whether a command may have made this
 
@@ -24,16 +26,7 @@ MAX_HOME_FOLDERS = 5000  # walked, nearest first, under a root that covers the h
 _SKIPPED = PACKAGE_FOLDERS | {"__pycache__", ".tox", ".nox", ".mypy_cache", ".gradle", "bower_components"}
 _GIT_DATA = ("objects", "refs", "logs", "lfs", "rr-cache")
 _GIT_SIGNS = ("head", "objects", "refs", "commondir")
-_GIT_ROLES: dict[str, Role] = {
-    "config": "config",
-    "config.worktree": "config",
-    "hooks": "hooks",
-    "commondir": "commondir",
-    "gitdir": "gitdir",
-}
-_SETTINGS_FOLDERS = frozenset(name.partition("/")[0] for name in AUTO_RUN if "/" in name)
 _UNDOTTED = frozenset({"head", *(name for name in AUTO_RUN if name[0] != ".")})
-_INITIALS = frozenset("." + "".join(name[0] + name[0].upper() for name in _UNDOTTED))
 
 
 def nobody(path: str, status: os.stat_result) -> bool:
@@ -53,16 +46,15 @@ class Survey:
         on_plant: Callable[[str, Verdict], None],
     ) -> None:
         self.monitor = Monitor()
+        self.places = Places(permissions.home)
         self.roots: list[str] = []
-        self.git_folders: set[str] = set()
-        self.tops: set[str] = set()  # of work trees
+        self.tops: dict[str, str | None] = {}  # of work trees, with their git folders
         self.originals: dict[str, Original] = {}
         self.users: set[files.Stamp] = set()  # of the originals, so that one is known after a move
         self.passed: dict[str, files.Stamp] = {}  # a command's, and harmless
-        self.wanted: set[str] = set()  # guarded because a setting or a link leads there
-        self.mounted: dict[str, int] = {}  # inodes that no live command can write
+        self.mounts = Mounts()
         self.opened: set[str] = set()  # by the user, for the commands now running
-        self.changed = False  # the user's guarded paths are not as the launcher has them
+        self.edition = 0  # grows when the user's guarded paths change
         self.locked: set[str] = set()  # folders that could not be read
         self.indexes: set[str] = set()  # git folders whose index a command wrote
         self.rebases: set[str] = (
@@ -71,8 +63,8 @@ class Survey:
         self._permissions, self._ledger = permissions, record
         self._on_env_file, self._on_plant = on_env_file, on_plant
         self._folders: dict[str, int] = {}  # inodes of those seen, whether walked or skipped
-        self._guarded: dict[str, Role] = {}  # folders, with the role of what is in them
-        self._passages: set[str] = set()  # where a link would redirect a guarded path
+        self._listed: set[str] = set()
+        self._stamps: dict[str, files.Stamp] = {}  # of indexes
         self._shut = {
             *permissions.hidden,
             *permissions.caches,
@@ -89,7 +81,7 @@ class Survey:
 
     def add_root(self, root: str, blame: Blame) -> None:
         self.roots.append(root)
-        if root not in self._folders or os.path.basename(root) in _SKIPPED:
+        if root not in self._listed:
             self._queue.append((root, blame, True))
         if top := repository.top_of(root):
             self._add_top(top, blame)
@@ -97,14 +89,14 @@ class Survey:
 
     def apply(self, change: Change, blame: Blame) -> None:
         if change.replaced:
-            self.mounted.pop(change.path, None)
+            self.mounts.drop(change.path)
         if change.listing:
             self._queue.append((change.path, blame, False))
         else:
             self.visit(change.path, blame, change.replaced)
 
-    def reread_settings(self) -> None:
-        self._unread.update(dict.fromkeys(self.tops, nobody))
+    def reread_settings(self, blame: Blame = nobody, tops: list[str] | None = None) -> None:
+        self._unread.update(dict.fromkeys(tops or self.tops, blame))
 
     def finish(self, budget: int = -1) -> None:
         """Walks the folders that visits have found, then follows the settings found there."""
@@ -119,41 +111,29 @@ class Survey:
                 budget = -1
 
     def visit(self, path: str, blame: Blame, afresh: bool = False) -> None:
-        folder, _, name = path.rpartition("/")
-        name = name.lower()
+        """`afresh`: walk it again, even if it seems to be a folder that is known."""
         try:
-            status = files.look(path)
+            if status := files.look(path):
+                self._visit(path, status, blame, afresh)
+            else:
+                self._forget(path, blame)
         except PermissionError:
-            self.locked.add(folder)
-            return
-        if status is None:
-            return self._forget(path, blame)
-        if name in _GIT_SIGNS and folder not in self.git_folders and repository.is_git_folder(folder):
-            self._queue.append((folder, blame, False))
-        role = self._role(path, folder, name, status.st_mode)
-        if name == ".git":
-            self._add_top(folder, blame)
-        if folder in self.git_folders and name in ("index", "commondir") and blame(path, status):
-            self.indexes.add(folder)
-        if stat.S_ISDIR(status.st_mode):
-            return self._visit_folder(path, role, status, blame, afresh)
-        if role:
-            self.monitor.add(path, status, False, urgent=True)
-            self._visit_guarded(path, role, status, blame)
-        elif is_env_file(name):
-            self.monitor.add(path, status, False, urgent=True)
-            self._on_env_file(path, status)
+            self.locked.add(os.path.dirname(path))
+        except OSError:
+            pass  # it changed as we looked, and the monitor reports that
 
-    def keep_clear(self, *paths: str) -> None:
-        """Watches each folder on the way to these paths, skipped ones too, and allows no new link there."""
-        for path in paths:
-            steps = [
-                step for step in files.lineage(path) if step not in self._passages and self.root_of(step)
-            ]
-            self._passages.update(steps)
-            self._queue.extend((step, anybody, False) for step in steps[:1] if step not in self._folders)
-            for step in steps[1:]:
-                self._watch(step)
+    def keep_clear(self, path: str, blame: Blame = anybody) -> None:
+        """Watches this folder and those above it, even in a skipped one, and allows no new link there."""
+        for step in files.lineage(path):
+            if not self.root_of(step):
+                break
+            self.places.passages.add(step)
+            if step in self._listed:
+                continue
+            if step == path and blame is anybody:
+                self._queue.append((step, blame, True))
+            else:
+                self._glance(step)
 
     def judge(self, path: str, role: Role, status: os.stat_result) -> None:
         if verdict := plants.judge(self, path, role, status):
@@ -163,30 +143,34 @@ class Survey:
         else:
             self.passed[path] = files.stamp(status)
 
-    def _role(self, path: str, folder: str, name: str, mode: int) -> Role | None:
-        if folder in self._guarded:
-            return self._guarded[folder]
-        if path in self.wanted:
-            return "auto-run"
-        if folder in self.git_folders and name in _GIT_ROLES:
-            return _GIT_ROLES[name]
+    def _visit(self, path: str, status: os.stat_result, blame: Blame, afresh: bool) -> None:
+        folder, _, name = path.rpartition("/")
+        name = name.lower()
+        if name in _GIT_SIGNS and folder not in self.places.git_folders and repository.is_git_folder(folder):
+            self._queue.append((folder, blame, False))
         if name == ".git":
-            return None if stat.S_ISDIR(mode) else "pointer"
-        above, _, parent = folder.rpartition("/")
-        parent = parent.lower()
-        if parent == "rebase-merge" and name in ("git-rebase-todo", "strategy") and above in self.git_folders:
-            return "rebase"
-        if (name in AUTO_RUN or f"{parent}/{name}" in AUTO_RUN) and is_protected_name(path):
-            return "auto-run"
-        if folder == self._permissions.home and home_entry(path, folder):
-            return "auto-run"
-        in_git = above in self.git_folders and parent in ("modules", "worktrees")
-        in_git = in_git or (
-            folder in self.git_folders and name in ("modules", "worktrees", "rebase-merge", "index")
-        )
-        if stat.S_ISLNK(mode) and (in_git or path in self._passages or name in _SETTINGS_FOLDERS):
-            return "passage"
-        return None
+            self._add_top(folder, blame)
+        if (
+            folder in self.places.git_folders
+            and name in ("index", "commondir")
+            and self._is_new(path, status, blame)
+        ):
+            self.indexes.add(folder)
+        role = self.places.role(path, status.st_mode)
+        if stat.S_ISDIR(status.st_mode):
+            self._visit_folder(path, role, status, blame, afresh)
+        elif role or is_env_file(name):
+            self.monitor.add(path, status, False, urgent=True)
+            if is_env_file(name):
+                self._on_env_file(path, status)
+            if role:
+                self._visit_guarded(path, role, status, blame)
+
+    def _is_new(self, path: str, status: os.stat_result, blame: Blame) -> bool:
+        """Whether a command changed this since the last visit. It is watched for writes in place."""
+        self.monitor.add(path, status, False, urgent=True)
+        before, self._stamps[path] = self._stamps.get(path), files.stamp(status)
+        return before != self._stamps[path] and blame(path, status)
 
     def _visit_folder(
         self, path: str, role: Role | None, status: os.stat_result, blame: Blame, afresh: bool
@@ -194,54 +178,59 @@ class Survey:
         if path in self._shut or (self._folders.get(path) == status.st_ino and not afresh):
             return
         self._folders[path] = status.st_ino
-        self.git_folders.discard(path)
+        self.places.git_folders.discard(path)
+        self._listed.discard(path)
         folder, _, name = path.rpartition("/")
         if role in ("hooks", "auto-run"):
-            self._guarded[path] = "hook" if role == "hooks" else role
+            self.places.guarded[path] = "hook" if role == "hooks" else role
             self._visit_guarded(path, role, status, blame)
-        if folder in self.git_folders and name in _GIT_DATA and "/.git/" in path:
+        if folder in self.places.git_folders and name in _GIT_DATA and "/.git/" in path:
             return
         skipped = name in _SKIPPED or (name == "target" and os.path.exists(f"{path}/CACHEDIR.TAG"))
-        if not skipped or (afresh and blame is anybody):
+        if not skipped or blame is anybody:
             self._queue.append((path, blame, afresh))
 
-    def _watch(self, folder: str) -> bool:
-        status = files.look(folder)
-        if status is None or not stat.S_ISDIR(status.st_mode):
-            return False
-        self._folders[folder] = status.st_ino
-        self.monitor.add(folder, status, True, urgent="/.git" in folder)
-        return True
-
-    def _list(self, folder: str, blame: Blame, afresh: bool) -> None:
+    def _scan(self, folder: str) -> list[os.DirEntry[str]]:
+        """Starts to watch the folder, then lists it."""
         try:
-            if not self._watch(folder):
-                return
+            if not stat.S_ISDIR((status := os.lstat(folder)).st_mode):
+                return []
+            self._folders[folder] = status.st_ino
+            self.monitor.add(folder, status, True, urgent="/.git" in folder)
             with os.scandir(folder) as scan:
-                found = list(scan)
+                return list(scan)
         except PermissionError:
             self.locked.add(folder)
-            return
         except OSError:
-            return
+            pass
+        return []
+
+    def _glance(self, folder: str) -> None:
+        """Watches a skipped folder for new entries, and leaves the present ones unwalked."""
+        for entry in self._scan(folder):
+            if entry.is_dir(follow_symlinks=False):
+                self._folders.setdefault(entry.path, entry.inode())
+
+    def _list(self, folder: str, blame: Blame, afresh: bool) -> None:
+        found = self._scan(folder)
+        self._listed.add(folder)
         name = os.path.basename(folder).lower()
-        notable = [e for e in found if e.name[0] in _INITIALS or not e.is_file(follow_symlinks=False)]
-        if name == ".git" or (
-            any(e.name.lower() == "head" for e in notable) and repository.is_git_folder(folder)
+        # Nearly all entries are plain files with plain names, and cost only this line.
+        notable = [
+            e
+            for e in found
+            if e.name[0] == "." or e.name.lower() in _UNDOTTED or not e.is_file() or e.is_symlink()
+        ]
+        has_head = any(entry.name.lower() == "head" for entry in notable)
+        if folder not in self.places.git_folders and (
+            name == ".git" or (has_head and repository.is_git_folder(folder))
         ):
-            self.git_folders.add(folder)
+            self.places.git_folders.add(folder)
             self._unread.setdefault(folder, blame)
-        whole = folder in self.git_folders or folder in self._guarded or folder in self._passages
-        if whole or name in _SETTINGS_FOLDERS or name == "rebase-merge" or folder == self._permissions.home:
+        if self.places.is_special(folder):
             notable = found
-        else:
-            notable = [
-                e
-                for e in notable
-                if e.name[0] == "." or e.name.lower() in _UNDOTTED or not e.is_file(follow_symlinks=False)
-            ]
         for entry in notable:
-            if not (entry.name.endswith(".sample") and self._guarded.get(folder) == "hook"):
+            if not (entry.name.endswith(".sample") and self.places.guarded.get(folder) == "hook"):
                 self.visit(entry.path, blame, afresh)
 
     def _visit_guarded(self, path: str, role: Role, status: os.stat_result, blame: Blame) -> None:
@@ -266,11 +255,9 @@ class Survey:
     def _is_writable(self, path: str) -> bool:
         """Whether a command could have written it against the user's will."""
         for step in files.lineage(path):
-            if step in self.opened:
+            if step in self.opened or self.mounts.holds(step):
                 return False
-            if step in self.mounted and (status := files.look(step)) and status.st_ino == self.mounted[step]:
-                return False
-            if os.path.dirname(step) not in self._guarded:
+            if os.path.dirname(step) not in self.places.guarded:
                 break
         return True
 
@@ -280,37 +267,40 @@ class Survey:
         self.originals[path] = Original(_identity(status), status.st_mode, content)
         self.users.add(_identity(status))
         self.passed.pop(path, None)
-        self.changed = True
+        self.edition += 1
         name = os.path.basename(path).lower()
-        if link and name in _SETTINGS_FOLDERS:
+        if link and name in SETTINGS_FOLDERS:
             for inner in (key[len(name) :] for key in AUTO_RUN if key.startswith(f"{name}/")):
                 self._want(path + inner, nobody)
         elif link and role not in ("passage", "pointer"):
             self._want(path, nobody)
-        if role == "config" or path in self.wanted:
+        if role == "config" or path in self.places.wanted:
             self.reread_settings()
 
     def _forget(self, path: str, blame: Blame) -> None:
         self._folders.pop(path, None)
-        self._guarded.pop(path, None)
-        self.git_folders.discard(path)
+        self.places.guarded.pop(path, None)
+        self._listed.discard(path)
+        self.places.git_folders.discard(path)
         self.passed.pop(path, None)
         if path.endswith("/.git"):
-            self.tops.discard(os.path.dirname(path))
+            self.tops.pop(os.path.dirname(path), None)
         if path in self.originals:
-            self.changed = True
+            self.edition += 1
             if blame is nobody:  # else it is kept, to judge what takes its place
                 del self.originals[path]
 
     def _add_top(self, top: str, blame: Blame) -> None:
-        self.tops.add(top)
-        self._unread.setdefault(top, blame)
-        if blame is not nobody and (folder := repository.git_folder_of(top)) and blame is anybody:
-            self.indexes.add(folder)
+        folder = repository.git_folder_of(top)
+        if top not in self.tops or self.tops[top] != folder:
+            self.tops[top] = folder
+            self._unread.setdefault(top, blame)
+            if folder and blame is anybody:
+                self.indexes.add(folder)
 
     def _follow_settings(self, top: str, blame: Blame) -> None:
         home = self._permissions.home
-        folder = top if top in self.git_folders else repository.git_folder_of(top)
+        folder = top if top in self.places.git_folders else repository.git_folder_of(top)
         if folder is None or (folder == top and "/.git/" in f"{top}/"):
             return
         configs = [f"{repository.common_folder(folder)}/config", f"{folder}/config.worktree"]
@@ -324,18 +314,17 @@ class Survey:
     def _want(self, path: str, blame: Blame) -> None:
         *links, end = files.trail(path)
         for step in (*links, end):
-            if not self.root_of(step) or step in self.wanted or self._role_above(step):
+            if not self.root_of(step) or step in self.places.wanted or self._role_above(step):
                 continue
             if step == end:
-                self.wanted.add(end)
-                self.changed = self.changed or blame is not anybody
-            self._passages.add(step)
-            self.keep_clear(os.path.dirname(step))
-            self._watch(os.path.dirname(step))
+                self.places.wanted.add(end)
+                self.edition += blame is not anybody
+            self.places.passages.add(step)
+            self.keep_clear(os.path.dirname(step), nobody)
             self.visit(step, blame, afresh=True)
 
     def _role_above(self, path: str) -> bool:
-        return any(step in self._guarded or step in self._shut for step in files.lineage(path))
+        return any(step in self.places.guarded or step in self._shut for step in files.lineage(path))
 
 
 def _identity(status: os.stat_result) -> files.Stamp:

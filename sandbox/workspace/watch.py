@@ -15,7 +15,7 @@ from collections.abc import Callable
 from policies.paths import beneath, depth, entries, outermost, unique
 from policies.permissions import Permissions
 from policies.secrets import is_env_file
-from sandbox.denials import Denial
+from sandbox.values import Denial
 from sandbox.workspace import envfiles, files, gitindex, ledger, quarantine, repository
 from sandbox.workspace.monitor import BATCH
 from sandbox.workspace.plants import Verdict
@@ -45,7 +45,7 @@ class Watch:
         self._started = 0  # ns; when the latest command began, until one ends
         self._periods: deque[list[int]] = deque(maxlen=1000)  # in which commands ran, for late sweeps
         self._writable: set[str] = set()  # the roots that commands could write
-        self._announced = -1
+        self._begun = self._noted = self._announced = -1  # the survey's edition at each of those steps
         self._found: list[Denial] = []
         self._settings: list[files.Stamp | None] = []
         self._thread: threading.Thread | None = None
@@ -89,14 +89,13 @@ class Watch:
                 self._rest()
             self._check_user_settings()
             self._drain()
-            stale = self._env.decide() | survey.changed
-            survey.changed = False
+            stale = self._env.decide() or self._begun != survey.edition
+            self._begun = survey.edition
             if not self._busy and permissions.mode != "danger-full-access":
                 self._busy = True
                 self._periods.append([time.time_ns() - _SLACK, 2**63])
                 survey.opened.clear()
-                if stale:
-                    self._note_mounts()
+                self._note_mounts()
             survey.opened.update(permissions.unprotected)
             self._running += 1
             self._started = time.time_ns()
@@ -129,6 +128,7 @@ class Watch:
                 if os.path.lexists(path):
                     self._ledger.put("made", path, ledger.text(stamp))
             self._ledger.close()
+            self._survey.mounts.note(())
         if self._thread:
             os.close(self._wake[1])
             if self._thread is not threading.current_thread():
@@ -137,7 +137,9 @@ class Watch:
 
     def _add_roots(self, permissions: Permissions) -> None:
         survey = self._survey
-        self._writable.update(permissions.writable)
+        if not self._writable.issuperset(permissions.writable):
+            self._writable.update(permissions.writable)
+            self._announced = -1
         wanted = unique((permissions.workspace, *permissions.writable))
         roots = [root for root in wanted if root not in survey.roots and os.path.isdir(root)]
         if not roots:
@@ -165,15 +167,18 @@ class Watch:
                 if is_env_file(entry.name):
                     self._env.found(entry.path, entry.stat(follow_symlinks=False), False)
         self._note_mounts()
-        self._survey.changed = False
+        self._begun = self._survey.edition
         self._wake = os.pipe()
         self._thread = threading.Thread(target=self._run, name="workspace-watch", daemon=True)
         self._thread.start()
 
+    def _existing(self) -> list[str]:
+        """The user's guarded paths that a backend can protect. A rebase must be able to go on."""
+        paths = (path for path in self._survey.originals if "/rebase-merge/" not in path)
+        return [path for path in paths if os.path.exists(path) and not os.path.islink(path)]
+
     def _protected(self, permissions: Permissions) -> list[str]:
-        survey = self._survey
-        paths = [path for path in survey.originals if os.path.lexists(path) and "/rebase-merge/" not in path]
-        paths = [path for path in (*paths, *survey.wanted) if not os.path.islink(path)]
+        paths = self._existing() + [path for path in self._survey.places.wanted if not os.path.islink(path)]
         return [
             path
             for path in outermost(path for path in paths if depth(path, permissions.writable))
@@ -181,12 +186,11 @@ class Watch:
         ]
 
     def _note_mounts(self) -> None:
-        originals = self._survey.originals.items()
-        self._survey.mounted = {
-            path: original.stamp[0]
-            for path, original in originals
-            if not stat.S_ISLNK(original.mode) and "/rebase-merge/" not in path
-        }
+        """No older launcher has a process, so the next one's mounts are all that count."""
+        if self._noted == self._survey.edition:
+            return
+        self._noted = self._survey.edition
+        self._survey.mounts.note(outermost(self._existing()))
 
     def _check_user_settings(self) -> None:
         stamps = []
@@ -251,13 +255,14 @@ class Watch:
 
     def _check_index(self, git_folder: str) -> None:
         survey = self._survey
-        tops = [top for top in survey.tops if repository.git_folder_of(top) == git_folder]
+        tops = [top for top, folder in survey.tops.items() if folder == git_folder]
         index = gitindex.load(git_folder, repository.common_folder(git_folder))
         for top in tops:
+            survey.reread_settings(anybody, [top])  # it may have come to share the user's settings
             self._env.staged_by_command(top, index)
             for name in index.gitlinks:
                 if survey.root_of(path := os.path.realpath(f"{top}/{name}")):
-                    survey.keep_clear(path)
+                    survey.keep_clear(path, anybody)
         survey.finish()
 
     def _found_env_file(self, path: str, status: os.stat_result) -> None:
@@ -269,7 +274,8 @@ class Watch:
         mode = stat.S_IMODE(original.mode) if original else 0o644
         root, home = self._survey.root_of(path), self._permissions.agent_home
         try:
-            rule = f"{verdict.reason}; it is kept at {quarantine.take(path, root, home, verdict.replacement, mode)}"
+            place = quarantine.take(path, root, home, verdict.replacement, mode)
+            rule = f"{verdict.reason}; it is kept at {place}"
         except (FileNotFoundError, NotADirectoryError):
             return  # it moved, and is judged where it lands
         except OSError as error:
@@ -279,8 +285,8 @@ class Watch:
 
     def _beat(self) -> None:
         if self._writable and not self._closed:
-            if self._busy and self._announced != len(self._survey.users) + len(self._survey.roots):
-                self._announced = len(self._survey.users) + len(self._survey.roots)
+            if self._busy and self._announced != self._survey.edition:
+                self._announced = self._survey.edition
                 roots = [root for root in self._writable if not beneath(self._permissions.home, root)]
                 self._ledger.announce(roots, self._survey.users)
             self._ledger.beat(self._busy)
@@ -288,8 +294,9 @@ class Watch:
     def _report(self) -> list[Denial]:
         with self._lock:
             found, self._found = self._found, []
-        for denial in found if self._on_denial else ():
-            self._on_denial(denial)  # type: ignore[misc]
+        if self._on_denial:
+            for denial in found:
+                self._on_denial(denial)
         return found
 
     def _run(self) -> None:
@@ -302,8 +309,7 @@ class Watch:
         if monitor.fd is not None:
             poller.register(monitor.fd, select.POLLIN)
         while self._tick():
-            if poller.poll(TICK * 1000) and not self._closed:
-                continue
+            poller.poll(TICK * 1000)
         monitor.close()
         os.close(self._wake[0])
 
