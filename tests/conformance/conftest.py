@@ -22,8 +22,6 @@ from sandbox import Sandbox
 from tests.conformance.steps import BACKEND, host
 from tests.support.servers import REMOTE, Site
 
-pytest.register_assert_rewrite("tests.conformance.steps")
-
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "toolchain: needs a compiler or a package manager")

@@ -64,7 +64,8 @@ PYTHON = {
         from multiprocessing.shared_memory import SharedMemory
         made = SharedMemory(create=True, size=9)
         made.buf[0] = 7
-        assert SharedMemory(made.name).buf[0] == 7
+        opened = SharedMemory(made.name)
+        assert opened.buf[0] == 7
         made.unlink()
     """,
     "a pty": """
