@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 NEWNS = 0x00020000
 _RIGHTS = {"read": landlock.READ, "write": landlock.WRITE, "device": landlock.DEVICE}
+_OWNED = 3  # the descriptor by which brokers share what the sandbox owns
 _RESERVED_PIDS = 300  # the kernel never reuses a lower one
 
 
@@ -40,7 +41,10 @@ def main(mounter: _socket.socket, abi: int, own_users: bool) -> NoReturn:
         _prepare(abi)
         child_changed = serve.wake_on_child()
         wire.send(mounter, wire.READY)
+        for standard in range(3):  # they are the mounter's socket, whose end the host must be able to see
+            os.dup2(child_changed, standard)
         launchers: set[int] = set()
+        owned = select.epoll()  # see sandbox.broker.owned
         while True:
             ready = select.select([mounter, child_changed], [], [])[0]
             if child_changed in ready:
@@ -49,7 +53,7 @@ def main(mounter: _socket.socket, abi: int, own_users: bool) -> NoReturn:
             if mounter in ready:
                 plan, fds = wire.receive_request(mounter)
                 _limit_pids(plan["processes"], len(launchers) + 1)
-                launchers.add(_fork_launcher(plan, fds, abi, own_users))
+                launchers.add(_fork_launcher(plan, fds, abi, own_users, owned.fileno()))
     except OSError as error:
         os.write(2, f"{error}\n".encode(errors="replace"))
     finally:
@@ -93,7 +97,7 @@ def _limit_pids(processes: int | None, launchers: int) -> None:
         write_setting("/proc/sys/kernel/ns_last_pid", _RESERVED_PIDS - 1, optional=True)
 
 
-def _fork_launcher(plan: dict[str, Any], fds: list[int], abi: int, own_users: bool) -> int:
+def _fork_launcher(plan: dict[str, Any], fds: list[int], abi: int, own_users: bool, owned: int) -> int:
     control, namespace = fds
     try:
         pid = os.fork()
@@ -106,7 +110,8 @@ def _fork_launcher(plan: dict[str, Any], fds: list[int], abi: int, own_users: bo
             _signal.set_wakeup_fd(-1)
             for standard in range(3):
                 os.dup2(control, standard)
-            os.closerange(3, 1 << 16)
+            os.dup2(owned, _OWNED)
+            os.closerange(_OWNED + 1, 1 << 16)
             _confine(plan, abi, own_users)
             serve.serve(_socket.socket(fileno=os.dup(0)), seccomp.set_tag, reaps_orphans=True)
         except Exception as error:
@@ -125,7 +130,9 @@ def _confine(plan: dict[str, Any], abi: int, own_users: bool) -> None:
             files.allow(path, _RIGHTS[rights])
         files.enforce()
     if plan["cover"] is not None:
-        sys.modules["sandbox.broker.cover"].cover_sockets(plan["cover"])
+        sys.modules["sandbox.broker.cover"].cover_sockets(plan["cover"], _OWNED)
+    else:
+        os.close(_OWNED)
     if plan["processes"] and own_users and kernel_is_at_least(5, 14):  # counted per user namespace from then
         ceiling = resource.getrlimit(resource.RLIMIT_NPROC)[0]
         if not 0 <= ceiling <= (most := plan["processes"] + 16):

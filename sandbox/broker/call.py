@@ -1,0 +1,193 @@
+"""One system call that a command is waiting in, and the ways to answer it."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import fcntl
+import os
+import struct
+
+from sandbox.linux.syscalls import libc
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+# From linux/seccomp.h.
+RECEIVE, SEND, ID_VALID, ADD_FD = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
+FLAG_CONTINUE = 1
+NOTIFICATION = struct.Struct("=QI4xi12x48s")
+RESPONSE = struct.Struct("=QqiI")
+ADDITION = struct.Struct("=QIIII")
+PATH_MAX = 4096
+
+
+class Descriptor:
+    """The call returns a copy of this descriptor of ours."""
+
+    def __init__(self, fd: int, close_on_exec: bool) -> None:
+        self.fd = fd
+        self.close_on_exec = close_on_exec
+
+
+class Slow:
+    """Work that may block, and so runs in a thread. A signal makes it raise EINTR."""
+
+    def __init__(self, work: Callable[[], int | Descriptor]) -> None:
+        self.work = work
+
+
+class Continue:
+    """The kernel runs the call itself.
+
+    The caller's other threads can change its memory and descriptors first. So each use says why
+    the call is safe whatever they then hold.
+    """
+
+
+CONTINUE = Continue()
+Answer = int | Descriptor | Slow | Continue
+
+
+def error(number: int) -> OSError:
+    return OSError(number, os.strerror(number))
+
+
+def check(result: int) -> int:
+    """For calls into the C library."""
+    if result < 0:
+        raise error(ctypes.get_errno())
+    return result
+
+
+def status_of(pid: int) -> bytes:
+    return read_whole(f"/proc/{pid}/status")
+
+
+def read_whole(path: str) -> bytes:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: os.read(fd, 65536), b""))
+    finally:
+        os.close(fd)
+
+
+def field(text: bytes, name: bytes, base: int = 10) -> int:
+    """A number from a `status` or `fdinfo` file. The kernel escapes line ends in a process's name."""
+    found = text.partition(b"\n" + name + b":")[2].split(None, 1)
+    if not found:
+        raise error(errno.EBADF)
+    return int(found[0], base)
+
+
+class Call:
+    """A process id can be reused, so all that is read through /proc is followed by `confirm`."""
+
+    def __init__(self, listener: int) -> None:
+        buffer = bytearray(NOTIFICATION.size)
+        fcntl.ioctl(listener, RECEIVE, buffer)
+        self.id: int
+        self.thread: int
+        self.number: int
+        self.registers: bytes
+        self.id, self.thread, self.number, self.registers = NOTIFICATION.unpack(buffer)
+        self._listener = listener
+        self._held: list[int] = []
+        self._memory = -1
+
+    def confirm(self) -> None:
+        """Raises unless the caller still waits in this very call."""
+        fcntl.ioctl(self._listener, ID_VALID, struct.pack("=Q", self.id))
+
+    def hold(self, fd: int) -> int:
+        """Keeps a descriptor open until the call is answered."""
+        self._held.append(fd)
+        return fd
+
+    def read(self, address: int, size: int) -> bytes:
+        data = self._read_some(address, size) if size else b""
+        if len(data) < size:
+            raise error(errno.EFAULT)
+        return data
+
+    def text(self, address: int) -> str:
+        for size in (256, PATH_MAX):
+            text, end, _ = self._read_some(address, size).partition(b"\0")
+            if end:
+                return os.fsdecode(text)
+        raise error(errno.ENAMETOOLONG if len(text) == PATH_MAX else errno.EFAULT)
+
+    def _read_some(self, address: int, size: int) -> bytes:
+        if self._memory < 0:
+            self._memory = self.hold(os.open(f"/proc/{self.thread}/mem", os.O_RDONLY))
+        try:
+            data = os.pread(self._memory, size, address)
+        except (OSError, OverflowError):
+            raise error(errno.EFAULT) from None
+        self.confirm()
+        return data
+
+    def write(self, address: int, data: bytes) -> None:
+        """The `linux` backend's /proc is read-only, and some containers refuse the other way."""
+        try:
+            memory = self.hold(os.open(f"/proc/{self.thread}/mem", os.O_WRONLY))
+        except OSError:
+            buffer, one, none = ctypes.create_string_buffer(data), ctypes.c_long(1), ctypes.c_long(0)
+            ours, theirs = (struct.pack("PN", at, len(data)) for at in (ctypes.addressof(buffer), address))
+            self.confirm()
+            check(libc.process_vm_writev(self.thread, ours, one, theirs, one, none))
+        else:
+            self.confirm()
+            os.pwrite(memory, data, address)
+
+    def pin(self, entry: str) -> int:
+        """Pins what the caller's `cwd` or `fd/N` refers to."""
+        try:
+            fd = self.hold(os.open(f"/proc/{self.thread}/{entry}", os.O_PATH))
+        except FileNotFoundError:
+            raise error(errno.EBADF) from None
+        self.confirm()
+        return fd
+
+    def describe(self, fd: int) -> bytes:
+        try:
+            text = read_whole(f"/proc/{self.thread}/fdinfo/{fd}")
+        except FileNotFoundError:
+            raise error(errno.EBADF) from None
+        self.confirm()
+        return text
+
+    def status(self, name: bytes, base: int = 10) -> int:
+        value = field(status_of(self.thread), name, base)
+        self.confirm()
+        return value
+
+    def adopt_umask(self) -> None:
+        os.umask(self.status(b"Umask", 8))
+
+    def give(self, descriptor: Descriptor) -> int:
+        """Copies a descriptor into the caller, and returns its number there."""
+        mode = os.O_CLOEXEC if descriptor.close_on_exec else 0
+        request = bytearray(ADDITION.pack(self.id, 0, descriptor.fd, 0, mode))
+        return fcntl.ioctl(self._listener, ADD_FD, request)
+
+    def answer(self, result: int | Descriptor | Continue | OSError) -> None:
+        try:
+            if isinstance(result, Descriptor):
+                try:
+                    result = self.give(result)
+                except OSError as failure:
+                    result = failure
+            # First let go, or the caller could find its new program busy, or its pipe still open.
+            while self._held:
+                os.close(self._held.pop())
+            if isinstance(result, OSError):
+                response = RESPONSE.pack(self.id, 0, -(result.errno or errno.EIO), 0)
+            elif isinstance(result, Continue):
+                response = RESPONSE.pack(self.id, 0, 0, FLAG_CONTINUE)
+            else:
+                response = RESPONSE.pack(self.id, result, 0, 0)
+            fcntl.ioctl(self._listener, SEND, response)
+        except FileNotFoundError:
+            pass  # The caller was killed meanwhile.

@@ -1,0 +1,120 @@
+"""When each call goes to the broker, and the calls that would go round it. Stacked on the base filter."""
+
+import errno
+import os
+from collections.abc import Mapping, Sequence
+
+from sandbox.broker import table
+from sandbox.launcher import trees
+from sandbox.linux.filters import NE, NOTIFY, Condition, Rule, base_rules, equals, fail, has_bits
+
+When = Sequence[tuple[Condition, ...]]  # any one of these
+
+_UNIX, _INET, _INET6 = 1, 2, 10
+_MSG_FASTOPEN = 0x20000000
+_F_SETOWN, _F_SETOWN_EX = 8, 15
+_SIGKILL, _SIGSTOP = 9, 19
+
+_REFUSED: dict[str, tuple[str | int, ...]] = {
+    "System V objects and message queues are the host's, with no namespace between": (
+        *("shmget", "shmat", "shmctl", "semget", "semop", "semtimedop", "semctl"),
+        *("msgget", "msgsnd", "msgrcv", "msgctl", "mq_open", "mq_unlink"),
+    ),
+    "pidfd_getfd would take the launcher's descriptors": (438,),
+}
+# These fail as if the kernel were older, so that programs fall back on calls that the broker answers.
+_ABSENT: dict[str, tuple[str | int, ...]] = {
+    "openat2 keeps its flags in memory, where a filter cannot read them": (437,),
+    "setxattrat, removexattrat and file_setattr change metadata": (463, 466, 469),
+    "uselib opens a file": ("uselib",),
+}
+# Each works on a descriptor that was opened only to read.
+_REFUSED_IOCTLS = {
+    0x40086602: "FS_IOC_SETFLAGS changes a file's attributes",
+    0x401C5820: "FS_IOC_FSSETXATTR does too",
+    0x40087602: "FS_IOC_SETVERSION changes its generation",
+    0x40086604: "EXT4_IOC_SETVERSION does too",
+    0x40806685: "FS_IOC_ENABLE_VERITY makes it read-only for good",
+    0x800C6613: "FS_IOC_SET_ENCRYPTION_POLICY locks a folder",
+    0x8901: "FIOSETOWN aims SIGIO at a process that is named in memory",
+    0x8902: "SIOCSPGRP does too",
+}
+_BTRFS_CHANGES = {
+    14: "makes a subvolume",
+    24: "does too",
+    1: "makes a snapshot",
+    23: "does too",
+    15: "removes one",
+    63: "does too",
+    26: "makes one read-only",
+}
+
+
+def base_without_password() -> list[Rule]:
+    """Commands can read this launcher's memory, so the broker guards the tag in place of a password."""
+    return [rule for rule in base_rules() if not any(trees.PASSWORD_PLACEHOLDER in test for test in rule[2])]
+
+
+def socket_rules() -> list[Rule]:
+    """All that the `linux` backend needs below ABI 9."""
+    when: dict[str, When] = {
+        "socket": [(equals(0, family),) for family in (_UNIX, _INET, _INET6)],
+        "socketpair": [(equals(1, kind, 0xF),) for kind in (2, 3)],  # datagram, and its alias "raw"
+    }
+    return [
+        *_notify(table.SOCKETS, when),
+        # The broker could not read such a process's paths, so the call pretends to work.
+        ("prctl", fail(0), (equals(0, 4), equals(1, 0))),  # PR_SET_DUMPABLE
+        # Were the broker to die, a command's own listener could answer in its place.
+        ("seccomp", fail(errno.EBUSY), (has_bits(1, 8),)),
+    ]
+
+
+def all_rules(abi: int, every_open: bool) -> list[Rule]:
+    """`every_open`: Landlock cannot hide a path beneath a writable one, so reads go to the broker too."""
+    refuse = fail(errno.EPERM)
+    rules = socket_rules()
+    rules += _notify(table.FILES, {"open": _opens(1, every_open), "openat": _opens(2, every_open)})
+    rules += _notify(table.PROCESSES, _processes(abi))
+    rules += [(name, refuse, ()) for names in _REFUSED.values() for name in names]
+    rules += [(name, fail(errno.ENOSYS), ()) for names in _ABSENT.values() for name in names]
+    rules += [("ioctl", refuse, (equals(1, request),)) for request in _REFUSED_IOCTLS]
+    rules += [("ioctl", refuse, (equals(1, 0x9400 | number, 0xFFFF),)) for number in _BTRFS_CHANGES]
+    rules.append(("fcntl", refuse, (equals(1, _F_SETOWN_EX),)))  # names its process in memory
+    # TCP Fast Open connects without `connect`.
+    for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
+        rules.append((name, fail(errno.EOPNOTSUPP), (has_bits(flags, _MSG_FASTOPEN),)))
+    return rules
+
+
+def _notify(rows: "Mapping[str, table.Row]", when: Mapping[str, When]) -> list[Rule]:
+    numbers = {name: table.number_of(row) for name, row in rows.items()}
+    return [
+        (number, NOTIFY, conditions)
+        for name, number in numbers.items()
+        if number is not None
+        for conditions in when.get(name, [()])
+    ]
+
+
+def _opens(flags: int, every_open: bool) -> When:
+    if every_open:
+        return [(equals(flags, 0, os.O_PATH),)]
+    # Landlock lists a folder only with all beneath it, so listing the home folder needs the broker.
+    bits = (os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_TRUNC, os.O_DIRECTORY)
+    shm_open = equals(flags, os.O_NOFOLLOW | os.O_CLOEXEC)
+    return [*((equals(flags, bit, bit | os.O_PATH),) for bit in bits), (shm_open,)]
+
+
+def _processes(abi: int) -> dict[str, When]:
+    another: When = [((0, NE, 0, 0),)]  # 0 is the caller
+    when: dict[str, When] = {
+        "fcntl": [(equals(1, _F_SETOWN),)],
+        "ptrace": [(equals(0, request),) for request in (16, 0x4206)],  # attach, seize
+        "prlimit64": [(equals(1, trees.RLIMIT_LOCKS), (2, NE, 0, 0))],
+        **{name: another for name in table.PROCESSES if name.startswith("sched_")},
+    }
+    if abi >= 6:  # Landlock keeps signals inside. That leaves the two that the launcher cannot block.
+        for name, at in (("tkill", 1), ("tgkill", 2), ("rt_sigqueueinfo", 1), ("rt_tgsigqueueinfo", 2)):
+            when[name] = [(equals(at, number),) for number in (_SIGKILL, _SIGSTOP)]
+    return when

@@ -1,0 +1,111 @@
+"""Turns a command's path into a pinned descriptor, as the kernel would for that command.
+
+Nothing here decides. Callers ask `locate` where the descriptor really is, judge that, and then act
+on the descriptor, never on the command's path.
+"""
+
+import ctypes
+import errno
+import os
+import stat
+import struct
+
+from sandbox.broker.call import Call, check, error
+from sandbox.linux.syscalls import libc
+
+AT_FDCWD = -100
+OPENAT2 = ctypes.c_long(437)
+RESOLVE_NO_MAGICLINKS = 2
+MAX_LINKS = 40  # as in the kernel
+HOW = {
+    follow: struct.pack("=QQQ", os.O_PATH | (0 if follow else os.O_NOFOLLOW), 0, RESOLVE_NO_MAGICLINKS)
+    for follow in (True, False)
+}
+HOW_SIZE = ctypes.c_size_t(len(HOW[True]))
+
+
+def handle(fd: int) -> str:
+    """A path that leads to the pinned file itself, even when that is a symlink."""
+    return f"/proc/self/fd/{fd}"
+
+
+def locate(fd: int) -> str:
+    return os.readlink(handle(fd))
+
+
+def start(call: Call, folder: int, path: str = "") -> int:
+    """Pins the folder that `path` starts from, or with no path the descriptor itself."""
+    if path.startswith("/"):
+        return AT_FDCWD
+    return call.pin("cwd" if folder == AT_FDCWD else f"fd/{folder}")
+
+
+def pin(call: Call, base: int, path: str, follow: bool = True) -> tuple[int, str]:
+    """Returns the descriptor, and where it is."""
+    if not path.startswith(("/proc/", "/dev/fd", "/dev/std")):
+        try:
+            fd = call.hold(check(libc.syscall(OPENAT2, base, os.fsencode(path), HOW[follow], HOW_SIZE)))
+        except OSError as failure:
+            if failure.errno != errno.ELOOP:
+                raise
+        else:
+            place = locate(fd)
+            if not place.startswith("/proc/"):
+                return fd, place
+    fd = _walk(call, base, path, follow)
+    return fd, _not_ours(locate(fd))
+
+
+def pin_parent(call: Call, base: int, path: str) -> tuple[int, str, str]:
+    """Returns the folder's descriptor, the last name as written, and where that name is."""
+    if not path:
+        raise error(errno.ENOENT)
+    head, slash, name = path.rstrip("/").rpartition("/")
+    fd, place = pin(call, base, head + slash or ("." if name else "/"))
+    if name in ("", ".", ".."):
+        return fd, name or ".", os.path.normpath(os.path.join(place, name))
+    return fd, name + "/" * path.endswith("/"), os.path.join(place, name)
+
+
+def _walk(call: Call, base: int, path: str, follow: bool) -> int:
+    """One name at a time, because in /proc "self" must mean the caller and not the broker."""
+    names, links = _names(path), 0
+    while names:
+        name = names.pop()
+        fd = call.hold(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=base))
+        if not stat.S_ISLNK(os.fstat(fd).st_mode) or not (follow or names):
+            base = fd
+            continue
+        links += 1
+        if links > MAX_LINKS:
+            raise error(errno.ELOOP)
+        place = _not_ours(locate(fd))
+        if place == "/proc/self":
+            names.append(str(call.status(b"Tgid")))
+        elif place == "/proc/thread-self":
+            names += _names(f"{call.status(b'Tgid')}/task/{call.thread}")
+        elif _process_of(place):
+            # A magic link. Landlock lets the broker follow only those of its own commands.
+            base = call.hold(os.open(name, os.O_PATH, dir_fd=base))
+            call.confirm()
+        else:
+            names += _names(os.readlink("", dir_fd=fd))
+    return base
+
+
+def _names(path: str) -> list[str]:
+    """Last name first. A final slash becomes ".", which asks for a folder just as it does."""
+    return [name or "." for name in reversed(path.split("/"))] + ["/"] * path.startswith("/")
+
+
+def _process_of(place: str) -> str:
+    name = place.split("/")[2] if place.startswith("/proc/") else ""
+    return name if name.isdigit() else ""
+
+
+def _not_ours(place: str) -> str:
+    """The kernel lets the broker into its own entries in /proc, so it has to refuse itself."""
+    process = _process_of(place)
+    if process and os.path.exists(f"/proc/self/task/{process}"):
+        raise error(errno.EACCES)
+    return place

@@ -1,0 +1,89 @@
+"""Turns a `Permissions` value into Landlock rules, which can only allow, and always a whole folder."""
+
+import os
+from collections.abc import Sequence
+
+from policies.paths import depth, entries
+from policies.permissions import Permissions
+from sandbox.linux import landlock
+
+Rule = tuple[str, int]
+
+# All else in /dev is closed: the host's terminals, its shared memory, and for root the disks themselves.
+DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
+TERMINALS = ("/dev/ptmx", "/dev/pts")  # The broker opens only the sandbox's own.
+
+
+class Rights:
+    """To hide a path, its siblings are allowed one by one, and so on in each folder above it."""
+
+    def __init__(self, permissions: Permissions, private: Sequence[str]) -> None:
+        self._permissions = permissions
+        self._open = (*permissions.writable, *private)
+        self._ways: dict[str, set[str]] = {}  # each folder above a closed path, and the entries that lead on
+        for path in (*permissions.hidden, "/dev"):
+            while path != "/":
+                path, child = os.path.dirname(path), path
+                self._ways.setdefault(path, set()).add(child)
+        self._listed: dict[str, tuple[int, set[tuple[str, int]]]] = {}
+        self._readable: list[str] = []
+        for root in (*(permissions.readable or ("/",)), *permissions.revealed):
+            self._allow(root)
+
+    def _allow(self, path: str) -> None:
+        if path == "/dev" or depth(path, self._open) or self._permissions.blocks_read(path):
+            return
+        if path not in self._ways:
+            self._readable.append(path)
+            return
+        self._listed[path] = _, found = _listing(path)
+        ways = self._ways[path]  # also where a folder may be entered but not listed
+        self._readable += [name for name, _ in found if name not in ways]
+        for way in ways:
+            if os.access(way, os.F_OK) and not os.path.islink(way):
+                self._allow(way)
+
+    @property
+    def every_open(self) -> bool:
+        """Whether a hidden path lies in a writable folder, where new files must be readable at once."""
+        return any(depth(path, self._open) for path in self._permissions.hidden)
+
+    def exposes(self, path: str) -> bool:
+        """Whether a command could read `path` without the broker."""
+        return not self.every_open and depth(path, (*self._readable, *self._open)) > 0
+
+    def for_commands(self) -> list[Rule]:
+        """No right to change a file: each change is the broker's to make."""
+        reads = [(path, landlock.READ) for path in (*self._readable, *self._open)]
+        return reads + [(path, landlock.DEVICE) for path in DEVICES]
+
+    def for_broker(self) -> list[Rule]:
+        """No more than the policy's outline, so that a mistake in the broker stays inside it."""
+        return [
+            *self.for_commands(),
+            *((path, landlock.WRITE | landlock.IOCTL_DEV) for path in self._open),
+            *((path, landlock.DEVICE) for path in TERMINALS),
+            ("/", landlock.READ_DIR),
+            ("/proc", landlock.READ_FILE | landlock.WRITE_FILE),  # the commands' memory
+        ]
+
+    def outdated(self) -> bool:
+        """Rules hold on to files, so one that the host adds or replaces beside a hidden path has none."""
+        for folder, (stamp, before) in self._listed.items():
+            if _stamp(folder) != stamp:
+                stamp, now = _listing(folder)
+                if not now <= before:
+                    return True
+                self._listed[folder] = stamp, now
+        return False
+
+
+def _stamp(folder: str) -> int:
+    try:
+        return os.stat(folder).st_ctime_ns
+    except OSError:
+        return 0
+
+
+def _listing(folder: str) -> tuple[int, set[tuple[str, int]]]:
+    return _stamp(folder), {(entry.path, entry.inode()) for entry in entries(folder)}
