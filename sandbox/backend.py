@@ -7,6 +7,7 @@ has a module `backend` with a subclass of `Backend`, which `sandbox.choose` list
 import _socket
 import _thread
 import os
+import select
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -53,6 +54,14 @@ class Launcher:
             Launcher.close(self)
             raise
         control.settimeout(_REPLY_SECONDS)
+
+    def gone(self) -> bool:
+        """It never speaks unasked, so anything on the control socket is its end."""
+        if not self.lost:
+            poll = select.poll()
+            poll.register(self.control, select.POLLIN)
+            self.lost = bool(poll.poll(0))
+        return self.lost
 
     def stale(self) -> bool:
         """Asked before each command, so it must be cheap: has the host undone a protection?"""
@@ -194,9 +203,17 @@ class Backend:
         """The protections that it cannot enforce here, each with how to get it."""
         return {}
 
+    def narrow(self, permissions: Permissions) -> Permissions:
+        """What it really delivers, if that is less. Applied after the survey, before each launch."""
+        return permissions
+
     def launch(self, permissions: Permissions) -> Launcher:
         """Starts one more launcher. Earlier ones keep running until they are closed."""
         raise SandboxError(f"the {self.name} backend starts no launcher")
+
+    def gone(self) -> bool:
+        """Whether it was killed from outside, so that the sandbox must start afresh."""
+        return False
 
     def close(self) -> None:
         """Called once, after every launcher was closed."""

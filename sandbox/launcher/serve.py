@@ -170,8 +170,11 @@ class _Launcher:
     def do_busy(self, reply: _socket.socket, fds: list[int]) -> None:
         """Replies 1 while anything that this launcher started still runs."""
         self.report_exits()
-        tagged = self.last_tag is not None and trees.find(self.last_tag, trees.LAUNCHER)
-        wire.send_reply(reply, wire.DONE, bool(self.running or self.groups or tagged))
+        if self.reaps_orphans:
+            left = _has_children()
+        else:
+            left = self.last_tag is not None and bool(trees.find(self.last_tag, trees.LAUNCHER))
+        wire.send_reply(reply, wire.DONE, bool(self.running or self.groups or left))
 
     def do_drain(self, reply: _socket.socket, fds: list[int]) -> None:
         """Takes over output that a background process still writes to, so it neither blocks nor breaks."""

@@ -81,6 +81,9 @@ class LinuxBackend(Backend):
             ours.close()
             raise SandboxError(error.strerror) from None
 
+    def gone(self) -> bool:
+        return self.mounter.gone()
+
     def close(self) -> None:
         self.mounter.close()
         if self._layers:

@@ -11,6 +11,7 @@ import sys
 
 from sandbox.launcher import serve, wire
 from sandbox.linux import landlock, seccomp, syscalls, view
+from sandbox.linux.syscalls import kernel_is_at_least
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,11 +30,6 @@ def write_setting(path: str, value: object, *, optional: bool = False) -> None:
     except OSError:
         if not optional:
             raise
-
-
-def kernel_is_at_least(*version: int) -> bool:
-    major, minor = [*os.uname().release.replace("-", ".").split("."), ""][:2]
-    return major.isdigit() and minor.isdigit() and (int(major), int(minor)) >= version
 
 
 def main(mounter: _socket.socket, abi: int, own_users: bool) -> NoReturn:

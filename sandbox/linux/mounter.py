@@ -13,6 +13,7 @@ import _socket
 import _struct
 import fcntl
 import os
+import select
 
 from sandbox.launcher import wire
 from sandbox.linux import keeper, landlock, view
@@ -46,7 +47,7 @@ def main(control: _socket.socket, plan: dict[str, Any]) -> NoReturn:
         mounter = _Mounter(proc, ours, abi)
         wire.receive(ours, len(wire.READY), [])
         wire.send(control, wire.READY)
-        while True:
+        while ours not in select.select([control, ours], [], [])[0]:  # the keeper speaks only by ending
             wire.answer(mounter, *wire.receive_request(control))
     except OSError as error:
         os.write(2, f"{error}\n".encode(errors="replace"))

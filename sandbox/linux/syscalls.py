@@ -53,6 +53,11 @@ def call(name: str | int, *args: object) -> int:
     return result
 
 
+def kernel_is_at_least(*version: int) -> bool:
+    major, minor = [*os.uname().release.replace("-", ".").split("."), ""][:2]
+    return major.isdigit() and minor.isdigit() and (int(major), int(minor)) >= version
+
+
 def prctl(option: int, value: object) -> int:
     return call("prctl", option, value, 0, 0, 0)
 

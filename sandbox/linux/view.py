@@ -11,7 +11,7 @@ import os
 import stat
 
 from sandbox.linux.landlock import open_exactly
-from sandbox.linux.syscalls import call
+from sandbox.linux.syscalls import call, kernel_is_at_least
 
 HOST, VIEW, SHARED = "/host", "/view", "/shared"
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC = 1, 2, 4, 8  # the same bits as MOUNT_ATTR_*
@@ -23,6 +23,9 @@ _READ_ONLY = PLAIN | MS_RDONLY  # unlike Landlock, this also stops chmod, chown,
 _DEVICE = MS_NOSUID | MS_NOEXEC | MS_RDONLY  # a device stays writable, but its node cannot be changed
 _ATTRIBUTES = {"read": _READ_ONLY, "proc": _READ_ONLY, "device": _DEVICE}
 _SYNTHETIC = {"dev": "0755", "veil": "0111"}  # folders of our own making, and their modes
+
+# Root ignores modes. These folders open only to those who may trace the keeper, and commands may not.
+_SHUT_TO_ROOT = "/proc/1/fdinfo" if kernel_is_at_least(5, 18) else "/proc/1/map_files"
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _LINKS = {"ptmx": "pts/ptmx", "fd": "/proc/self/fd", "stdin": "fd/0", "stdout": "fd/1", "stderr": "fd/2"}
@@ -75,8 +78,7 @@ def _mask(root: str, path: str, is_folder: bool) -> None:
     if not is_folder:
         _bind(root + "/dev/null", root + path, _READ_ONLY)  # a device on a nodev mount
     elif os.geteuid() == 0:
-        # Root ignores modes. This folder opens only to those who may trace the keeper, and commands may not.
-        _bind(root + "/proc/1/map_files", root + path, _READ_ONLY)
+        _bind(root + _SHUT_TO_ROOT, root + path, _READ_ONLY)
     else:
         _tmpfs(root + path, "0", MS_RDONLY)
 

@@ -1,0 +1,330 @@
+"""`Sandbox`: runs commands and touches files under one `Permissions` value."""
+
+import errno
+import os
+import stat
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from policies.paths import StrPath, beneath
+from policies.permissions import Enforcement, Grant, Permissions, PolicyError
+from policies.protections import PROTECTIONS
+from sandbox import choose, limits
+from sandbox.generation import KILL_SECONDS
+from sandbox.pool import Lease, Pool
+from sandbox.process import Process, Sink
+from sandbox.streams import Streams, neutral
+from sandbox.values import DEVNULL, PIPE, Denial, FileWrite, ProcessInfo, Result, SandboxError
+
+Args = str | Sequence[StrPath]
+MAX_OUTPUT = 16 << 20  # what `spawn` keeps of each stream between two calls to `collect`
+MAX_LISTING = 64 << 20  # bytes of names in one folder
+
+
+class Sandbox:
+    """A context manager. Every method is safe from any thread, and starts the sandbox if need be."""
+
+    def __init__(
+        self,
+        permissions: Permissions,
+        *,
+        backend: str = "auto",
+        image: str | None = None,
+        ask_host: Callable[[str, int], bool] | None = None,
+        on_host: Callable[[str, int], None] | None = None,
+        on_denial: Callable[[Denial], None] | None = None,
+        on_notice: Callable[[str], None] | None = None,
+    ) -> None:
+        choose.candidates(backend)
+        self.on_denial = on_denial  # for denials that belong to no command that is being waited for
+        self._permissions, self._backend, self._image = permissions, backend, image
+        self._gateway = {"ask_host": ask_host, "on_host": on_host}
+        self._notice = on_notice or (lambda _: None)
+        self._lock = threading.RLock()
+        self._pool: Pool | None = None
+        self._closed = False
+        self._running: dict[int, Process] = {}  # by tag
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def start(self) -> Self:
+        """Raises SandboxError, with each backend's reason, if nothing can confine."""
+        self._started()
+        return self
+
+    def close(self) -> None:
+        """Ends every process that the sandbox has started."""
+        with self._lock:
+            self._closed = True
+            if self._pool:
+                self._pool.close()
+
+    @property
+    def permissions(self) -> Permissions:
+        """What is enforced: as given, with the secrets and git settings that were found in the workspace."""
+        return self._pool.current.enforced if self._pool else self._permissions
+
+    @property
+    def enforcement(self) -> Enforcement:
+        pool = self._pool or self._started()
+        confined = pool.permissions.mode != "danger-full-access"
+        kept = PROTECTIONS.keys() - pool.backend.missing(pool.permissions).keys() if confined else ()
+        launcher = pool.current.launcher
+        return Enforcement(pool.backend.name, frozenset(kept), launcher.temp, launcher.notes)
+
+    @property
+    def skipped(self) -> Mapping[str, str]:
+        """The backends that `auto` tried first, each with why it did not do."""
+        return (self._pool or self._started()).failures
+
+    def update(self, permissions: Permissions) -> None:
+        """For later commands. Those that run keep their rights to files, and servers stay reachable.
+
+        A change to or from `danger-full-access` ends them. On an error, nothing changes.
+        """
+        with self._lock:
+            old = self._pool
+            if old and (self._closed or _unconfined(old.permissions) == _unconfined(permissions)):
+                old.update(permissions)
+            elif old:
+                self._pool = self._new_pool(permissions)
+                old.close()
+            self._permissions = permissions
+
+    def run(
+        self,
+        args: Args,
+        *,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str | None] | None = None,
+        input: bytes | str | None = None,
+        timeout: float | None = None,
+        check: bool = False,
+        text: bool = False,
+        stderr: int = PIPE,
+        on_output: Sink | None = None,
+        max_output: int | None = None,
+        grants: Iterable[Grant] = (),
+    ) -> Result:
+        """Like `subprocess.run` with `capture_output`. A str is a bash script, and `env` adds variables."""
+        data = input.encode() if isinstance(input, str) else input
+        stdin = DEVNULL if data is None else PIPE
+        process = self.spawn(
+            args,
+            cwd=cwd,
+            env=env,
+            stdin=stdin,
+            stderr=stderr,
+            grants=grants,
+            max_output=max_output,
+            drain=False,
+        )
+        try:
+            if data is not None:
+                process.write(data)
+                process.close_stdin()
+            result = process.collect(timeout, on_output)
+        finally:
+            if process.returncode is None:
+                process.kill()
+                process.collect(KILL_SECONDS)
+        if text:
+            out, err = (output.decode(errors="replace") for output in (result.stdout, result.stderr))
+            result = result._replace(stdout=out, stderr=err)
+        if result.returncode is None or (check and result.returncode):
+            raise _failure(result, timeout)
+        return result
+
+    def spawn(
+        self,
+        args: Args,
+        *,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str | None] | None = None,
+        stdin: int = DEVNULL,
+        stdout: int = PIPE,
+        stderr: int = PIPE,
+        tty: bool | tuple[int, int] = False,
+        grants: Iterable[Grant] = (),
+        max_output: int | None = MAX_OUTPUT,
+        drain: bool = True,
+    ) -> Process:
+        """Starts a command. `tty` may be rows and columns. Without `drain`, only `collect` moves it along."""
+        command = args if isinstance(args, str) else tuple(map(os.fsdecode, args))
+        if command == ():
+            raise ValueError("args is empty: give a program to run")
+        folder = self._absolute(cwd or "")
+        pool, lease = self._acquire(grants)
+        process = self._running[lease.tag] = Process(command, folder, pool, lease, max_output)
+        ends = None
+        try:
+            ends = Streams(stdin, stdout, stderr, tty, drain)
+            process.start(_variables(lease, folder, env, bool(tty)), ends, drain, self._forget)
+        except BaseException:
+            self._forget(process)
+            if ends:
+                ends.close()
+            pool.release(lease, spawned=True)
+            raise
+        return process
+
+    def read_file(self, path: StrPath, *, limit: int = MAX_OUTPUT, grants: Iterable[Grant] = ()) -> bytes:
+        """The first `limit` bytes of a regular file, as a command would read it. Raises OSError."""
+        pool, lease = self._acquire(grants)
+        try:
+            fd = lease.generation.launcher.ask_for_fd("open", neutral(self._absolute(path)))
+        finally:
+            pool.release(lease)
+        try:
+            if not stat.S_ISREG(os.fstat(fd).st_mode):
+                raise OSError(errno.EINVAL, "Not a regular file", os.fspath(path))
+            pieces = []
+            while limit > 0 and (piece := os.read(fd, min(limit, 1 << 20))):
+                pieces.append(piece)
+                limit -= len(piece)
+            return b"".join(pieces)
+        finally:
+            os.close(fd)
+
+    def list_dir(self, path: StrPath) -> list[str]:
+        """The names in a folder, sorted. Raises OSError."""
+        pool, lease = self._acquire(())
+        try:
+            names = lease.generation.launcher.ask("list", neutral(self._absolute(path)), limit=MAX_LISTING)[1]
+        finally:
+            pool.release(lease)
+        return sorted(os.fsdecode(name) for name in names.split(b"\0") if name and b"/" not in name)
+
+    def write_files(self, changes: Sequence[FileWrite], *, grants: Iterable[Grant] = ()) -> None:
+        """Applies every change or none, as a command would. Raises OSError with the file's name."""
+        paths = [self._absolute(change.path) for change in changes]
+        request = [
+            (neutral(path), data, expect, mode_from and neutral(self._absolute(mode_from)))
+            for path, (_, data, expect, mode_from) in zip(paths, changes, strict=True)
+        ]
+        pool = self._started()
+        wanted = _with_grants(pool.permissions, tuple(grants))
+        lease = pool.acquire(_for_writing(wanted, paths, changes))
+        try:
+            lease.generation.launcher.ask("write", request)
+        finally:
+            pool.release(lease)
+
+    def processes(self) -> list[ProcessInfo]:
+        """Every sandboxed process that lives, oldest first."""
+        return limits.describe(self._pool.members()) if self._pool else []
+
+    def stop_all(self) -> None:
+        """Kills every sandboxed process. The sandbox stays usable."""
+        if self._pool:
+            self._pool.stop_all()
+
+    def _started(self) -> Pool:
+        with self._lock:
+            if self._closed:
+                raise SandboxError("The sandbox is closed.")
+            if self._pool and self._pool.backend.gone():
+                self._pool.close()
+                self._pool = None
+                self._notice("The sandbox was killed, and starts again. Its servers and temp files are gone.")
+            self._pool = self._pool or self._new_pool(self._permissions)
+            return self._pool
+
+    def _new_pool(self, permissions: Permissions) -> Pool:
+        return Pool(permissions, self._backend, self._image, self._report, self._notice, **self._gateway)
+
+    def _acquire(self, grants: Iterable[Grant]) -> tuple[Pool, Lease]:
+        pool = self._started()
+        if not (grants := tuple(grants)):
+            return pool, pool.acquire()
+        wanted = _with_grants(pool.permissions, grants)
+        for path in set(wanted.writable) - set(pool.permissions.writable):
+            if not os.path.exists(path):
+                raise PolicyError(
+                    f"Cannot grant {path!r}: it does not exist. Create it, or grant its folder."
+                )
+        return pool, pool.acquire(wanted)
+
+    def _absolute(self, path: StrPath) -> str:
+        if "\0" in (text := os.fspath(path)):
+            raise OSError(errno.EINVAL, "A path cannot hold a NUL", text)
+        return os.path.join(self._permissions.workspace, text) if text else self._permissions.workspace
+
+    def _forget(self, process: Process) -> None:
+        self._running.pop(process.tag, None)
+
+    def _report(self, denial: Denial, tag: int | None) -> None:
+        """The proxy cannot tell which command it refused, so all that are being waited for hear of it."""
+        running = [process for process in list(self._running.values()) if tag in (None, process.tag)]
+        waited_for = [process for process in running if process.awaited or process.fresh()]
+        if self.on_denial and not waited_for:
+            self.on_denial(denial)
+            return
+        for process in waited_for or running:
+            process.add_denial(denial)
+
+
+def _unconfined(permissions: Permissions) -> bool:
+    return permissions.mode == "danger-full-access"
+
+
+def _with_grants(permissions: Permissions, grants: tuple[Grant, ...]) -> Permissions:
+    if not grants or _unconfined(permissions):
+        return permissions
+    wanted = permissions.with_grants(grants)
+    # The policy lets the host's temp folder be read, yet a backend may show only what is named in it.
+    named = [
+        grant.target
+        for grant in grants
+        if grant.kind == "read"
+        and grant.target not in wanted.revealed
+        and not wanted.blocks_read(grant.target)
+    ]
+    shown = [path for path in named if path.startswith(("/tmp/", "/dev/shm/")) and wanted.blocks_write(path)]
+    return wanted._replace(revealed=(*wanted.revealed, *shown))
+
+
+def _for_writing(wanted: Permissions, paths: list[str], changes: Sequence[FileWrite]) -> Permissions:
+    """To create or delete a granted file takes its folder. Only these writes run with that much."""
+    folders = []
+    for path, change in zip(paths, changes, strict=True):
+        real = os.path.realpath(path)
+        if (rule := wanted.blocks_write(real)) == "protected":  # a name that no mount covers yet
+            raise PermissionError(errno.EACCES, "Protected by the sandbox", path)
+        if rule is None and (change.data is None or change.expect is None):
+            folder = os.path.dirname(real)
+            while not os.path.isdir(folder):
+                folder = os.path.dirname(folder)
+            if not any(beneath(folder, root) for root in (*wanted.writable, *wanted.caches)):
+                folders.append(folder)
+    return wanted.with_grants(Grant("write", folder) for folder in folders) if folders else wanted
+
+
+def _variables(lease: Lease, cwd: str, env: Mapping[str, str | None] | None, tty: bool) -> dict[str, str]:
+    variables = lease.generation.environment | {"PWD": cwd}
+    if tty:
+        variables.setdefault("TERM", "xterm")
+    for name, value in (env or {}).items():
+        if value is None:
+            variables.pop(name, None)
+        else:
+            variables[name] = os.fsdecode(value)
+    return variables
+
+
+def _failure(result: Result, timeout: float | None) -> Exception:
+    """As `subprocess` raises it, with the denials attached."""
+    from subprocess import CalledProcessError, TimeoutExpired
+
+    error: Any
+    if result.returncode is None:
+        error = TimeoutExpired(result.args, timeout or 0, result.stdout, result.stderr)
+    else:
+        error = CalledProcessError(result.returncode, result.args, result.stdout, result.stderr)
+    error.denials = result.denials
+    return error  # type: ignore[no-any-return]

@@ -1,0 +1,271 @@
+"""A started sandbox: its backend, its launchers, and the watch over them."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from policies.permissions import Permissions
+from sandbox import choose, imports, limits
+from sandbox.backend import Backend
+from sandbox.doors import Doors
+from sandbox.environment import environment
+from sandbox.generation import Generation, new_sandbox_tag, tags_work
+from sandbox.launcher import trees
+from sandbox.values import Denial, SandboxError
+from sandbox.workspace import Watch
+
+if TYPE_CHECKING:
+    from socket import socket
+
+TICK = 0.1  # seconds between rounds while any process lives
+_MAX_SHARE = 0.03  # of one core, for those rounds
+
+
+class Lease(NamedTuple):
+    """One command's or file operation's hold on a launcher."""
+
+    generation: Generation
+    tag: int
+    permissions: Permissions  # as enforced, with its own grants
+    alone: bool  # nothing else was under way when it began
+    lent: bool  # it has hosts or ports of its own
+
+
+class Pool:
+    def __init__(
+        self,
+        permissions: Permissions,
+        backend: str,
+        image: str | None,
+        report: Callable[[Denial, int | None], None],
+        notice: Callable[[str], None],
+        **gateway: Any,
+    ) -> None:
+        """`report` takes a denial, and the tag of the command that it belongs to if that is known."""
+        self.permissions = permissions
+        self.failures: dict[str, str] = {}
+        self.generations: tuple[Generation, ...] = ()
+        self._report, self._notice = report, notice
+        self._lock = threading.RLock()
+        self._tag, self._launches = new_sandbox_tag(), 0
+        self._tagged = tags_work()
+        self._closed = threading.Event()
+        self._watchdog: threading.Thread | None = None
+        self._doors: Doors | None = None
+        self._watch: Watch | None = None
+
+        def on_denial(denial: Denial) -> None:
+            report(denial, None)
+
+        def prove(candidate: Backend) -> None:
+            self.backend = candidate
+            if permissions.mode != "danger-full-access":
+                self._watch = self._watch or Watch(permissions, on_denial, self.alive)
+                self._doors = Doors(candidate, self._connect, on_denial=on_denial, **gateway)
+            try:
+                self.current = self._launch(permissions)
+            except BaseException:
+                self._close_launchers()
+                raise
+
+        try:
+            options = {"image": image, "on_denial": on_denial, "on_notice": notice}
+            choose.choose(backend, permissions, prove, self.failures, **options)
+        except BaseException:
+            if self._watch:
+                self._watch.close()
+            raise
+        try:
+            if self._doors:
+                self._doors.set(permissions.network)
+        except BaseException:
+            self.close()
+            raise
+
+    def alive(self) -> bool:
+        return any(generation.busy() for generation in self.generations)
+
+    def update(self, permissions: Permissions) -> None:
+        with self._lock:
+            self._check_open()
+            fresh = None if _same_walls(permissions, self.permissions) else self._launch(permissions)
+            try:
+                if self._doors:
+                    self._doors.set(permissions.network)
+                self.permissions, self.current = permissions, fresh or self.current
+                self.current.enforced = self.current.enforced._replace(network=permissions.network)
+            finally:
+                self._retire()
+
+    def acquire(self, wanted: Permissions | None = None) -> Lease:
+        """A launcher that enforces `wanted`, or the sandbox's own permissions, on the host as it is now."""
+        with self._lock:
+            self._check_open()
+            wanted = wanted or self.permissions
+            changed = self._watch.begin(wanted) if self._watch else False
+            try:
+                self._refresh(changed)
+                generation = self._fresh() if _same_walls(wanted, self.permissions) else self._launch(wanted)
+            except BaseException:
+                self._end_watch(None)
+                raise
+            lent = wanted.network != self.permissions.network
+            if self._doors:
+                self._doors.gateway.forget_answers()
+                if lent:
+                    self._doors.lend(wanted.network)
+            generation.running += 1
+            if not self._watchdog:
+                self._watchdog = threading.Thread(target=self._patrol, name="sandbox-watchdog", daemon=True)
+                self._watchdog.start()
+            enforced = generation.enforced._replace(network=wanted.network) if lent else generation.enforced
+            return Lease(generation, generation.next_tag(), enforced, generation.running == 1, lent)
+
+    def release(self, lease: Lease, *, spawned: bool = False, idle: bool = False) -> None:
+        """`idle` is the launcher's word that no process was left when the command ended."""
+        generation = lease.generation
+        if not generation.launcher.lost:
+            generation.launcher.settle()
+        with self._lock:
+            if spawned:
+                only_one = lease.alone and (lease.tag - generation.started) % (1 << trees.LAUNCHER) == 0
+                generation.leftovers = not (idle and only_one)
+            generation.running -= 1
+            if self._closed.is_set():
+                return
+            if self._doors:
+                self._doors.gateway.forget_answers()
+                if lease.lent:
+                    self._doors.take_back(lease.permissions.network)
+            self._retire()
+        self._end_watch(lease.tag if spawned else None)
+
+    def members(self) -> dict[int, int]:
+        """The pid of each sandboxed process, with its command's tag, or its launcher's where there are none."""
+        if self._tagged:
+            return trees.find(self._tag, trees.SANDBOX)
+        roots = [(g.launcher.pid, g.tag) for g in self.generations if g.launcher.pid]
+        return {pid: tag for root, tag in roots for pid in limits.descendants(root)}
+
+    def enforce_limits(self) -> None:
+        if self.permissions.limits == (None, None):
+            return
+        if not (found := limits.excess(self.members(), self.permissions.limits)):
+            return
+        tag, denial = found
+        self._report(denial, tag if self._tagged else None)
+        if self._tagged:
+            trees.kill(tag, trees.COMMAND)
+        else:
+            self.stop_all()
+
+    def stop_all(self) -> None:
+        for generation in self.generations:
+            generation.stop_all()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._closed.is_set():
+                return
+            self._closed.set()
+            self._close_launchers()
+            self.backend.close()
+        if self._watch:
+            self._watch.close()
+
+    def _close_launchers(self) -> None:
+        if self._doors:
+            self._doors.gateway.close()
+        for generation in self.generations:
+            generation.close()
+        self.generations = ()
+
+    def _check_open(self) -> None:
+        if self._closed.is_set():
+            raise SandboxError("The sandbox is closed.")
+
+    def _end_watch(self, tag: int | None) -> None:
+        for denial in self._watch.end() if self._watch else ():
+            self._report(denial, tag)
+
+    def _connect(self, port: int) -> "socket":
+        try:
+            return self.current.launcher.connect(port)
+        except SandboxError as error:
+            raise OSError(str(error)) from None
+
+    def _expand(self, permissions: Permissions) -> Permissions:
+        return self.backend.narrow(self._watch.expand(permissions)) if self._watch else permissions
+
+    def _launch(self, permissions: Permissions) -> Generation:
+        choose.require(self.backend, permissions)
+        if not os.path.isdir(permissions.workspace):
+            raise SandboxError(
+                f"The workspace {permissions.workspace} is gone. Restore it, or choose another."
+            )
+        enforced = self._expand(permissions)
+        imports.distrust(enforced)
+        launcher = self.backend.launch(enforced)
+        try:
+            generation = Generation(launcher, permissions, enforced, self._launcher_tag())
+            port = self._doors.open(launcher, permissions.network) if self._doors else 0
+            ignore_rules = self._watch.ignore_rules() if self._watch else b""
+            generation.environment = environment(enforced, launcher, port, ignore_rules)
+        except BaseException:
+            launcher.close()
+            raise
+        self.generations += (generation,)
+        return generation
+
+    def _launcher_tag(self) -> int:
+        while True:
+            self._launches = (self._launches + 1) % (1 << trees.SANDBOX - trees.LAUNCHER)
+            tag = self._tag | self._launches << trees.LAUNCHER
+            if all(generation.tag != tag for generation in self.generations):
+                return tag
+
+    def _fresh(self) -> Generation:
+        if self.current.outdated or self.current.launcher.gone():
+            self.current = self._launch(self.permissions)
+            self._retire()
+        return self.current
+
+    def _refresh(self, changed: bool) -> None:
+        """Where the host has undone a protection, restores it for the processes that are still running."""
+        for generation in self.generations:
+            if not (generation.launcher.stale() or changed):
+                continue
+            generation.outdated = True
+            if generation.busy() and not generation.launcher.repair(self._expand(generation.asked)):
+                generation.stop_all()
+                self._notice(
+                    "A protected file changed outside the sandbox, so its running commands were stopped."
+                )
+
+    def _retire(self) -> None:
+        idle = [g for g in self.generations if g is not self.current and not g.busy()]
+        self.generations = tuple(g for g in self.generations if g not in idle)
+        for generation in idle:
+            generation.close()
+
+    def _patrol(self) -> None:
+        pause = TICK
+        while not self._closed.wait(pause):
+            began = time.thread_time()
+            if self.alive():
+                self.enforce_limits()
+                pause = min(max(TICK, (time.thread_time() - began) / _MAX_SHARE), 5 * TICK)
+            with self._lock:
+                if not self._closed.is_set() and (self.alive() or len(self.generations) > 1):
+                    self._refresh(False)
+                    self._retire()
+
+
+def _same_walls(one: Permissions, other: Permissions) -> bool:
+    """Hosts are the gateway's business alone, so a change to them needs no new launcher."""
+    if one is other:
+        return True
+    network = one.network._replace(hosts=other.network.hosts, public=other.network.public)
+    return one._replace(network=network) == other

@@ -1,0 +1,214 @@
+"""A running command: its input, its output and its end."""
+
+import _signal  # type: ignore[import-not-found]
+import errno
+import os
+import select
+import threading
+import time
+from collections.abc import Callable
+
+from sandbox import streams
+from sandbox.backend import LauncherLost
+from sandbox.denials import explain
+from sandbox.launcher import wire
+from sandbox.output import Output
+from sandbox.pool import Lease, Pool
+from sandbox.values import Denial, Result
+
+Sink = Callable[[bytes], object]
+
+_SHELLS = ("/bin/bash", "bash", "/bin/sh")
+_CHUNK = 1 << 16
+_GRACE = 0.02  # seconds for a leftover process to finish what it was printing, as in `cmd > >(tee log)`
+_LAST_READS = 64  # empties a pipe or a terminal, yet ends under a flood
+_FIRST_COLLECT = 0.25
+_MAX_DENIALS = 100
+_NO_ROOM = (b"emporarily unavailable", b"annot fork", b"start new thread", b"EAGAIN")
+
+
+class Process:
+    """Made by `Sandbox.spawn`. Every method is safe from any thread."""
+
+    def __init__(
+        self, args: str | tuple[str, ...], cwd: str, pool: Pool, lease: Lease, limit: int | None
+    ) -> None:
+        self.args = args
+        self.returncode: int | None = None
+        self.tag = lease.tag
+        self.awaited = False  # someone is in `collect`
+        self._born = time.monotonic()
+        self._cwd, self._pool, self._lease = cwd, pool, lease
+        self._outputs = Output(limit), Output(limit)
+        self._denials: dict[Denial, None] = {}
+        self._ended = threading.Event()
+        self._collecting = threading.Lock()
+        self._drainer: threading.Thread | None = None
+        self._wanted = False  # `collect` wants the drainer to stop
+
+    def start(
+        self, env: dict[str, str], ends: streams.Streams, drain: bool, on_exit: Callable[["Process"], None]
+    ) -> None:
+        launcher = self._lease.generation.launcher
+        self._streams, self._drains, self._on_exit = ends, drain, on_exit
+        script = isinstance(self.args, str)
+        for shell in _SHELLS:
+            argv = [shell, "-c", self.args] if isinstance(self.args, str) else self.args
+            request = ("spawn", self.tag, [*map(streams.neutral, argv)], env, streams.neutral(self._cwd))
+            self._channel = launcher.send((*request, ends.stdio, ends.size), ends.theirs)
+            try:
+                ends.started(launcher.receive(self._channel)[2])
+                break
+            except BaseException as error:
+                self._channel.close()
+                if not isinstance(error, OSError):
+                    self.kill()
+                absent = script and isinstance(error, FileNotFoundError) and error.filename == shell
+                if not absent or shell == _SHELLS[-1]:
+                    raise
+        self._drain_in_background()
+
+    def collect(
+        self, timeout: float | None = None, on_output: Sink | None = None, on_stderr: Sink | None = None
+    ) -> Result:
+        """Waits for the exit, or that long, and returns what is new since the last call. Never kills.
+
+        `on_output` gets each piece as it comes, from stderr too unless `on_stderr` is given.
+        """
+        deadline = None if timeout is None else time.monotonic() + timeout
+        sinks = on_output, on_stderr or on_output
+        with self._collecting:
+            self.awaited = True
+            try:
+                self._stop_drainer()
+                for output, sink in zip(self._outputs, sinks, strict=True):
+                    if sink and (backlog := output.peek()[0]):
+                        sink(backlog)
+                self._pump(deadline, sinks)
+                (stdout, omitted), (stderr, more) = (output.take() for output in self._outputs)
+                returncode = self.returncode
+            finally:
+                self.awaited = False
+                self._drain_in_background()
+        return Result(self.args, returncode, stdout, stderr, self._explain(stdout, stderr), omitted + more)
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        """The exit code, or None if it still runs after `timeout`. The output stays for `collect`."""
+        self._ended.wait(timeout)
+        return self.returncode
+
+    def write(self, data: bytes) -> None:
+        """Queues input, and never blocks. Raises BrokenPipeError if the input is closed."""
+        self._streams.queue(data)
+
+    def close_stdin(self) -> None:
+        """After what is queued. On a terminal this types Ctrl-D."""
+        self._streams.end_input()
+
+    def resize(self, rows: int, columns: int) -> None:
+        self._streams.resize(rows, columns)
+
+    def send_signal(self, number: int) -> None:
+        """To its process group, as a terminal would."""
+        self._lease.generation.signal(self.tag, number)
+
+    def kill(self) -> None:
+        """Kills it and all that it started, also what it left in the background."""
+        self.send_signal(_signal.SIGKILL)
+
+    def fresh(self) -> bool:
+        """Whether it has only just started, so that its first `collect` is about to come."""
+        return time.monotonic() < self._born + _FIRST_COLLECT
+
+    def add_denial(self, denial: Denial) -> None:
+        if len(self._denials) < _MAX_DENIALS:
+            self._denials[denial] = None
+
+    def _explain(self, stdout: bytes, stderr: bytes) -> tuple[Denial, ...]:
+        found = list(self._denials)
+        for denial in found:
+            self._denials.pop(denial, None)
+        temp = self._lease.generation.launcher.temp
+        for output in filter(None, (stderr, stdout)):
+            for guess in explain(output, self._lease.permissions, self._cwd, self.args, temp):
+                if all((guess.grant or guess.target) != (known.grant or known.target) for known in found):
+                    found.append(guess)
+        return tuple(found)
+
+    def _drain_in_background(self) -> None:
+        """Between calls to `collect`, so that a server never blocks on its log."""
+        if self._drains and self.returncode is None and not self._drainer:
+            self._drainer = threading.Thread(target=self._pump, args=(None, (None, None)), daemon=True)
+            self._drainer.start()
+
+    def _stop_drainer(self) -> None:
+        if self._drainer:
+            self._wanted = True
+            self._streams.wake()
+            self._drainer.join()
+            self._wanted, self._drainer = False, None
+
+    def _pump(self, deadline: float | None, sinks: tuple[Sink | None, Sink | None]) -> None:
+        status = self._channel.fileno()
+        while self.returncode is None and not self._wanted:
+            left = None if deadline is None else max(deadline - time.monotonic(), 0)
+            if status in self._move(left, sinks, status):
+                self._finish(sinks)
+            elif left == 0:
+                return
+
+    def _move(self, seconds: float | None, sinks: tuple[Sink | None, Sink | None], *also: int) -> list[int]:
+        """Waits once, and moves what is ready."""
+        ends, poll = self._streams, select.poll()
+        for fd in (*ends.readers, *ends.wakers, *also):
+            poll.register(fd, select.POLLIN)
+        if (writer := ends.flush()) is not None:
+            poll.register(writer, select.POLLOUT)
+        ready = [fd for fd, _ in poll.poll(None if seconds is None else min(seconds, 3600) * 1000)]
+        for fd in ready:
+            if fd in ends.wakers:
+                os.read(fd, _CHUNK)
+            elif fd in ends.readers:
+                index = ends.readers[fd]
+                if data := self._read(fd):
+                    self._outputs[index].add(data)
+                    if sink := sinks[index]:
+                        sink(data)
+        return ready
+
+    def _read(self, fd: int) -> bytes:
+        try:
+            if data := os.read(fd, _CHUNK):
+                return data
+        except OSError as error:
+            if error.errno == errno.EAGAIN:
+                return b""
+        del self._streams.readers[fd]
+        os.close(fd)
+        return b""
+
+    def _finish(self, sinks: tuple[Sink | None, Sink | None]) -> None:
+        launcher, ends = self._lease.generation.launcher, self._streams
+        code, note = -_signal.SIGKILL, b""
+        try:
+            try:
+                code, note, fds = launcher.receive(self._channel)
+                wire.close_all(fds)
+            except (LauncherLost, OSError):
+                self.kill()  # nobody is left to say how it ends
+            grace, reads = time.monotonic() + _GRACE, 0
+            while ends.readers and ((left := grace - time.monotonic()) > 0 or reads < _LAST_READS):
+                if not self._move(max(left, 0), sinks):
+                    break
+                reads += 1
+            if any(words in output.end() for output in self._outputs for words in _NO_ROOM):
+                self._pool.enforce_limits()  # the kernel may have refused it before the watchdog looked
+        finally:
+            self._channel.close()
+            ends.close(launcher)
+            try:
+                self._pool.release(self._lease, spawned=True, idle=note == wire.IDLE)
+            finally:
+                self._on_exit(self)
+                self.returncode = code
+                self._ended.set()
