@@ -95,7 +95,7 @@ def _error_lines(output: bytes) -> Iterator[ErrorLine]:
     for at, wording in sorted(places.items()):
         head = os.fsdecode(output[max(0, at - _MAX_LINE) : at]).split("\n")
         tail = output[at + len(wording) : at + _MAX_LINE].partition(b"\n")[0]
-        before = head[-1][:-1] if wording[:1].islower() else head[-1]
+        before = head[-1][:-1].removesuffix("Device or ") if wording[:1].islower() else head[-1]
         yield ErrorLine(
             _WORDINGS[wording], before, os.fsdecode(tail).rstrip(), "\n".join(head[-1 - _CONTEXT : -1])
         )

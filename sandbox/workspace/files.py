@@ -2,9 +2,11 @@
 
 import os
 import stat
+import time
 from collections.abc import Iterator
 
 SMALL = 1 << 20  # bytes; far above any git config, hook or editor setting
+CLOCK_SLACK = 20_000_000  # ns by which a ctime may lag: changes within one tick share it
 MAX_LINKS = 40  # the kernel's own limit for one path
 
 Stamp = tuple[int, int, int]
@@ -23,6 +25,12 @@ def look(path: str) -> os.stat_result | None:
 def stamp(status: os.stat_result) -> Stamp:
     """Differs once a file was touched: no process can set a ctime."""
     return status.st_ino, status.st_ctime_ns, status.st_size
+
+
+def settled(status: os.stat_result) -> Stamp | None:
+    """The stamp, unless it is too fresh for the next change to alter it."""
+    slack = CLOCK_SLACK if status.st_ctime_ns % 10**9 else 2 * 10**9  # some filesystems keep whole seconds
+    return stamp(status) if time.time_ns() - status.st_ctime_ns > slack else None
 
 
 def read(path: str, limit: int = SMALL) -> bytes | None:

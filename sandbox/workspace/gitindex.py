@@ -1,7 +1,7 @@
 """Reads git's index without running git (gitformat-index, versions 2 to 4)."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from policies.secrets import is_env_file
@@ -18,8 +18,8 @@ class Index(NamedTuple):
     gitlinks: list[str]  # `git status` enters these and obeys the repository that it finds
 
 
-def load(git_folder: str, common: str) -> Index:
-    """What cannot be read counts as untracked, which hides more."""
+def load(git_folder: str, common: str, folders: Collection[str] = ()) -> Index:
+    """Gitlinks are sure to be found only beneath `folders`. What cannot be read counts as untracked."""
     config = files.read(f"{common}/config") or b""
     id_size = 32 if b"objectformat=sha256" in config.lower().translate(None, b' \t"') else 20
     found = Index({}, [])
@@ -27,7 +27,7 @@ def load(git_folder: str, common: str) -> Index:
         shared = [name for name in os.listdir(git_folder) if name.startswith("sharedindex.")]
         for part in (*shared, "index"):
             data = files.read(f"{git_folder}/{part}", MAX_BYTES) or b""
-            for at, name in entries(data, id_size):
+            for at, name in entries(data, id_size) if _may_matter(data, folders) else ():
                 if data[at + 26] >> 4 == 0o16:
                     found.gitlinks.append(os.fsdecode(name))
                 elif b".env" in name.lower() and is_env_file(os.path.basename(path := os.fsdecode(name))):
@@ -44,6 +44,16 @@ def holds(object_id: bytes, data: bytes) -> bool:
     digest = hashlib.sha256 if len(object_id) == 32 else hashlib.sha1
     forms = (data, data.replace(b"\r\n", b"\n"))
     return any(digest(b"blob %d\0%b" % (len(form), form)).digest() == object_id for form in forms)
+
+
+def _may_matter(data: bytes, folders: Collection[str]) -> bool:
+    """A search of the bytes is a hundred times faster than a parse, and most indexes hold nothing of note."""
+    if data[7:8] == b"\4" or any(
+        b"%b%b" % (name.encode(), end) in data for name in folders for end in (b"/", b"\0")
+    ):
+        return True  # version 4 does not spell names out
+    after_env = data.split(b".env")[1:]
+    return any(is_env_file(".env" + os.fsdecode(rest[:_MAX_NAME].partition(b"\0")[0])) for rest in after_env)
 
 
 def entries(data: bytes, id_size: int) -> Iterator[tuple[int, bytes]]:

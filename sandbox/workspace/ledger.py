@@ -10,9 +10,9 @@ from policies.errors import PolicyError
 from policies.paths import entries
 from sandbox.workspace import files
 
-VERSION = b"1"
+VERSION = "1"
 GRACE = 2 * 10**9  # ns that a command may outlive the last heartbeat of a killed agent
-_MAX_MARKER = 1 << 26
+_MAX_BYTES = 1 << 26
 
 
 class Unfinished(NamedTuple):
@@ -35,13 +35,15 @@ class Ledger:
         self._home = agent_home
         self._marker: tuple[int, str] | None = None
 
-    def has(self, kind: str, path: str, value: str = "") -> bool:
-        return _load(self._place(kind, path)) == [path, value]
+    def get(self, kind: str, path: str) -> list[str]:
+        return self._find(kind, path)[1][1:]
 
-    def put(self, kind: str, path: str, value: str = "") -> None:
-        if not self.has(kind, path, value) and (
-            written := self._write(self._place(kind, path), [path, value])
-        ):
+    def has(self, kind: str, path: str, value: str = "") -> bool:
+        return self.get(kind, path) == [value]
+
+    def put(self, kind: str, path: str, value: str = "", *more: str) -> None:
+        place, before = self._find(kind, path)
+        if before != (fields := [path, value, *more]) and (written := self._write(place, fields)):
             os.close(written)
 
     def announce(self, roots: Iterable[str], known: Iterable[files.Stamp]) -> None:
@@ -86,12 +88,12 @@ class Ledger:
             os.close(self._marker[0])
         self._marker = None
 
-    def _place(self, kind: str, path: str) -> str:
+    def _find(self, kind: str, path: str) -> tuple[str, list[str]]:
         # Two paths that share a name could erase each other's fact, so a taken name is passed over.
         place = f"{self._home}/watch/{kind}/{zlib.crc32(os.fsencode(path)):08x}"
         while (fields := _load(place)) and fields[0] != path:
             place += "+"
-        return place
+        return place, fields
 
     def _write(self, place: str, fields: list[str]) -> int | None:
         """A locked descriptor of the new file. None if our home is full or read-only: the watch goes on."""
@@ -103,7 +105,7 @@ class Ledger:
             fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             fcntl.flock(fd, fcntl.LOCK_EX)
             with open(fd, "wb", closefd=False) as file:
-                file.write(b"\0".join([VERSION, *map(os.fsencode, fields)]))
+                file.write(os.fsencode("\0".join([VERSION, *fields])))
             os.rename(temporary, place)
         except OSError:
             if fd is not None:
@@ -121,7 +123,7 @@ def remove(path: str) -> None:
 
 
 def _load(place: str) -> list[str]:
-    version, *fields = (files.read(place, _MAX_MARKER) or b"").split(b"\0")
-    if version.isdigit() and int(version) > int(VERSION):
+    version, *fields = os.fsdecode(files.read(place, _MAX_BYTES) or b"").split("\0")
+    if version.isdecimal() and int(version) > int(VERSION):
         raise PolicyError(f"{place} was written by a newer version of agent. Upgrade, or remove that file.")
-    return [os.fsdecode(field) for field in fields]
+    return fields

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -16,7 +15,6 @@ _OVERFLOW, _IGNORED, _DONT_FOLLOW = 0x4000, 0x8000, 0x2000000
 _NAMES = _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE
 _CONTENT = _MODIFY | _ATTRIB | _CLOSE_WRITE
 BATCH = 256  # paths polled around each command, and paths swept at each tick
-_CLOCK_SLACK = 20_000_000  # ns; a change within one tick of the kernel's clock leaves a ctime as it was
 
 
 class Change(NamedTuple):
@@ -57,7 +55,7 @@ class Monitor:
                 self._near[path] = None
             else:
                 self._far.append(path)
-        self._stamps[path] = _settled(status), folder
+        self._stamps[path] = files.settled(status), folder
 
     def start_inotify(self) -> None:
         if sys.platform != "linux" or self.fd is not None:
@@ -122,7 +120,7 @@ class Monitor:
             yield Change(path)
             return
         if files.stamp(status) != seen:
-            self._stamps[path] = _settled(status), folder
+            self._stamps[path] = files.settled(status), folder
             yield Change(path, listing=folder)
 
     def _events(self) -> Iterator[Change]:
@@ -151,12 +149,6 @@ class Monitor:
             else:
                 for path in self._watched.get(descriptor, ()):
                     yield Change(f"{path}/{name}", replaced=True) if name else Change(path)
-
-
-def _settled(status: os.stat_result) -> files.Stamp | None:
-    """The stamp, unless it is too fresh for the next change to alter it."""
-    slack = _CLOCK_SLACK if status.st_ctime_ns % 10**9 else 2 * 10**9  # some filesystems keep whole seconds
-    return files.stamp(status) if time.time_ns() - status.st_ctime_ns > slack else None
 
 
 def _is_as(path: str, seen: files.Stamp | None) -> bool:

@@ -13,7 +13,7 @@ from policies.paths import beneath, depth
 from policies.permissions import Permissions
 from policies.protected import AUTO_RUN, PACKAGE_FOLDERS
 from policies.secrets import is_env_file
-from sandbox.workspace import files, ledger, plants, repository
+from sandbox.workspace import files, ledger, listings, plants, repository
 from sandbox.workspace.monitor import Change, Monitor
 from sandbox.workspace.mounts import Mounts
 from sandbox.workspace.places import SETTINGS_FOLDERS, Places, Role
@@ -23,10 +23,17 @@ Blame = Callable[[str, os.stat_result], bool]  # whether a command may have made
 
 MAX_HOME_FOLDERS = 5000  # walked, nearest first, under a root that covers the home folder
 # Large, and filled by tools. Only names count: a marker file could be planted to switch the survey off.
-_SKIPPED = PACKAGE_FOLDERS | {"__pycache__", ".tox", ".nox", ".mypy_cache", ".gradle", "bower_components"}
+SKIPPED = PACKAGE_FOLDERS | {
+    "target",
+    "__pycache__",
+    ".tox",
+    ".nox",
+    ".mypy_cache",
+    ".gradle",
+    "bower_components",
+}
 _GIT_DATA = ("objects", "refs", "logs", "lfs", "rr-cache")
 _GIT_SIGNS = ("head", "objects", "refs", "commondir")
-_UNDOTTED = frozenset({"head", *(name for name in AUTO_RUN if name[0] != ".")})
 
 
 def nobody(path: str, status: os.stat_result) -> bool:
@@ -63,6 +70,7 @@ class Survey:
         self._permissions, self._ledger = permissions, record
         self._on_env_file, self._on_plant = on_env_file, on_plant
         self._folders: dict[str, int] = {}  # inodes of those seen, whether walked or skipped
+        self._listings: listings.Listings | None = None  # during the first walk of a root
         self._listed: set[str] = set()
         self._stamps: dict[str, files.Stamp] = {}  # of indexes
         self._shut = {
@@ -85,7 +93,10 @@ class Survey:
             self._queue.append((root, blame, True))
         if top := repository.top_of(root):
             self._add_top(top, blame)
+        self._listings = listings.Listings(self._ledger, root)
         self.finish(MAX_HOME_FOLDERS if beneath(self._permissions.home, root) else -1)
+        self._listings.save()
+        self._listings = None
 
     def apply(self, change: Change, blame: Blame) -> None:
         if change.replaced:
@@ -186,19 +197,20 @@ class Survey:
             self._visit_guarded(path, role, status, blame)
         if folder in self.places.git_folders and name in _GIT_DATA and "/.git/" in path:
             return
-        skipped = name in _SKIPPED or (name == "target" and os.path.exists(f"{path}/CACHEDIR.TAG"))
+        skipped = name in SKIPPED and (name != "target" or os.path.exists(f"{path}/CACHEDIR.TAG"))
         if not skipped or blame is anybody:
             self._queue.append((path, blame, afresh))
 
-    def _scan(self, folder: str) -> list[os.DirEntry[str]]:
+    def _scan(self, folder: str, whole: bool) -> list[str]:
         """Starts to watch the folder, then lists it."""
         try:
             if not stat.S_ISDIR((status := os.lstat(folder)).st_mode):
                 return []
             self._folders[folder] = status.st_ino
             self.monitor.add(folder, status, True, urgent="/.git" in folder)
-            with os.scandir(folder) as scan:
-                return list(scan)
+            if whole:
+                return os.listdir(folder)
+            return self._listings.notable(folder, status) if self._listings else listings.notable(folder)
         except PermissionError:
             self.locked.add(folder)
         except OSError:
@@ -207,31 +219,24 @@ class Survey:
 
     def _glance(self, folder: str) -> None:
         """Watches a skipped folder for new entries, and leaves the present ones unwalked."""
-        for entry in self._scan(folder):
-            if entry.is_dir(follow_symlinks=False):
-                self._folders.setdefault(entry.path, entry.inode())
+        for name in self._scan(folder, False):
+            if os.path.isdir(path := f"{folder}/{name}") and (status := files.look(path)):
+                self._folders.setdefault(path, status.st_ino)
 
     def _list(self, folder: str, blame: Blame, afresh: bool) -> None:
-        found = self._scan(folder)
+        names = self._scan(folder, self.places.is_special(folder))
         self._listed.add(folder)
-        name = os.path.basename(folder).lower()
-        # Nearly all entries are plain files with plain names, and cost only this line.
-        notable = [
-            e
-            for e in found
-            if e.name[0] == "." or e.name.lower() in _UNDOTTED or not e.is_file() or e.is_symlink()
-        ]
-        has_head = any(entry.name.lower() == "head" for entry in notable)
-        if folder not in self.places.git_folders and (
-            name == ".git" or (has_head and repository.is_git_folder(folder))
-        ):
+        is_git = folder.lower().endswith("/.git") or (
+            "head" in map(str.lower, names) and repository.is_git_folder(folder)
+        )
+        if is_git and folder not in self.places.git_folders:
             self.places.git_folders.add(folder)
             self._unread.setdefault(folder, blame)
-        if self.places.is_special(folder):
-            notable = found
-        for entry in notable:
-            if not (entry.name.endswith(".sample") and self.places.guarded.get(folder) == "hook"):
-                self.visit(entry.path, blame, afresh)
+            names = self._scan(folder, True)
+        hooks = self.places.guarded.get(folder) == "hook"
+        for name in names:
+            if not (hooks and name.endswith(".sample")):
+                self.visit(f"{folder.rstrip('/')}/{name}", blame, afresh)
 
     def _visit_guarded(self, path: str, role: Role, status: os.stat_result, blame: Blame) -> None:
         stamp = _identity(status)

@@ -19,14 +19,13 @@ from sandbox.values import Denial
 from sandbox.workspace import envfiles, files, gitindex, ledger, quarantine, repository
 from sandbox.workspace.monitor import BATCH
 from sandbox.workspace.plants import Verdict
-from sandbox.workspace.survey import Blame, Survey, anybody, nobody
+from sandbox.workspace.survey import SKIPPED, Blame, Survey, anybody, nobody
 
 TICK = 0.1  # seconds between heartbeats, sweeps, and checks for the last process's end
 FIRST_TICK = 0.03  # before inotify starts: a command that ends sooner never pays for it
 PAUSE = 0.002  # after a burst of events, so that a build's thousands are read together
 OWN_ENV_SECONDS = 10  # from a command's start; a `.env` written later may be the user's, and is hidden
 MAX_REPORTS = 100  # at a time; all are quarantined, however many
-_SLACK = 20_000_000  # ns by which a ctime may lag the clock
 
 
 class Watch:
@@ -93,7 +92,7 @@ class Watch:
             self._begun = survey.edition
             if not self._busy and permissions.mode != "danger-full-access":
                 self._busy = True
-                self._periods.append([time.time_ns() - _SLACK, 2**63])
+                self._periods.append([time.time_ns() - files.CLOCK_SLACK, 2**63])
                 survey.opened.clear()
                 self._note_mounts()
             survey.opened.update(permissions.unprotected)
@@ -256,7 +255,7 @@ class Watch:
     def _check_index(self, git_folder: str) -> None:
         survey = self._survey
         tops = [top for top, folder in survey.tops.items() if folder == git_folder]
-        index = gitindex.load(git_folder, repository.common_folder(git_folder))
+        index = gitindex.load(git_folder, repository.common_folder(git_folder), SKIPPED)
         for top in tops:
             survey.reread_settings(anybody, [top])  # it may have come to share the user's settings
             self._env.staged_by_command(top, index)
@@ -266,7 +265,9 @@ class Watch:
         survey.finish()
 
     def _found_env_file(self, path: str, status: os.stat_result) -> None:
-        fresh = self._started - _SLACK <= status.st_ctime_ns < self._started + OWN_ENV_SECONDS * 10**9
+        fresh = (
+            self._started - files.CLOCK_SLACK <= status.st_ctime_ns < self._started + OWN_ENV_SECONDS * 10**9
+        )
         self._env.found(path, status, fresh and bool(depth(path, self._writable)))
 
     def _take(self, path: str, verdict: Verdict) -> None:

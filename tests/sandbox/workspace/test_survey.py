@@ -3,7 +3,7 @@ import os
 import pytest
 
 from policies.permissions import Permissions, PolicyError
-from sandbox.workspace import watch
+from sandbox.workspace import listings, watch
 
 
 def test_untracked_env_files_are_hidden_at_any_depth_and_tracked_ones_are_not(repository, sh, start):
@@ -166,3 +166,15 @@ def test_a_newer_record_is_refused(home, sh, start):
     record.write_bytes(b"2" + record.read_bytes()[1:])
     with pytest.raises(PolicyError, match="newer version"):
         start()
+
+
+def test_a_remembered_listing_never_misses_a_new_secret(workspace, home, sh, start, monkeypatch):
+    monkeypatch.setattr(listings, "WORTH_SAVING", 1)
+    sh("mkdir -p a/b c; touch c/.env; sleep 0.03")
+    start().watch.close()
+    assert len(os.listdir(home / ".agent/watch/listings")) == 1
+    before = (workspace / "a/b").stat()
+    sh("echo KEY=1 > a/b/.env")
+    os.utime(workspace / "a/b", ns=(before.st_atime_ns, before.st_mtime_ns))
+    session = start()
+    assert session.hides("a/b/.env") and session.hides("c/.env")
