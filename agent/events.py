@@ -11,7 +11,7 @@ from sandbox import Denial
 
 Status = Literal["in_progress", "completed", "failed", "declined"]
 Scope = Literal["once", "thread", "project"]
-Failure = Literal["error", "interrupted", "limit", "schema", "sandbox"]
+Failure = Literal["error", "interrupted", "limit", "schema", "sandbox", "config"]
 
 
 class Usage(NamedTuple):
@@ -21,6 +21,9 @@ class Usage(NamedTuple):
 
     def plus(self, other: "Usage") -> "Usage":
         return Usage(*(a + b for a, b in zip(self, other, strict=True)))
+
+    def minus(self, other: "Usage") -> "Usage":
+        return Usage(*(a - b for a, b in zip(self, other, strict=True)))
 
 
 class Question(NamedTuple):
@@ -40,6 +43,7 @@ class Question(NamedTuple):
 class Answer(NamedTuple):
     scope: Scope | None  # None refuses
     message: str = ""  # what the user wants instead
+    by: Literal["user", "policy"] = "user"
 
 
 class AgentMessage(NamedTuple):
@@ -164,6 +168,22 @@ class ApprovalDecided(NamedTuple):
     answer: Answer
 
 
+class PermissionsSet(NamedTuple):
+    """The policy in force from here on, for the record."""
+
+    mode: str
+    approval_policy: str
+    backend: str
+    writable: tuple[str, ...]
+
+
+class FilesChanged(NamedTuple):
+    """What the turn changed in the workspace, by command or by patch."""
+
+    paths: tuple[str, ...]
+    by: Literal["turn", "undo", "redo"] = "turn"
+
+
 class UsageUpdated(NamedTuple):
     usage: Usage  # the thread's so far
     context_tokens: int
@@ -198,6 +218,8 @@ Event = (
     | HostReached
     | Decided
     | ApprovalDecided
+    | PermissionsSet
+    | FilesChanged
     | UsageUpdated
     | Notice
     | TurnCompleted

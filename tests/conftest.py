@@ -23,6 +23,7 @@ def home(tmp_path, monkeypatch):
         if name.upper().endswith("_PROXY") or name.startswith(("XDG_", "OPENAI_", "AZURE_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(path))
+    monkeypatch.setenv("AGENT_LOCAL_PORTS", "")  # no test looks for a model server that it did not start
     monkeypatch.setenv("AGENT_HOME", str(path / ".agent"))
     monkeypatch.setenv("RUSTUP_HOME", os.environ.get("RUSTUP_HOME", str(REAL_HOME / ".rustup")))
     return path
@@ -48,3 +49,11 @@ def shared_data():
     if not os.environ.get("AGENT_TEST_DATA"):
         pytest.skip("AGENT_TEST_DATA is not set")
     return Path(os.environ["AGENT_TEST_DATA"])
+
+
+@pytest.fixture
+def driver(workspace):
+    from tests.support.driver import Driver
+
+    with Driver(workspace) as driver:
+        yield driver

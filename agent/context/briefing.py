@@ -18,8 +18,8 @@ TOPICS = ("permissions", "developer", "instructions", "environment")
 class Briefing:
     def __init__(self, box: Sandbox, settings: Settings, approval_policy: ApprovalPolicy, warn: Warn) -> None:
         self._box = box
-        self._approval_policy = approval_policy
-        self._rendered: Permissions | None = None
+        self.approval_policy = approval_policy
+        self._rendered: tuple[Permissions, ApprovalPolicy] | None = None
         self.skills = find_skills(box, settings, warn)
         self._texts = {
             "permissions": "",
@@ -30,10 +30,10 @@ class Briefing:
 
     def news(self, told: dict[str, str]) -> list[tuple[str, Json]]:
         """The topics and messages that differ from what the model was last `told`."""
-        permissions = self._box.permissions
-        if permissions is not self._rendered:
-            self._texts["permissions"] = render(permissions, self._approval_policy, self._box.enforcement)
-            self._rendered = permissions
+        policy = self._box.permissions, self.approval_policy
+        if policy != self._rendered:
+            self._texts["permissions"] = render(*policy, self._box.enforcement)
+            self._rendered = policy
         news = []
         for topic, text in self._texts.items():
             if topic in told and not text:

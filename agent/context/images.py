@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from agent.context.items import Json
 from policies import Grant
+from policies.paths import resolve
 from sandbox import Sandbox
 
 MAX_IMAGE_BYTES = 7 << 20  # in base64, under the API's 10 MiB for a tool's output
@@ -18,6 +19,12 @@ _SIGNATURES = (
 
 class ImageError(Exception):
     pass
+
+
+def attachment(box: Sandbox, name: str, cwd: str) -> Json:
+    """An image that the user named. That opens the host's temp folder for it, but nothing hidden."""
+    path = resolve(name, cwd)
+    return image_part(box, path, () if box.permissions.blocks_read(path) else [Grant("read", path)])
 
 
 def image_part(box: Sandbox, path: str, grants: Sequence[Grant] = ()) -> Json:

@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from agent.text import element
+
 Json = dict[str, Any]
 Output = str | list[Json]
 
@@ -12,6 +14,11 @@ _CHARACTERS_PER_TOKEN = 4
 
 def message(role: Literal["user", "developer"], text: str, *parts: Json) -> Json:
     return {"type": "message", "role": role, "content": [{"type": "input_text", "text": text}, *parts]}
+
+
+def note(text: str) -> Json:
+    """Something that happened outside the model's own calls."""
+    return message("user", element("note", text))
 
 
 def is_call(item: Json) -> bool:
@@ -30,8 +37,8 @@ def text_of(item: Json, field: str = "content") -> str:
     parts = item.get(field) or []
     if isinstance(parts, str):
         return parts
-    separator = "\n\n" if field == "summary" else ""
-    return separator.join(str(p.get("text") or p.get("refusal") or "") for p in parts if isinstance(p, dict))
+    texts = (part.get("text") or part.get("refusal") for part in parts if isinstance(part, dict))
+    return "\n".join(str(text) for text in texts if text)
 
 
 def portable(items: list[Json], *, same_provider: bool) -> list[Json | None]:

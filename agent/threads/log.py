@@ -68,8 +68,7 @@ def _new_id() -> str:
 class Thread:
     """Items are only ever appended. `restart` alone begins a new history."""
 
-    def __init__(self, home: str | None, workspace: str, resume: str | None = None) -> None:
-        """With no `home`, nothing is stored."""
+    def __init__(self, home: str, workspace: str, resume: str | None = None, *, stored: bool = True) -> None:
         self.id = resume or _new_id()
         self.instructions = ""
         self.tools: list[Json] = []
@@ -79,10 +78,12 @@ class Thread:
         self.state: dict[str, Any] = {}  # settings, grants, plan and usage, for a resume
         self._open_calls: list[Json] = []
         header = {"workspace": workspace, "created": time.time(), "title": ""}
-        path = log_path(home, self.id) if home else None
+        path = log_path(home, self.id)
         self._journal = journal.Journal(path, header)
-        if resume and path:
+        if resume:
             self._load(path)
+        if not stored:
+            self._journal.close()
 
     def append(self, kind: str, *items: Json) -> None:
         """One record, so that a kill keeps all of a response or none of it."""

@@ -1,0 +1,143 @@
+"""The one place that asks the user, and the one place that widens the sandbox."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from agent.config import Settings
+from agent.config import grants as stored
+from agent.events import Answer, ApprovalDecided, Ask, Decided, Emit, Notice, Question, Scope
+from policies import ApprovalPolicy, Grant, Permissions, PolicyError
+from policies.decision import Decision
+from policies.grants import make_grant
+
+
+class Refused(Exception):
+    """The policy or the user said no. The message is for the model."""
+
+
+class Approvals:
+    def __init__(
+        self,
+        settings: Settings,
+        grants: Iterable[Grant],
+        *,
+        ask: Ask | None,
+        emit: Emit,
+        enforce: Callable[[Permissions], None],
+    ) -> None:
+        self.settings = settings
+        self.grants = list(grants)  # those that last for the thread
+        self._ask = ask
+        self._emit = emit
+        self._enforce = enforce
+        self._one_at_a_time = threading.Lock()
+        self._host_answers: dict[Grant, bool] = {}  # these last until the next command
+        self._remarks: list[str] = []
+        self._asking: tuple[float, float | None] = (0.0, None)  # seconds so far; since when
+
+    @property
+    def policy(self) -> ApprovalPolicy:
+        """With nobody to ask, the model is not told that it can ask."""
+        chosen = self.settings.approval_policy
+        return chosen if self._ask or chosen == "untrusted" else "never"
+
+    def permissions(self) -> Permissions:
+        """The configured value, and each of the thread's grants that the mode and the ceiling admit."""
+        grants = list(filter(self._still_holds, self.grants))
+        return self.settings.permissions.with_grants(grants) if grants else self.settings.permissions
+
+    def settle(self, decision: Decision, question: Question) -> tuple[Grant, ...]:
+        """Returns the grants that hold for this call alone, or raises Refused."""
+        verdict, reason = decision.decision, decision.reason
+        if forbidden := self.settings.ceiling.refuses(question.grants, question.unsandboxed):
+            verdict, reason = "refuse", forbidden
+        elif verdict == "run" and (question.grants or question.unsandboxed):
+            verdict = "ask"  # whatever a rule allows, only the user widens
+        if verdict == "ask" and (self._ask is None or self.policy == "never"):
+            verdict, reason = "refuse", f"{reason}, and nobody can be asked"
+        self._emit(Decided(question.item_id, question.subject, verdict, reason))
+        if verdict == "run":
+            return ()
+        if verdict == "refuse":
+            self._emit(ApprovalDecided(question._replace(reason=reason), Answer(None, by="policy")))
+            raise Refused(f"Refused: {reason.rstrip('.')}. Go on without it, or say what you need.")
+        answer = self._put(question._replace(reason=reason, scopes=self._scopes(question)))
+        if answer.scope is None:
+            words = f" They said: {answer.message}" if answer.message else " Do not try it another way."
+            raise Refused(f"The user refused.{words}")
+        if answer.scope == "once":
+            return question.grants
+        self._keep(question.grants, answer.scope)
+        return ()
+
+    def ask_host(self, host: str, port: int) -> bool:
+        """Called by the proxy, which holds the connection meanwhile."""
+        if self.policy != "on-request":
+            return False
+        target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        try:
+            grant = make_grant("host", target, self.settings.permissions, self.settings.cwd)
+        except PolicyError:
+            return False
+        if grant not in self._host_answers:
+            reason = "a command is connecting to a host that is not allowed"
+            try:
+                self.settle(Decision("ask", reason, False), Question("host", target, "", grants=(grant,)))
+                self._host_answers[grant] = True
+            except Refused as refusal:
+                self._host_answers[grant] = False
+                self._remarks.append(f"{target}: {refusal}")
+        return self._host_answers.get(grant, False)
+
+    def end_command(self) -> list[str]:
+        """Ends the answers about hosts that were given once. Returns the refusals, for the model."""
+        self._host_answers.clear()
+        remarks, self._remarks = self._remarks, []
+        return remarks
+
+    def clock(self) -> float:
+        """Seconds on a clock that stands still while the user is asked, for commands' time-outs."""
+        spent, since = self._asking
+        return (time.monotonic() if since is None else since) - spent
+
+    def _put(self, question: Question) -> Answer:
+        assert self._ask is not None
+        with self._one_at_a_time:
+            spent, since = self._asking[0], time.monotonic()
+            self._asking = spent, since
+            try:
+                answer = self._ask(question)
+            except (OSError, EOFError):  # the terminal is gone
+                answer = Answer(None)
+            finally:
+                self._asking = spent + time.monotonic() - since, None
+        if answer.scope not in (None, *question.scopes):
+            answer = Answer(None)
+        self._emit(ApprovalDecided(question, answer))
+        return answer
+
+    def _still_holds(self, grant: Grant) -> bool:
+        relinked = grant.kind in ("read", "write") and os.path.realpath(grant.target) != grant.target
+        return self._may_last(grant) and not relinked and not self.settings.ceiling.refuses([grant])
+
+    def _may_last(self, grant: Grant) -> bool:
+        return grant.kind != "write" or self.settings.permissions.mode != "read-only"
+
+    def _scopes(self, question: Question) -> tuple[Scope, ...]:
+        lasting = question.grants and not question.unsandboxed and all(map(self._may_last, question.grants))
+        return ("once", "thread", "project") if lasting else ("once",)
+
+    def _keep(self, grants: tuple[Grant, ...], scope: Scope) -> None:
+        if scope == "project":
+            try:
+                stored.add(self.settings.home, self.settings.project, grants)
+                # Not the thread's too, or it would outlive `agent policy revoke`.
+                widened = self.settings.permissions.with_grants(grants)
+                self.settings = self.settings._replace(permissions=widened)
+                grants = ()
+            except (OSError, PolicyError) as error:
+                self._emit(Notice(f"The grant was not stored, so it lasts for this thread only: {error}"))
+        self.grants += grants
+        self._enforce(self.permissions())

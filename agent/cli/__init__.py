@@ -1,0 +1,51 @@
+"""The `agent` command. It builds the objects and nothing more, and loads only what the command uses."""
+
+import gc
+import os
+import sys
+
+
+def main() -> None:
+    gc.set_threshold(50_000)  # importing makes many objects and no garbage
+    arguments = sys.argv[1:]
+    # `python -m agent` and PYTHONPATH=. put the workspace on the path, where a command could plant a module.
+    _trust_only_our_path()
+    if arguments[:1] in (["sandbox"], ["exec"]):
+        from sandbox import prestart
+
+        prestart()
+    from agent import exits
+    from policies import PolicyError
+    from sandbox import SandboxError
+
+    code: int = exits.FAILED
+    try:
+        if arguments[:2] == ["sandbox", "--"] and arguments[2:]:
+            from agent.cli.confine import confine  # with no flags to parse, typer need not load
+
+            code = confine(arguments[2:], {})
+        else:
+            from agent.cli.app import dispatch
+
+            code = dispatch(arguments)
+        sys.stdout.flush()
+    except (PolicyError, SandboxError) as error:
+        complain(str(error))
+        code = exits.USAGE if isinstance(error, PolicyError) else exits.NO_SANDBOX
+    except BrokenPipeError:
+        code = exits.SIGNALLED + 13
+    except KeyboardInterrupt:
+        code = exits.SIGNALLED + 2
+    os._exit(code)  # all is closed by now, and tearing the interpreter down takes 20 ms
+
+
+def complain(message: str) -> None:
+    from agent.text import printable
+
+    print(f"agent: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def _trust_only_our_path() -> None:
+    ours = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    theirs = {os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)}
+    sys.path[:] = [entry for entry in sys.path if entry == ours or os.path.abspath(entry) not in theirs]

@@ -1,0 +1,215 @@
+"""`agent policy` and `agent trust`: what is enforced, what the model is told, and what was granted."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from agent import exits
+from agent.cli import complain
+from agent.cli.confine import as_command, open_sandbox
+from agent.cli.options import PLACE, SANDBOX, Json, Shared, shared
+from agent.config import Settings, files
+from agent.config import grants as stored
+from agent.config import trust as trusted
+from agent.text import exact
+from agent.wire import plain
+from policies import Enforcement, Permissions, PolicyError
+from policies.grants import describe
+from policies.paths import agent_home, resolve
+
+app = typer.Typer(
+    help="What is enforced, what the model is told, and what would happen.", no_args_is_help=True
+)
+
+# Tables that may hold a key are shown by their names alone.
+_PRIVATE = ("model_providers", "mcp_servers", "shell_environment_policy.set")
+
+
+def _load(given: Shared) -> Settings:
+    settings = given.load()
+    for warning in settings.warnings:
+        complain(warning)
+    return settings
+
+
+def _enforced(settings: Settings) -> tuple[Permissions, Enforcement]:
+    """As a real sandbox has them, once it has surveyed the workspace."""
+    with open_sandbox(settings) as box:
+        return box.permissions, box.enforcement
+
+
+@app.command()
+@shared(SANDBOX)
+def show(given: Shared, as_json: Json = False) -> None:
+    """Print what is enforced, and which layer set each value."""
+    settings = _load(given)
+    permissions, enforcement = _enforced(settings)
+    values = {
+        key: {"value": _public(key, value), "source": settings.sources[key]}
+        for key, value in sorted(settings.values.items())
+    }
+    if as_json:
+        report = plain(permissions) | plain(enforcement) | {"approval_policy": settings.approval_policy}
+        report["environment"]["set"] = [name for name, _ in permissions.environment.set]
+        print(json.dumps(report | {"settings": values}, default=str))
+        return
+    for label, entries in _summary(permissions, enforcement, settings).items():
+        for number, entry in enumerate(entries):
+            print(f"{'' if number else label:<13}{_one_line(entry)}")
+    print()
+    for key, entry in values.items():
+        print(
+            _one_line(
+                f"{key} = {json.dumps(entry['value'], ensure_ascii=False, default=str)}  # {entry['source']}"
+            )
+        )
+
+
+def _public(key: str, value: Any) -> Any:
+    if key == "rules":
+        return [f"{rule.decision} {rule}" for rule in value]
+    if key == "base_url":
+        return value.partition("?")[0]
+    return sorted(value) if key in _PRIVATE else plain(value)
+
+
+def _summary(permissions: Permissions, enforcement: Enforcement, settings: Settings) -> dict[str, list[str]]:
+    from os.path import lexists
+    from textwrap import wrap
+
+    rows = {
+        "mode": [permissions.mode],
+        "approvals": [settings.approval_policy],
+        "workspace": [permissions.workspace],
+    }
+    if permissions.mode == "danger-full-access":
+        return rows | {"backend": ["none: commands are not confined"]}
+    network, limits = permissions.network, permissions.limits
+    reach = [*["every public host"] * network.public, *network.hosts]
+    reach += [f"port {port} of this machine" for port in network.ports]
+    reach += [f"port {port} is published" for port in network.publish]
+    present = [path for path in permissions.hidden if lexists(path)]
+    return rows | {
+        "backend": [enforcement.backend, *enforcement.notes],
+        "protections": wrap(", ".join(sorted(enforcement.protections)), 66, break_on_hyphens=False),
+        "waived": sorted(permissions.waived),
+        "readable": ["all that is not hidden"]
+        if permissions.readable is None
+        else list(permissions.readable),
+        "hidden": [*present, f"and {len(permissions.hidden) - len(present)} paths that do not exist here"],
+        "revealed": list(permissions.revealed),
+        "writable": [*permissions.writable, f"{enforcement.temp} (private)"],
+        "caches": [path for path in permissions.caches if lexists(path)],
+        "protected": list(permissions.protected),
+        "unprotected": list(permissions.unprotected),
+        "network": reach or ["its own loopback only"],
+        "limits": [f"{limits.memory / 2**30:.1f} GiB"] if limits.memory else [],
+        "": [f"{limits.processes} processes"] if limits.processes else [],
+    }
+
+
+def _one_line(text: str) -> str:
+    return exact(text).replace("\n", "\\n")
+
+
+@app.command()
+@shared(SANDBOX)
+def instructions(given: Shared, as_json: Json = False) -> None:
+    """Print what the model is told."""
+    from policies.instructions import render
+
+    settings = _load(given)
+    permissions, enforcement = _enforced(settings)
+    text = render(permissions, settings.approval_policy, enforcement)
+    print(json.dumps({"instructions": text}) if as_json else exact(text))
+
+
+@app.command()
+@shared(SANDBOX)
+def check(
+    given: Shared,
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="One word is a script.")],
+    as_json: Json = False,
+) -> None:
+    """Say whether a command would run, be asked about or be refused. Nothing runs."""
+    from policies.decision import decide
+
+    settings = _load(given)
+    verdict = decide(
+        as_command(command), settings.permissions, settings.approval_policy, settings.rules, cwd=settings.cwd
+    )
+    report = {"decision": verdict.decision, "reason": verdict.reason}
+    print(json.dumps(report) if as_json else _one_line(": ".join(report.values())))
+
+
+@app.command()
+@shared(PLACE)
+def grants(given: Shared, as_json: Json = False) -> None:
+    """List the grants that are stored for this project."""
+    held = stored.load(agent_home(), files.project_root(given.workspace()))
+    if as_json:
+        print(json.dumps(plain(held)))
+    elif held:
+        print("\n".join(_one_line(f"{grant.kind:<6}{grant.target}") for grant in held))
+    else:
+        complain("This project has no stored grants.")
+
+
+@app.command()
+@shared(PLACE)
+def revoke(
+    given: Shared,
+    targets: Annotated[
+        list[str] | None, Argument(metavar="[[KIND] TARGET]...", help="As `grants` lists them.")
+    ] = None,
+    every: Annotated[bool, Option("--all", help="All of this project's.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Remove stored grants. A thread that is open keeps them until it is resumed."""
+    project = files.project_root(given.workspace())
+    held = stored.load(agent_home(), project)
+    kinds = {"read", "write", "host", "port"}
+    named = [word for word in targets or () if word not in kinds]
+    kinds = kinds.intersection(targets or ()) or kinds
+    if not named and not every:
+        raise PolicyError("Name a path, host or port that `agent policy grants` lists, or pass --all.")
+    unwanted = list(held) if every else []
+    for word in named:
+        found = [g for g in held if g.kind in kinds and g.target in (word, word.lower(), resolve(word, "."))]
+        if not found:
+            raise PolicyError(f"This project has no grant for {word!r}. `agent policy grants` lists them.")
+        unwanted += found
+    removed = stored.revoke(agent_home(), project, unwanted)
+    lines = [_one_line(f"Revoked: {describe(grant)}") for grant in removed] or [
+        "There was nothing to revoke."
+    ]
+    print(json.dumps(plain(removed)) if as_json else "\n".join(lines))
+
+
+@shared(PLACE)
+def trust(
+    given: Shared,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask.")] = False,
+    withdraw: Annotated[bool, Option("--revoke", help="Stop trusting this project.")] = False,
+) -> None:
+    """Accept this project's .agent/config.toml, exactly as it is now."""
+    home, project = agent_home(), files.project_root(given.workspace())
+    if withdraw:
+        print(
+            "This project is no longer trusted." if trusted.revoke(home, project) else "It was not trusted."
+        )
+        return
+    content = trusted.review(home, project)
+    shown = content.decode("utf-8-sig").replace("\r\n", "\n")
+    print(exact(f"{files.project_file(project)}:\n\n{shown}"))
+    if (
+        not yes
+        and sys.stdin.isatty()
+        and not typer.confirm("These settings may widen the sandbox. Trust them?")
+    ):
+        raise typer.Exit(exits.FAILED)
+    trusted.accept(home, project, content)
+    print("Trusted, until the file changes.")

@@ -1,0 +1,193 @@
+"""`agent exec`: one turn with nobody to ask. The answer goes to stdout, and progress to stderr."""
+
+import _thread
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TextIO
+
+from agent import events as e
+from agent import exits
+from agent.config import Settings
+from agent.context.items import Json, clip
+from agent.frontends.answer_file import AnswerFile
+from agent.frontends.lines import line
+from agent.loop import Terms
+from agent.session import Session
+from agent.text import printable
+from agent.wire import PUBLISHED, RECORDED, timestamp, to_json
+from policies import PolicyError
+from sandbox import SandboxError
+
+_EXITS: dict[e.Failure, int] = {
+    "error": exits.FAILED,
+    "interrupted": exits.FAILED,
+    "config": exits.USAGE,
+    "sandbox": exits.NO_SANDBOX,
+    "limit": exits.LIMIT,
+    "schema": exits.OFF_SCHEMA,
+}
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_FAILURE_CHARACTERS = 1000
+
+
+class Job(NamedTuple):
+    images: Sequence[str] = ()
+    resume: str | None = None
+    json: bool = False
+    output_file: str | None = None
+    output_schema: str | None = None
+    max_steps: int | None = None
+    max_tokens: int | None = None
+    timeout: float | None = None
+    fail_on_denial: bool = False
+    ephemeral: bool = False
+
+
+def run(load: Callable[[], tuple[Settings, str]], job: Job) -> int:
+    """`load` gives the settings and the prompt. Its errors, too, end the event stream."""
+    report = _Report(job.json)
+    for number in _SIGNALS:
+        signal.signal(number, report.on_signal)
+    try:
+        ending = _turn(*load(), job, report)
+    except KeyboardInterrupt:
+        ending = report.stop or e.TurnFailed("interrupted", "Interrupted.")
+    except PolicyError as error:
+        ending = e.TurnFailed("config", str(error))
+    except SandboxError as error:
+        ending = e.TurnFailed("sandbox", str(error))
+    except Exception as error:  # a fault of ours still ends the stream properly
+        report.end(e.TurnFailed("error", f"Internal error: {error!r}"))
+        raise
+    report.end(ending)
+    if isinstance(ending, e.TurnFailed):
+        return exits.SIGNALLED + report.signal if report.signal else _EXITS[ending.cause]
+    return exits.DENIED if job.fail_on_denial and report.denied else exits.DONE
+
+
+def _turn(settings: Settings, prompt: str, job: Job, report: "_Report") -> e.TurnCompleted | e.TurnFailed:
+    terms = Terms(job.max_steps, job.max_tokens)
+    if job.output_schema:
+        from agent.frontends.schema import AnswerSchema, bare
+
+        schema = AnswerSchema(job.output_schema)
+        terms = terms._replace(schema=schema.schema, find_fault=schema.find_fault)
+    answer_file = AnswerFile(job.output_file) if job.output_file else None
+    if job.timeout:
+        signal.signal(signal.SIGALRM, report.on_signal)
+        signal.setitimer(signal.ITIMER_REAL, job.timeout)
+    with Session(settings, emit=report.show, ask=None, resume=job.resume, ephemeral=job.ephemeral) as session:
+        report.session = session
+        report.say("model", f"{session.provider.model} on {session.provider.name} ({session.provider.why})")
+        ending = session.run_turn(prompt, job.images, terms)
+    if isinstance(ending, e.TurnCompleted):
+        ending = ending._replace(
+            answer=session.redact(bare(ending.answer) if terms.schema else ending.answer)
+        )
+        if answer_file and (problem := answer_file.write(ending.answer + "\n")):
+            report.say("answer", ending.answer)
+            return e.TurnFailed("error", problem, ending.usage)
+    return ending
+
+
+class _Report:
+    def __init__(self, as_json: bool) -> None:
+        self.session: Session | None = None
+        self.stop: e.TurnFailed | None = None
+        self.signal = 0
+        self.denied = False
+        self._as_json = as_json
+        self._said = ""  # the model's last message, held back in case it is the answer
+        self._lock = threading.Lock()
+        self._ended = False
+
+    def on_signal(self, number: int, _frame: object) -> None:
+        if self.stop or self._ended:
+            return
+        if number == signal.SIGALRM:
+            self.stop = e.TurnFailed("limit", "The time limit was reached (--timeout).")
+        else:
+            self.signal, self.stop = (
+                number,
+                e.TurnFailed("interrupted", f"Stopped by {signal.Signals(number).name}."),
+            )
+        if self.session is None:
+            raise KeyboardInterrupt
+        # The code that this handler interrupted may hold a lock that stopping needs.
+        _thread.start_new_thread(self.session.interrupt, self.stop[:2])
+
+    def show(self, event: e.Event) -> None:
+        match event:
+            case e.Delta() | e.TurnCompleted() | e.TurnFailed():
+                return  # `end` sends the turn's event, once nothing can follow it
+            case e.TurnStarted() if self.stop and self.session:
+                self.session.interrupt(*self.stop[:2])
+            case e.SandboxDenied() | e.Decided(decision="refuse"):
+                self.denied = True
+            case e.Notice() | e.Retrying():
+                self.say(event.level if isinstance(event, e.Notice) else "retry", event.message)
+        if self._as_json:
+            if type(event) in PUBLISHED:
+                self._publish(to_json(event))
+        elif type(event) in RECORDED:
+            self._narrate(event)
+
+    def end(self, ending: e.TurnCompleted | e.TurnFailed) -> None:
+        self._ended = True
+        if isinstance(ending, e.TurnFailed):
+            self._say_held()
+            self.say("error", ending.message)
+        if self._as_json:
+            if isinstance(ending, e.TurnFailed):
+                self._publish({"type": "error", "time": timestamp(), "message": ending.message})
+            self._publish(to_json(ending))
+        elif isinstance(ending, e.TurnCompleted):
+            self.say(*line(to_json(ending)) or ("", ""))
+            # A file or a pipe gets the answer as it is; CI logs and terminals are where stderr goes.
+            self._write(sys.stdout, printable(ending.answer) if sys.stdout.isatty() else ending.answer)
+
+    def say(self, label: str, text: str) -> None:
+        """Each line is indented, so that none can pass for a label of ours or a CI runner's command."""
+        body = printable(text).rstrip().replace("\n", "\n" + " " * 8 + "| ").replace("##[", "##\\[")
+        self._write(sys.stderr, f"{label:<8}| {body}")
+
+    def _narrate(self, event: e.Event) -> None:
+        match event:
+            case e.ThreadStarted():
+                self.say("thread", event.thread_id)
+            case e.TurnStarted() | e.Decided(decision="run"):
+                pass
+            case e.ItemCompleted(e.AgentMessage(text=text)):
+                self._say_held()
+                self._said = text
+            case _ if shown := line(to_json(event)):
+                if not isinstance(event, e.FilesChanged):
+                    self._say_held()
+                self.say(shown[0], clip(shown[1], _FAILURE_CHARACTERS))
+        match event:
+            case e.ItemCompleted(e.CommandExecution(status="failed", aggregated_output=output)) if output:
+                self.say("", output[-_FAILURE_CHARACTERS:])
+
+    def _say_held(self) -> None:
+        said, self._said = self._said, ""
+        if said:
+            self.say("agent", said)
+
+    def _publish(self, record: Json) -> None:
+        self._write(sys.stdout, json.dumps(record, separators=(",", ":")))
+
+    def _write(self, stream: TextIO, text: str) -> None:
+        with self._lock:
+            try:
+                stream.write((self.session.redact(text) if self.session else text) + "\n")
+                stream.flush()
+            except OSError:  # nobody reads any more, so the turn stops as it would on SIGPIPE
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+                self.stop = self.stop or e.TurnFailed("interrupted", "The output was closed.")
+                self.signal = self.signal or signal.SIGPIPE
+                if self.session:
+                    _thread.start_new_thread(self.session.interrupt, self.stop[:2])

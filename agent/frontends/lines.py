@@ -1,0 +1,75 @@
+"""One line of plain text for a record of the event stream: `exec`'s progress and `agent log`."""
+
+from agent.context.items import Json
+from agent.text import exact
+from policies import Grant
+from policies.grants import describe, flag
+
+
+def line(record: Json) -> tuple[str, str] | None:
+    """A label and one line with nothing in it that a terminal would act on, or None to show nothing."""
+    if described := _describe(record):
+        return described[0], exact(described[1]).replace("\n", "\\n")
+    return None
+
+
+def _describe(record: Json) -> tuple[str, str] | None:
+    match record:
+        case {"type": "turn.started", "prompt": text} | {"type": "message.taken", "text": text}:
+            return "user", text
+        case {"type": "permissions.set", "mode": mode, "approval_policy": policy, "backend": backend}:
+            return "policy", f"{mode}, approvals {policy}, backend {backend}"
+        case {"type": "policy.decided", "decision": decision, "subject": subject, "reason": reason}:
+            return decision, f"{_first_line(subject)} ({reason})"
+        case {"type": "approval.decided", "question": question, "answer": {"by": "user"} as answer}:
+            opened = [describe(Grant(**grant)) for grant in question["grants"]]
+            what = "unsandboxed" if question["unsandboxed"] else ", ".join(opened) or question["kind"]
+            if answer["scope"]:
+                return "approved", f"{what} ({answer['scope']})"
+            return "refused", f"{what}: {answer['message']}".removesuffix(": ")
+        case {"type": "sandbox.denied", "denial": denial}:
+            lift = f"; {flag(Grant(**denial['grant']))} lifts it" if denial["grant"] else ""
+            return "denied", f"{denial['kind']} {denial['target']} ({denial['rule']}{lift})"
+        case {"type": "host.reached", "host": host, "port": port}:
+            return "host", f"{host}:{port}"
+        case {"type": "files.changed", "paths": paths, "by": by}:
+            return "changed" if by == "turn" else by, ", ".join(paths)
+        case {"type": "item.started", "item": {"type": "command_execution", "command": command}}:
+            return "command", command
+        case {"type": "item.completed", "item": item}:
+            return _item(item)
+        case {"type": "turn.completed", "usage": usage}:
+            cached = usage["cached_input_tokens"] / max(usage["input_tokens"], 1)
+            return (
+                "done",
+                f"{usage['input_tokens']:,} tokens in ({cached:.0%} cached), {usage['output_tokens']:,} out",
+            )
+        case {"type": "turn.failed", "error": error}:
+            return "failed", error["message"]
+    return None
+
+
+def _item(item: Json) -> tuple[str, str] | None:
+    match item:
+        case {"type": "command_execution", "status": "in_progress"}:
+            return "running", "left in the background"
+        case {"type": "command_execution", "status": "completed" | "failed"}:
+            return "exit", f"{item['exit_code']} after {item['duration_ms']:,} ms"
+        case {"type": "file_change", "status": "completed", "changes": changes}:
+            return "patch", ", ".join(f"{change['kind']} {change['path']}" for change in changes)
+        case {"type": "file_change", "status": status, "error": error}:
+            return "patch", f"{status}: {_first_line(error)}"
+        case {"type": "mcp_tool_call", "server": server, "tool": tool, "status": status}:
+            return "mcp", f"{server} {tool}: {status}"
+        case {"type": "web_search", "query": query}:
+            return "search", query
+        case {"type": "todo_list", "items": todos}:
+            return "plan", "; ".join(
+                f"[{'x' if todo['completed'] else ' '}] {todo['text']}" for todo in todos
+            )
+    return None
+
+
+def _first_line(text: str) -> str:
+    first, _, rest = text.strip().partition("\n")
+    return first + " …" * bool(rest)

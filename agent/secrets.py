@@ -1,0 +1,20 @@
+"""Keeps the secrets that we hold out of what we write: the log, the events and tools' outputs."""
+
+import json
+from collections.abc import Iterable
+
+_SHORTEST = 8  # anything shorter is a placeholder, and would match ordinary words
+
+
+class Redactor:
+    def __init__(self) -> None:
+        self._forms: list[str] = []
+
+    def learn(self, secrets: Iterable[str]) -> None:
+        forms = {form for s in secrets if len(s) >= _SHORTEST for form in (s, json.dumps(s)[1:-1])}
+        self._forms = sorted({*self._forms, *forms}, key=len, reverse=True)
+
+    def __call__(self, text: str) -> str:
+        for form in self._forms:
+            text = text.replace(form, "[redacted]")
+        return text

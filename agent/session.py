@@ -1,0 +1,351 @@
+"""All that a front end touches: one thread, its sandbox, its model and its tools."""
+
+import os
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, Self, get_args
+
+from agent import config
+from agent import events as e
+from agent.approvals import Approvals
+from agent.config import Settings
+from agent.context.briefing import Briefing
+from agent.context.images import ImageError, attachment
+from agent.context.items import message, note
+from agent.context.skills import Skill
+from agent.conversation import Conversation
+from agent.interrupt import Interrupt, Stopped
+from agent.loop import Terms, run_turn
+from agent.model import Aborted, Client, ModelError, Provider, resolve
+from agent.secrets import Redactor
+from agent.threads import resume as resuming
+from agent.threads.audit import Audit, read_audit
+from agent.threads.checkpoints import CheckpointError, Checkpoints
+from agent.threads.journal import StorageError
+from agent.threads.log import Thread, find_thread
+from agent.tools.tool import Context, ToolError, new_item_id
+from agent.tools.toolbox import Toolbox, definitions
+from agent.wire import from_json
+from policies import ApprovalPolicy, Grant, Mode, Permissions, PolicyError, paths
+from sandbox import Denial, Sandbox, SandboxError
+from sandbox.denials import describe
+
+if TYPE_CHECKING:
+    from agent.mcp import McpServers
+
+_MODES = get_args(Mode)  # narrowest first
+
+
+class Session:
+    """`interrupt` and `queue` are for any thread. The rest is called by one at a time."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        emit: e.Emit,
+        ask: e.Ask | None,
+        resume: str | None = None,
+        ephemeral: bool = False,
+    ) -> None:
+        self.redact = Redactor()
+        self._show = emit
+        self._ephemeral = ephemeral
+        self._interrupt = Interrupt()
+        self._queued: deque[str] = deque()
+        self._warned: set[str] = set()
+        self._denials: deque[str] = deque(maxlen=20)
+        with ExitStack() as self._closers:
+            settings = self._open_thread(settings, resume)
+            grants = (Grant(*grant) for grant in self._thread.state.get("grants", ()))
+            self._approvals = Approvals(settings, grants, ask=ask, emit=self._emit, enforce=self._enforce)
+            self._open_tools(settings)
+            self._open_conversation(self.provider, self._brief())
+            self._closers.callback(lambda: self._conversation.client.close())
+            self._closers = self._closers.pop_all()
+        self._emit(e.ThreadStarted(self.thread_id))
+        self._record_policy()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._closers.close()
+
+    @property
+    def thread_id(self) -> str:
+        return self._thread.id
+
+    @property
+    def settings(self) -> Settings:
+        return self._approvals.settings
+
+    @property
+    def usage(self) -> e.UsageUpdated:
+        return self._conversation.status()
+
+    @property
+    def skills(self) -> list[Skill]:
+        return self._conversation.briefing.skills
+
+    def run_turn(
+        self, text: str, images: Sequence[str] = (), terms: Terms | None = None
+    ) -> e.TurnCompleted | e.TurnFailed:
+        conversation, before = self._conversation, self._conversation.usage
+        ending: e.TurnCompleted | e.TurnFailed
+        try:
+            with self._working():
+                self._emit(e.TurnStarted(text))
+                parts = [attachment(self.box, path, self.settings.cwd) for path in images]
+                conversation.brief()
+                self._thread.append("user", message("user", text, *parts))
+                with self._checkpointed(text):
+                    answer = run_turn(
+                        conversation, self._toolbox, self._interrupt, self._take_news, terms or Terms()
+                    )
+            ending = e.TurnCompleted(conversation.usage.minus(before), answer)
+        except Stopped as stop:
+            ending = e.TurnFailed(stop.cause, str(stop), conversation.usage.minus(before))
+        self._emit(ending)
+        return ending
+
+    def interrupt(self, cause: e.Failure = "interrupted", why: str = "The turn was interrupted.") -> None:
+        self._interrupt.set(Stopped(cause, why))
+
+    def queue(self, text: str) -> None:
+        """A message for the model's next step."""
+        self._queued.append(text)
+
+    def take_queued(self) -> list[str]:
+        return [self._queued.popleft() for _ in range(len(self._queued))]
+
+    def tell(self, text: str) -> None:
+        """A note that the model reads with the next message."""
+        with self._errand():
+            self._note(text)
+
+    def run_command(self, script: str) -> None:
+        """The user's own command: sandboxed, never questioned, and shown to the model."""
+        with self._errand(), self._checkpointed(f"!{script}"):
+            self._before_change()
+            item = e.CommandExecution(new_item_id(), script, self.settings.cwd)
+            output = self._toolbox.shell.execute(item, {"command": script})[1]
+            self._note(self.redact(f"The user ran:\n{script}\n{output}"))
+
+    def compact(self) -> None:
+        with self._errand():
+            self._conversation.compact()
+
+    def refresh_tools(self) -> None:
+        with self._errand():
+            self._conversation.refresh_tools()
+
+    def set_permissions(
+        self, mode: Mode | None = None, approval_policy: ApprovalPolicy | None = None
+    ) -> None:
+        previous = self.settings
+        self._approvals.settings = self._reload(sandbox_mode=mode, approval_policy=approval_policy)
+        try:
+            if _MODES.index(self.settings.permissions.mode) < _MODES.index(previous.permissions.mode):
+                self.box.stop_all()  # a running command would keep the rights that it started with
+            self._enforce(self._approvals.permissions())
+        except (SandboxError, PolicyError):
+            self._approvals.settings = previous
+            raise
+        self._conversation.briefing.approval_policy = self._approvals.policy
+        self._record_policy()
+
+    def set_model(self, name: str, effort: str | None = None) -> None:
+        settings = self._reload(model=name, model_reasoning_effort=effort)
+        provider, old = resolve(settings), self._conversation
+        self._approvals.settings = settings._replace(permissions=self.settings.permissions)
+        self._open_conversation(provider, old.briefing)
+        old.client.close()
+        self._record_policy()
+
+    def change_directory(self, path: str) -> None:
+        """Moves where commands start. The writable folders stay as they are."""
+        cwd = paths.resolve(path, self.settings.cwd)
+        if not os.path.isdir(cwd):
+            raise PolicyError(f"{cwd} is not a folder.")
+        if rule := self.box.permissions.blocks_read(cwd):
+            raise PolicyError(f"{cwd} is {rule}. Start the agent there, or with --allow-read.")
+        self._approvals.settings = self.settings._replace(cwd=cwd)
+        self._conversation.briefing = self._brief()
+        self._record_policy()
+
+    def replay(self) -> list[e.Event]:
+        return list(filter(None, map(from_json, read_audit(self.settings.home, self.thread_id))))
+
+    def _open_thread(self, given: Settings, resume: str | None) -> Settings:
+        settings, workspace = given, given.permissions.workspace
+        if resume:
+            resume, workspace, *_ = find_thread(given.home, workspace, resume)
+        self._thread = Thread(given.home, workspace, resume, stored=not self._ephemeral)
+        self._closers.callback(self._thread.close)
+        self._audit = Audit(None if self._ephemeral else given.home, self.thread_id, self.redact)
+        self._closers.callback(self._audit.close)
+        if resume:
+            settings = resuming.restore(self._thread, workspace, given)
+        self.provider = resolve(settings)
+        if (model := resuming.own_model(self._thread, given, self.provider.id)) not in (
+            None,
+            self.provider.model,
+        ):
+            self.provider = resolve(settings._replace(model=model))
+        for warning in settings.warnings:
+            self._warn(warning)
+        return settings
+
+    def _open_tools(self, settings: Settings) -> None:
+        environment = settings.permissions.environment
+        self.redact.learn(
+            os.environ.get(name, "") for name in (*environment.provider_keys, *environment.keep)
+        )
+        self.box = Sandbox(
+            self._approvals.permissions(),
+            backend=settings.backend,
+            image=settings.container_image,
+            ask_host=self._approvals.ask_host,
+            on_host=lambda host, port: self._emit(e.HostReached(host, port)),
+            on_denial=self._denied_meanwhile,
+            on_notice=lambda text: self._emit(e.Notice(text, "info")),
+        )
+        self._closers.enter_context(self.box)
+        self.checkpoints = Checkpoints(
+            settings.home, settings.permissions.workspace, self.thread_id, self.box.permissions
+        )
+        self._closers.callback(self.checkpoints.close)
+        self.mcp: McpServers | None = None
+        if settings.mcp_servers:
+            from agent import mcp
+
+            self.mcp = mcp.McpServers(settings, notice=self._warn)
+            self._closers.callback(self.mcp.close)
+            self.mcp.start()
+            self.redact.learn(self.mcp.secrets)
+        context = Context(self.box, self._approvals, self._emit, self._interrupt, self._before_change)
+        self._toolbox = Toolbox(
+            context, self.mcp, keep_plan=lambda p: self._thread.remember(plan=p), redact=self.redact
+        )
+
+    def _open_conversation(self, provider: Provider, briefing: Briefing) -> None:
+        settings = self.settings
+        self.provider = provider
+        self.redact.learn(provider.secrets)
+        self._conversation: Conversation = Conversation(
+            self._thread,
+            settings,
+            Client(provider, settings, cache_key=self.thread_id),
+            briefing,
+            tools=lambda: definitions(provider, settings.web_search, self.mcp),
+            emit=self._emit,
+        )
+
+    def _brief(self) -> Briefing:
+        return Briefing(self.box, self.settings, self._approvals.policy, self._warn)
+
+    def _reload(self, **changes: Any) -> Settings:
+        settings = self.settings
+        flags = resuming.stored_flags(self._thread) | {key: value for key, value in changes.items() if value}
+        loaded = config.load(
+            flags, cwd=settings.permissions.workspace, profile=settings.profile, command=settings.command
+        )
+        return loaded._replace(cwd=settings.cwd)
+
+    def _enforce(self, permissions: Permissions) -> None:
+        self.box.update(permissions)
+        self._thread.remember(grants=[list(grant) for grant in self._approvals.grants])
+
+    def _record_policy(self) -> None:
+        permissions = self.box.permissions
+        resuming.remember(self._thread, self.settings)
+        self._emit(
+            e.PermissionsSet(
+                permissions.mode, self._approvals.policy, self.box.enforcement.backend, permissions.writable
+            )
+        )
+        with self._errand():
+            self._thread.save()
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """Every failure that we expect leaves as Stopped, with the history whole."""
+        self._interrupt.clear()
+        self._conversation.client.reset()
+        if self.mcp:
+            self.mcp.reset()
+        try:
+            with self._interrupt.stopping(self._conversation.client.abort):
+                try:
+                    yield
+                finally:
+                    self._thread.close_open_calls()
+                    self._thread.save()
+        except Aborted:
+            raise self._interrupt.reason or Stopped("interrupted", "The turn was interrupted.") from None
+        except SandboxError as error:
+            raise Stopped("sandbox", str(error)) from None
+        except (ModelError, StorageError, ImageError, PolicyError, ToolError) as error:
+            raise Stopped("error", str(error)) from None
+
+    @contextmanager
+    def _errand(self) -> Iterator[None]:
+        try:
+            with self._working():
+                yield
+        except Stopped as stop:
+            self._emit(e.Notice(str(stop)))
+
+    @contextmanager
+    def _checkpointed(self, title: str) -> Iterator[None]:
+        self.checkpoints.permissions = self.box.permissions
+        if not self._ephemeral:
+            self.checkpoints.begin_turn(title)
+        try:
+            yield
+        finally:
+            try:
+                self.checkpoints.permissions = self.box.permissions
+                if changed := self.checkpoints.end_turn():
+                    self._emit(e.FilesChanged(tuple(changed)))
+            except CheckpointError as error:
+                self._emit(e.Notice(str(error)))
+
+    def _before_change(self) -> None:
+        """Nothing is changed off the record."""
+        self._audit.save()
+        try:
+            self.checkpoints.wait(lambda: bool(self._interrupt.reason))
+        except CheckpointError as error:
+            self._emit(e.Notice(f"This turn cannot be undone. {error}"))
+
+    def _note(self, text: str) -> None:
+        self._conversation.brief()
+        self._thread.append("note", note(text))
+
+    def _take_news(self) -> bool:
+        if self._denials:
+            self._note("\n".join(self._denials.popleft() for _ in range(len(self._denials))))
+        queued = [] if self._interrupt.reason else self.take_queued()
+        for text in queued:
+            self._thread.append("user", message("user", text))
+            self._emit(e.MessageTaken(text))
+        return bool(queued)
+
+    def _denied_meanwhile(self, denial: Denial) -> None:
+        self._denials.append(describe(denial))
+        self._emit(e.SandboxDenied(denial))
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self._emit(e.Notice(text))
+
+    def _emit(self, event: e.Event) -> None:
+        self._audit.record(event)
+        self._show(event)

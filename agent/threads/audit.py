@@ -1,0 +1,55 @@
+"""The audit record: each event that matters, with its time, in our home and free of our secrets."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+
+from agent import events as e
+from agent.context.items import Json, clip
+from agent.threads import journal
+from agent.wire import RECORDED, to_json
+
+_OUTPUT_CHARACTERS = 2000
+
+
+def audit_path(home: str, thread_id: str) -> str:
+    return os.path.join(home, "audit", f"{thread_id}.jsonl")
+
+
+def read_audit(home: str, thread_id: str) -> Iterator[Json]:
+    path = audit_path(home, thread_id)
+    return (record for record in (journal.read(path) if os.path.exists(path) else ()) if "type" in record)
+
+
+class Audit:
+    def __init__(self, home: str | None, thread_id: str, redact: Callable[[str], str]) -> None:
+        self._journal = journal.Journal(
+            audit_path(home, thread_id) if home else None, {"thread_id": thread_id}
+        )
+        self._redact = redact
+        self._lock = threading.Lock()
+        self._begun = False
+
+    def record(self, event: e.Event) -> None:
+        """Never raises: what cannot be written is kept, and `save` says so before anything else runs."""
+        if type(event) not in RECORDED:
+            return
+        record = to_json(event)
+        if output := record.get("item", {}).get("aggregated_output"):
+            record["item"]["aggregated_output"] = clip(self._redact(output), _OUTPUT_CHARACTERS)
+        with self._lock:
+            self._journal.add(self._redact(journal.encode(record)))
+            self._begun |= isinstance(event, e.TurnStarted | e.FilesChanged)
+        try:
+            self.save()
+        except journal.StorageError:
+            pass
+
+    def save(self) -> None:
+        with self._lock:
+            if self._begun:
+                self._journal.flush()
+
+    def close(self) -> None:
+        with self._lock:
+            self._journal.close()

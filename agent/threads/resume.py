@@ -1,0 +1,57 @@
+"""The settings that a thread comes back with: its own workspace and policy, and whatever flags say now."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from agent import config
+from agent.config import Settings
+from agent.threads.log import Thread
+from policies import PolicyError
+
+_CHOOSE_MODEL = {"model", "model_provider", "base_url", "oss"}
+
+
+def remember(thread: Thread, settings: Settings) -> None:
+    """The mode and the policy are pinned, so that another command's defaults cannot widen them."""
+    pinned = {"sandbox_mode": settings.permissions.mode, "approval_policy": settings.approval_policy}
+    thread.remember(flags={**settings.flags, **pinned}, profile=settings.profile, cwd=settings.cwd)
+
+
+def stored_flags(thread: Thread) -> dict[str, Any]:
+    """Less any opened path that is gone, or that a command has since turned into a link."""
+    flags = dict(thread.state.get("flags", {}))
+    for key in flags.keys() & {"add_dirs", "allow_read"}:
+        flags[key] = [path for path in flags[key] if os.path.exists(path) and os.path.realpath(path) == path]
+    return flags
+
+
+def restore(thread: Thread, workspace: str, given: Settings) -> Settings:
+    if not os.path.isdir(workspace) or os.path.realpath(workspace) != workspace:
+        raise PolicyError(f"Thread {thread.id} worked in {workspace}, which is gone. Restore that folder.")
+    flags = _merge(stored_flags(thread), given.flags)
+    profile = given.profile or thread.state.get("profile")
+    settings = config.load(flags, cwd=workspace, profile=profile, command=given.command)
+    cwd = thread.state.get("cwd", workspace)
+    return settings._replace(cwd=cwd) if os.path.isdir(cwd) else settings
+
+
+def own_model(thread: Thread, given: Settings, provider_id: str) -> str | None:
+    """The thread's model, unless the user names another, or the provider is another."""
+    provider, model = thread.state.get("model") or (None, None)
+    return (
+        model
+        if provider == provider_id and not given.profile and not _CHOOSE_MODEL & {*given.flags}
+        else None
+    )
+
+
+def _merge(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    flags = dict(stored)
+    if given.keys() & (_CHOOSE_MODEL - {"model"}):
+        for key in _CHOOSE_MODEL - {"model"}:
+            flags.pop(key, None)
+    for key, value in given.items():
+        both = isinstance(value, list) and isinstance(stored.get(key), list)
+        flags[key] = list(dict.fromkeys([*stored[key], *value])) if both else value
+    return flags

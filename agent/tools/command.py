@@ -1,0 +1,84 @@
+"""One command of the model's, from its start to the text that the model gets back."""
+
+import codecs
+import shlex
+from collections.abc import Sequence
+
+from agent.context.items import clip
+from agent.events import CommandExecution, Delta, ItemCompleted, ItemStarted, SandboxDenied, Status
+from agent.exits import TIMED_OUT
+from agent.tools.tool import Context
+from policies import Grant
+from sandbox import Denial, Process
+from sandbox.denials import describe
+
+_REAP_SECONDS = 5.0
+
+
+def as_script(command: str | Sequence[str]) -> str:
+    return command if isinstance(command, str) else shlex.join(command)
+
+
+class Command:
+    def __init__(self, context: Context, process: Process, item: CommandExecution, output_limit: int) -> None:
+        self.item = item
+        self.process = process
+        self.denials: list[Denial] = []
+        self._context = context
+        self._output_limit = output_limit
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._started = context.approvals.clock()
+        self._output = ""
+
+    def follow(self, seconds: float, *, session: int | None = None) -> str:
+        """Waits that long at most. Then the command is killed, unless it is a `session`."""
+        context = self._context
+        context.emit(ItemStarted(self.item))
+        self._output, self.denials = "", []
+        deadline = context.approvals.clock() + seconds
+        with context.interrupt.stopping(self.process.kill):
+            code = self._collect(seconds)
+            while code is None and (left := deadline - context.approvals.clock()) > 0:
+                code = self._collect(max(left, 0.05))
+        if code is None and session is None:
+            self.process.kill()
+            self._collect(_REAP_SECONDS)
+            code, ending = TIMED_OUT, f"Killed after {seconds:g} s. Raise timeout_ms, or use background."
+        elif code is None:
+            ending = f"Still running as session {session}."
+        elif context.interrupt.reason:
+            ending = "Killed: the turn was interrupted."
+        else:
+            ending = f"Exit code: {code}"
+        return self._report(code, ending)
+
+    def grants_that_would_help(self) -> tuple[Grant, ...]:
+        return tuple(dict.fromkeys(denial.grant for denial in self.denials if denial.grant))
+
+    def _collect(self, seconds: float) -> int | None:
+        result = self.process.collect(seconds, on_output=self._stream)
+        text = result.stdout.decode(errors="replace")
+        self._output = clip(self._output + text, self._output_limit) if self._output else text
+        self.denials += [denial for denial in result.denials if denial not in self.denials]
+        return (
+            result.returncode
+            if result.returncode is None or result.returncode >= 0
+            else 128 - result.returncode
+        )
+
+    def _stream(self, data: bytes) -> None:
+        self._context.emit(Delta(self.item.id, "output", self._decoder.decode(data)))
+
+    def _report(self, code: int | None, ending: str) -> str:
+        context = self._context
+        status: Status = "in_progress" if code is None else "failed" if code else "completed"
+        elapsed = round((context.approvals.clock() - self._started) * 1000)
+        done = self.item._replace(
+            aggregated_output=self._output, exit_code=code, status=status, duration_ms=elapsed
+        )
+        context.emit(ItemCompleted(done))
+        for denial in self.denials:
+            context.emit(SandboxDenied(denial, self.item.id))
+        # Ours comes first, so that nothing a command prints can pass for it.
+        notes = [*map(describe, self.denials), *context.approvals.end_command()]
+        return "\n".join([ending, *notes, f"Output:\n{self._output}" if self._output else "No output."])

@@ -1,0 +1,158 @@
+"""`apply_patch`: works out every file's new bytes, then has the sandbox write them all or none."""
+
+import os
+
+from agent.approvals import Refused
+from agent.context.items import Json
+from agent.events import Change, FileChange, ItemCompleted, ItemStarted, Question, SandboxDenied
+from agent.patch.envelope import PatchError, Section, parse
+from agent.patch.update import encode, update, whole
+from agent.tools.tool import Context, ToolError, field, function, new_item_id, table
+from policies import Grant, PolicyError
+from policies.decision import decide_patch
+from policies.grants import make_grant
+from policies.paths import beneath, resolve
+from sandbox import Denial, FileWrite
+from sandbox.denials import describe
+
+MAX_FILE_BYTES = 64 << 20
+
+_DESCRIPTION = """Edit files; all of a patch applies or none. The format:
+*** Begin Patch
+*** Add File: new.py
++each line
+*** Update File: old.py
+*** Move to: optional.py
+@@ def optional_line_to_seek_first():
+ context, about 3 lines
+-removed
++added
+*** Delete File: gone.py
+*** End Patch"""
+FREEFORM: Json = {"type": "custom", "name": "apply_patch", "description": _DESCRIPTION}
+DEFINITION = function("apply_patch", _DESCRIPTION, table("input", input=field("string", "The whole patch")))
+
+
+class ApplyPatch:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def read_only(self, arguments: Json) -> bool:
+        return False
+
+    def run(self, arguments: Json) -> str:
+        context = self._context
+        draft = _Draft(context, new_item_id())
+        try:
+            for section in parse(arguments["input"]):
+                draft.apply(section)
+            context.emit(ItemStarted(FileChange(draft.id, tuple(draft.changes))))
+            self._write(draft)
+        except (PatchError, PolicyError, Refused) as error:
+            status = "declined" if isinstance(error, Refused) else "failed"
+            context.emit(ItemCompleted(FileChange(draft.id, tuple(draft.changes), status, str(error))))  # type: ignore[arg-type]
+            raise ToolError(f"No file was changed. {error}") from None
+        context.emit(ItemCompleted(FileChange(draft.id, tuple(draft.changes), "completed")))
+        lines = (
+            f"{'M' if c.kind == 'update' else c.kind[0].upper()} {draft.shown(c.path)}" for c in draft.changes
+        )
+        return "Applied:\n" + "\n".join(lines)
+
+    def _write(self, draft: "_Draft") -> None:
+        context, writes = self._context, draft.writes()
+        permissions, paths = context.box.permissions, [write.path for write in writes]
+        decision = decide_patch(paths, permissions, context.approvals.policy)
+        blocked = {path: rule for path in paths if (rule := permissions.blocks_write(path))}
+        grants = tuple(make_grant("write", path, permissions, context.cwd) for path in blocked)
+        diff = "".join(change.diff for change in draft.changes)
+        question = Question("patch", diff, "", cwd=context.cwd, grants=grants, item_id=draft.id)
+        if decision.decision == "refuse":
+            for (path, rule), grant in zip(blocked.items(), grants, strict=True):
+                context.emit(SandboxDenied(Denial("write", path, rule, grant), draft.id))
+        once = context.approvals.settle(decision, question)
+        context.before_change()
+        context.interrupt.check()
+        try:
+            context.box.write_files(writes, grants=once)
+        except OSError as error:
+            raise PatchError(f"Cannot write {error.filename}: {error.strerror}.") from None
+
+
+class _Draft:
+    """The files that a patch touches, as they are and as they will be."""
+
+    def __init__(self, context: Context, item_id: str) -> None:
+        self.id = item_id
+        self.changes: list[Change] = []
+        self._context = context
+        self._before: dict[str, bytes | None] = {}
+        self._after: dict[str, bytes | None] = {}
+        self._moved_from: dict[str, str] = {}
+
+    def apply(self, section: Section) -> None:
+        path = resolve(section.path, self._context.cwd)
+        target = resolve(section.move_to, self._context.cwd) if section.move_to else path
+        if section.action == "delete" or target != path:
+            self._refuse_link(section.path)
+        old = self._read(path)
+        if section.action == "add":
+            if old is not None:
+                raise PatchError(
+                    f"{section.path} exists. Use 'Update File', or delete it first in this patch."
+                )
+            new = self._after[path] = encode(section.content)
+            self._note(Change(path, "add", whole("+", new)), None, path)
+        elif old is None:
+            raise PatchError(f"{section.path} does not exist. Paths are relative to {self._context.cwd}.")
+        elif section.action == "delete":
+            self._after[path] = None
+            self._note(Change(path, "delete", whole("-", old)), path, None)
+        else:
+            if target != path and self._read(target) is not None:
+                raise PatchError(
+                    f"{section.move_to} exists. Delete it first in this patch, or move elsewhere."
+                )
+            self._after[path] = None
+            self._after[target], hunks = update(section.path, old, section.chunks)
+            if target != path:
+                self._moved_from[target] = self._moved_from.get(path, path)
+                self.changes.append(Change(path, "delete", ""))
+            self._note(Change(target, "update" if target == path else "add", hunks), path, target)
+
+    def writes(self) -> list[FileWrite]:
+        return [
+            FileWrite(path, data, self._before[path], self._moved_from.get(path))
+            for path, data in self._after.items()
+            if data != self._before[path]
+        ]
+
+    def shown(self, path: str) -> str:
+        return os.path.relpath(path, self._context.cwd) if beneath(path, self._context.cwd) else path
+
+    def _note(self, change: Change, old: str | None, new: str | None) -> None:
+        old, new = (self.shown(path) if path else "/dev/null" for path in (old, new))
+        self.changes.append(change._replace(diff=f"--- {old}\n+++ {new}\n{change.diff}"))
+
+    def _refuse_link(self, name: str) -> None:
+        """Paths are resolved, so going on would remove the link's target and not the link."""
+        if os.path.islink(os.path.join(self._context.cwd, os.path.expanduser(name))):
+            raise PatchError(f"{name} is a symbolic link. Move or delete it with a command.")
+
+    def _read(self, path: str) -> bytes | None:
+        if path in self._after:
+            return self._after[path]
+        box, data = self._context.box, None
+        try:
+            data = box.read_file(path, limit=MAX_FILE_BYTES + 1)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            if not (rule := box.permissions.blocks_read(path)):
+                raise PatchError(f"Cannot read {path}: {error.strerror}.") from None
+            denial = Denial("read", path, rule, Grant("read", path))
+            self._context.emit(SandboxDenied(denial, self.id))
+            raise PatchError(describe(denial)) from None
+        if data and len(data) > MAX_FILE_BYTES:
+            raise PatchError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB. Edit it with a command.")
+        self._before[path] = self._after[path] = data
+        return data

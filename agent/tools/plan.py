@@ -1,0 +1,35 @@
+"""`update_plan`: the model's checklist."""
+
+from collections.abc import Callable
+
+from agent.context.items import Json
+from agent.events import Emit, ItemCompleted, Todo, TodoList
+from agent.tools.tool import field, function, new_item_id, table
+
+_STEP = table(
+    "step",
+    "status",
+    step=field("string"),
+    status=field("string", enum=["pending", "in_progress", "completed"]),
+)
+DEFINITION = function(
+    "update_plan",
+    "Replace the checklist that the user sees.",
+    table("plan", plan=field("array", items=_STEP), explanation=field("string")),
+)
+
+
+class Plan:
+    def __init__(self, emit: Emit, keep: Callable[[list[Json]], None]) -> None:
+        self._emit = emit
+        self._keep = keep
+
+    def read_only(self, arguments: Json) -> bool:
+        return False  # two updates must keep their order
+
+    def run(self, arguments: Json) -> str:
+        plan = arguments["plan"]
+        self._keep(plan)
+        todos = tuple(Todo(step["step"], step["status"], step["status"] == "completed") for step in plan)
+        self._emit(ItemCompleted(TodoList(new_item_id(), todos, arguments.get("explanation", ""))))
+        return "Plan updated."

@@ -1,0 +1,78 @@
+"""What every tool has, and what it is given."""
+
+import os
+from typing import Any, NamedTuple, Protocol
+
+from agent.approvals import Approvals
+from agent.context.items import Json, Output
+from agent.events import Emit
+from agent.interrupt import Interrupt
+from sandbox import Sandbox
+from collections.abc import Callable
+
+_TYPES: dict[str, type] = {"string": str, "integer": int, "boolean": bool, "array": list, "object": dict}
+
+
+class ToolError(Exception):
+    """The call cannot be carried out. The message tells the model what to change."""
+
+
+class Context(NamedTuple):
+    box: Sandbox
+    approvals: Approvals
+    emit: Emit
+    interrupt: Interrupt
+    before_change: Callable[[], None]  # returns once the turn's checkpoint is taken
+
+    @property
+    def cwd(self) -> str:
+        return self.approvals.settings.cwd
+
+
+class Tool(Protocol):
+    def read_only(self, arguments: Json) -> bool:
+        """Whether the call may run beside others."""
+
+    def run(self, arguments: Json) -> Output: ...
+
+
+def new_item_id() -> str:
+    return f"item_{os.urandom(6).hex()}"
+
+
+def function(name: str, description: str, parameters: Json) -> Json:
+    return {"type": "function", "name": name, "description": description, "strict": False} | {
+        "parameters": parameters
+    }
+
+
+def table(*required: str, **properties: Json) -> Json:
+    return {"type": "object", "properties": properties} | ({"required": list(required)} if required else {})
+
+
+def field(kind: str | list[str], description: str = "", **more: Any) -> Json:
+    return {"type": kind} | ({"description": description} if description else {}) | more
+
+
+def conform(value: Any, schema: Json, name: str) -> Any:
+    """`value` without its nulls, if it fits one of our own tools' schemas.
+
+    They use five keywords, and importing jsonschema would take longer than twenty whole steps.
+    """
+    kinds = [schema["type"]] if isinstance(schema["type"], str) else schema["type"]
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if type(value) not in (_TYPES[kind] for kind in kinds):
+        raise ToolError(f"`{name}` must be of type {' or '.join(kinds)}, not {value!r:.80}.")
+    if value not in schema.get("enum", [value]):
+        raise ToolError(f"`{name}` must be one of {', '.join(schema['enum'])}, not {value!r:.80}.")
+    if isinstance(value, list):
+        return [conform(part, schema["items"], f"{name}[{n}]") for n, part in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    known, given = schema["properties"], {key: part for key, part in value.items() if part is not None}
+    for key in given.keys() - known.keys():
+        raise ToolError(f"`{name}` has no `{key:.80}`. It takes {', '.join(known)}.")
+    for key in set(schema.get("required", ())) - given.keys():
+        raise ToolError(f"`{name}` needs `{key}`.")
+    return {key: conform(part, known[key], key) for key, part in given.items()}

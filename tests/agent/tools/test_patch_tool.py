@@ -1,0 +1,93 @@
+import subprocess
+
+import pytest
+
+from agent.events import Answer
+from tests.support.driver import envelope
+from tests.support.responses import patch
+
+
+def edit(*lines):
+    return patch(envelope(*lines))
+
+
+def test_a_patch_adds_updates_moves_and_deletes(driver, workspace):
+    for name in "run.sh", "old.sh", "gone":
+        (workspace / name).write_bytes(b"a\r\nb")
+        (workspace / name).chmod(0o755)
+    lines = ["*** Add File: deep/new", "+n", "*** Update File: run.sh", "-a", "+x", "*** Delete File: gone"]
+    (output,) = driver.turn(edit(*lines, "*** Update File: old.sh", "*** Move to: bin/moved.sh"))
+    assert "M run.sh" in output
+    files = {str(p.relative_to(workspace)): p.read_bytes() for p in workspace.rglob("*") if p.is_file()}
+    assert files == {"deep/new": b"n\n", "run.sh": b"x\r\nb", "bin/moved.sh": b"a\r\nb"}
+    assert {(workspace / name).stat().st_mode & 0o777 for name in ("run.sh", "bin/moved.sh")} == {0o755}
+
+
+def test_nothing_changes_when_the_third_file_does_not_match(driver, workspace):
+    for name in "abc":
+        (workspace / name).write_text("value = 1\n")
+    sections = [(f"*** Update File: {n}", f"-value = {v}", "+new") for n, v in zip("abc", "112", strict=True)]
+    (output,) = driver.turn(edit(*(line for section in sections for line in section)))
+    assert "No file was changed" in output and "1: value = 1" in output
+    assert {(workspace / name).read_text() for name in "abc"} == {"value = 1\n"}
+
+
+def test_adding_or_moving_over_a_file_is_refused_and_moving_onto_itself_updates(driver, workspace):
+    (workspace / "f").write_text("mine\n")
+    (workspace / "g").write_text("g\n")
+    added, moved, same = driver.turn(
+        edit("*** Add File: f", "+theirs"),
+        edit("*** Update File: g", "*** Move to: f"),
+        edit("*** Update File: f", "*** Move to: ./f", " mine", "+more"),
+    )
+    assert "exists" in added and "exists" in moved and "M f" in same
+    assert (workspace / "f").read_text() == "mine\nmore\n"
+
+
+def test_deleting_a_link_never_deletes_its_target(driver, workspace):
+    (workspace / "real").write_text("a\n")
+    (workspace / "link").symlink_to("real")
+    deleted, _ = driver.turn(edit("*** Delete File: link"), edit("*** Update File: link", "-a", "+b"))
+    assert "symbolic link" in deleted
+    assert (workspace / "link").is_symlink() and (workspace / "real").read_text() == "b\n"
+
+
+@pytest.mark.parametrize("route", ["../outside/f", "link/f"])
+def test_a_path_outside_needs_the_user(driver, workspace, outside, route):
+    (workspace / "link").symlink_to(outside)
+    (outside / "f").write_text("a\n")
+    change = edit("*** Add File: inside", "+x", f"*** Update File: {route}", "-a", "+b")
+    (refused,) = driver.turn(change, answers=[Answer(None, "leave it")])
+    assert "leave it" in refused
+    assert (outside / "f").read_text() == "a\n" and not (workspace / "inside").exists()
+    driver.turn(change, answers=["once"])
+    assert (outside / "f").read_text() == "b\n"
+    assert driver.questions[0].grants == (("write", str(outside / "f")),)
+    assert "-a\n+b\n" in driver.questions[0].subject
+
+
+def test_hooks_and_hidden_files_are_out_of_a_patchs_reach(driver, workspace):
+    subprocess.run(["git", "init", "-q", workspace], check=True)
+    (workspace / ".env").write_text("TOKEN=hunter2\n")
+    driver.open(approval_policy="never")
+    hook, secret, control = driver.turn(
+        edit("*** Add File: .git/hooks/pre-commit", "+x"),
+        edit("*** Update File: .env", "-TOKEN", "+x"),
+        edit("*** Add File: pre-commit", "+x"),
+    )
+    assert "Refused" in hook and not (workspace / ".git/hooks/pre-commit").exists()
+    assert "hidden" in secret and "hunter2" not in secret
+    assert "Applied" in control
+
+
+def test_read_only_asks_for_each_patch(driver, workspace):
+    (workspace / "old").write_text("x\n")
+    driver.open(sandbox_mode="read-only")
+    driver.turn(
+        edit("*** Add File: a", "+x"),
+        edit("*** Add File: b", "+x"),
+        edit("*** Delete File: old"),
+        answers=["once", None, "once"],
+    )
+    assert [path.name for path in workspace.iterdir()] == ["a"]
+    assert driver.questions[0].scopes == ("once",)
