@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from agent.model import stream
-from agent.model.errors import Aborted, ModelError, Transient, classify, redact
+from agent.model import stream, truncation
+from agent.model.errors import Aborted, ContextOverflow, ModelError, Transient, classify, redact
 from agent.model.provider import Provider
 from agent.model.request import History, declare, encode
 from agent.model.sse import EventParser
@@ -34,6 +34,7 @@ class Client:
         self._cache_key = cache_key[:64]
         self._reasoning = _reasoning(provider, settings)
         self._history = History(provider.dialect)
+        self._estimate = truncation.Estimate()
         self._transport = Transport(provider.base_url)
         self._aborted = threading.Event()
         self._compacts = provider.dialect.compacts
@@ -64,7 +65,17 @@ class Client:
 
         def attempt() -> Response:
             body = self._body(instructions, tools, items, fields)
-            return self._read(self._post("responses", body, "text/event-stream"), on_delta)
+            limit = self.provider.context_limit
+            if dialect.truncates and self._estimate.most(body) > limit:
+                self._rehearse(body)
+            response = self._read(self._post("responses", body, "text/event-stream"), on_delta)
+            used = response.usage.input_tokens + response.usage.output_tokens
+            if (
+                dialect.small and 0 < limit <= used
+            ):  # local servers call an answer complete when room runs out
+                raise ContextOverflow(f"the answer filled the context window of {limit} tokens", limit)
+            self._estimate.counted(body, response.usage.input_tokens)
+            return response
 
         return self._retry(attempt, on_retry)
 
@@ -131,6 +142,20 @@ class Client:
         exchange = self._transport.send(self.provider.url(route), headers, body)
         self._check_aborted()
         return exchange
+
+    def _rehearse(self, body: bytes) -> None:
+        exchange = self._post("/api/chat", truncation.rehearsal(body), "application/json")
+        try:
+            exchange.json(self.provider.idle_timeout)
+        except ContextOverflow as error:
+            limit = self.provider.context_limit or None
+            raise ContextOverflow(
+                f"{error}\nOLLAMA_CONTEXT_LENGTH sets the server's window.", limit
+            ) from None
+        except ModelError as error:
+            # A call that is cut short after one token fails to parse, by which time the prompt has fitted.
+            if error.status != 500:
+                raise
 
     def _check_aborted(self) -> None:
         if self._aborted.is_set():

@@ -4,7 +4,7 @@ import os
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from policies import PolicyError
+from agent.config import store
 
 VERSION = 1
 MIN_SECRET = 8  # characters; anything shorter is a placeholder such as "none"
@@ -24,32 +24,27 @@ class Saved(NamedTuple):
     def __repr__(self) -> str:
         return f"Saved({self.method!r})"  # keeps tokens out of tracebacks
 
+    def signed_out(self) -> "Saved":
+        return Saved(client_id=self.client_id, host_id=self.host_id)
+
 
 def path(home: str) -> str:
     return os.path.join(home, "auth.json")
 
 
 def load(home: str) -> Saved:
-    if not os.path.exists(path(home)):
-        return Saved()
-    from agent.config import store
-
-    data = store.read_json(path(home), VERSION) or {}
+    data = store.read_json(path(home), VERSION)
     fields = {name: data.get(name, default) for name, default in Saved._field_defaults.items()}
     if any(type(fields[name]) is not type(default) for name, default in Saved._field_defaults.items()):
-        raise PolicyError(f"{path(home)} is damaged: delete it, and run `agent login`.")
+        raise store.damaged(path(home))
     return Saved(**fields)
 
 
 def save(home: str, saved: Saved) -> None:
-    from agent.config import store
-
-    store.write_json(path(home), VERSION, saved._asdict())
+    store.write_json(path(home), saved._asdict(), VERSION)
 
 
 def locked(home: str) -> AbstractContextManager[object]:
-    from agent.config import store
-
     return store.locked(path(home))
 
 

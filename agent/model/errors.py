@@ -116,8 +116,13 @@ def _delay(said: str, headers: Mapping[str, str]) -> float | None:
     return None
 
 
-def redact(text: str, secrets: Iterable[str]) -> str:
-    """Servers quote what they were sent. Shortening comes last, so that no secret is cut and then missed."""
+def blot(text: str, secrets: Iterable[str]) -> str:
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = text.replace(secret, "[secret]")
+    return text
+
+
+def redact(text: str, secrets: Iterable[str]) -> str:
+    """Servers quote what they were sent. Shortening comes last, so that no secret is cut and then missed."""
+    text = blot(text, secrets)
     return text if len(text) <= 2 * MAX_MESSAGE else f"{text[:MAX_MESSAGE]} … {text[-MAX_MESSAGE:]}"

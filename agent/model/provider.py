@@ -5,6 +5,8 @@ from urllib.parse import urlencode, urlsplit
 
 from agent.model.dialects import DIALECTS, Dialect
 
+OPENAI_URL = "https://api.openai.com/v1"
+
 
 class Provider(NamedTuple):
     id: str
@@ -13,6 +15,7 @@ class Provider(NamedTuple):
     model: str = ""
     dialect: Dialect = DIALECTS["generic"]
     context_window: int = 0
+    context_limit: int = 0  # the server's own figure, if it gave one
     why: str = ""  # how it came to be chosen
     secrets: tuple[str, ...] = ()
     headers: tuple[tuple[str, str], ...] = ()

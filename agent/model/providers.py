@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, urlsplit
 from agent.model import credentials, servers
 from agent.model.dialects import DIALECTS, for_model
 from agent.model.errors import NoModel
-from agent.model.provider import Provider, origin
+from agent.model.provider import OPENAI_URL, Provider, origin
 from policies import PolicyError
 
 if TYPE_CHECKING:
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 Table = Mapping[str, Any]
 
-OPENAI_URL = "https://api.openai.com/v1"
 DEFAULT_MODEL = "gpt-5.5"
 
 # In the order in which local servers are looked for.
@@ -49,7 +48,7 @@ def resolve(settings: "Settings") -> Provider:
             raise NoModel("Azure needs the deployment's name: pass it as --model.")
         model = provider.model or DEFAULT_MODEL
         provider = provider._replace(model=model, dialect=for_model(provider.dialect, model))
-    real, wanted = provider.context_window, settings.model_context_window
+    real, wanted = provider.context_limit, settings.model_context_window
     window = min(real, wanted) if real and wanted else real or wanted or provider.dialect.context_window
     return provider._replace(context_window=window)
 

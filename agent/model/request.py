@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from operator import is_
 from typing import Any
 
+from agent.context.items import text_of
 from agent.model.dialects import Dialect
 from agent.model.errors import ModelError
 from agent.model.stream import CALLS, Item
@@ -20,13 +21,6 @@ _encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 
 def encode(value: Any) -> bytes:
     return _encoder.encode(value).encode(errors="replace")  # servers refuse a lone surrogate
-
-
-def text_of(content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    texts = (part.get("text") or part.get("refusal") for part in content or () if isinstance(part, dict))
-    return "\n".join(str(text) for text in texts if text)
 
 
 def declare(tools: Sequence[Item], dialect: Dialect) -> list[Item]:
@@ -98,7 +92,7 @@ class History:
         if item.get("id") and not self._orphaned:
             return {**item, "type": "message", "status": item.get("status") or "completed"}
         phase = {"phase": item["phase"]} if item.get("phase") else {}
-        return {"type": "message", "role": "assistant", "content": text_of(item["content"]), **phase}
+        return {"type": "message", "role": "assistant", "content": text_of(item), **phase}
 
     def _message(self, item: Item) -> Item:
         role = self._dialect.developer_role if item["role"] == "developer" else item["role"]
@@ -111,7 +105,10 @@ class History:
             return [{**item, "type": kind, "output": output}]
         images = [part for part in output if part["type"] == "input_image"]
         shown = [{"type": "message", "role": "user", "content": images}] if images else []
-        return [{**item, "type": kind, "output": text_of(output) or "The image follows."}, *shown]
+        return [
+            {**item, "type": kind, "output": text_of({"content": output}) or "The image follows."},
+            *shown,
+        ]
 
     def _visible(self, content: Any) -> Any:
         if isinstance(content, str) or self._dialect.images:

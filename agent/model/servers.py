@@ -80,7 +80,7 @@ def _listed(server: _Server, provider: Provider, listed: list[dict[str, Any]]) -
     model = provider.model or names[0]
     row = rows.get(model, {})
     window = _count(row.get("max_model_len"), row.get("context_length"))
-    return provider._replace(model=model, context_window=window)
+    return provider._replace(model=model, context_limit=window)
 
 
 def _llamacpp(server: _Server, provider: Provider, listed: list[dict[str, Any]]) -> Provider:
@@ -92,7 +92,7 @@ def _llamacpp(server: _Server, provider: Provider, listed: list[dict[str, Any]])
         )
     dialect = provider.dialect._replace(images=at(props, "modalities", "vision") is not False)
     window = _count(at(props, "default_generation_settings", "n_ctx"))
-    return provider._replace(dialect=dialect, context_window=window)
+    return provider._replace(dialect=dialect, context_limit=window)
 
 
 def _lmstudio(server: _Server, provider: Provider, listed: list[dict[str, Any]]) -> Provider:
@@ -100,7 +100,7 @@ def _lmstudio(server: _Server, provider: Provider, listed: list[dict[str, Any]])
     provider = _listed(server, provider, loaded or listed)
     row = next((row for row in loaded if row.get("id") == provider.model), {})
     dialect = provider.dialect._replace(images=row.get("type") != "llm")
-    return provider._replace(dialect=dialect, context_window=_count(row.get("loaded_context_length")))
+    return provider._replace(dialect=dialect, context_limit=_count(row.get("loaded_context_length")))
 
 
 def _ollama(server: _Server, provider: Provider, listed: list[dict[str, Any]]) -> Provider:
@@ -121,7 +121,7 @@ def _ollama(server: _Server, provider: Provider, listed: list[dict[str, Any]]) -
     running = [row for row in _rows(server.ask("/api/ps"), "models") if str(row.get("name")).lower() in names]
     window = _count(*(row.get("context_length") for row in running))
     dialect = provider.dialect._replace(thinks="thinking" in able, images="vision" in able)
-    return provider._replace(model=str(model), dialect=dialect, context_window=window)
+    return provider._replace(model=str(model), dialect=dialect, context_limit=window)
 
 
 KINDS: dict[str, Callable[[_Server, Provider, list[dict[str, Any]]], Provider]] = {

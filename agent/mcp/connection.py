@@ -1,0 +1,135 @@
+"""One life of one server. The SDK is asynchronous, so each has a thread and an event loop to itself."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import anyio
+from mcp import Client
+from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+from mcp_types import Implementation, ToolListChangedNotification
+
+from agent.context.items import Json
+from agent.mcp import transports
+from agent.mcp.spec import Local, Remote
+from sandbox import Denial
+
+MAX_TOOLS = 1000
+
+# With no handler, the SDK's log would put a server's raw words on the terminal.
+for _name in ("mcp", "client", "asyncio"):
+    logging.getLogger(_name).addHandler(logging.NullHandler())
+
+
+class Connection:
+    def __init__(
+        self,
+        target: Local | Remote,
+        *,
+        on_tools: Callable[[list[Json]], None],
+        on_denial: Callable[[Denial], None],
+    ) -> None:
+        self.ready: Future[None] = Future()
+        self.ended: Future[str] = Future()  # with the reason
+        self.stderr = bytearray()  # its tail
+        self._on_tools = on_tools
+        self._loop = asyncio.new_event_loop()
+        self._stopping = asyncio.Event()
+        self._stale = asyncio.Event()
+        threading.Thread(target=self._live, args=(target, on_denial), name="mcp", daemon=True).start()
+
+    def call(self, tool: str, arguments: Json) -> Future[Json]:
+        """Cancelling the future tells the server."""
+
+        async def call() -> Json:
+            return _plain(await self._client.call_tool(tool, arguments))
+
+        work = call()
+        try:
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
+        except RuntimeError:  # it has just ended, and `ended` says why
+            work.close()
+            return Future()
+
+    def stop(self) -> None:
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._stopping.set)
+
+    def _live(self, target: Local | Remote, on_denial: Callable[[Denial], None]) -> None:
+        reason = "it was stopped"
+        try:
+            with ExitStack() as stack:
+                runner = stack.enter_context(asyncio.Runner(loop_factory=lambda: self._loop))
+                if isinstance(target, Remote):
+                    transport = transports.http(target)
+                else:
+                    pipes = stack.enter_context(transports.sandboxed(target, on_denial))
+                    transport = transports.Stdio(pipes, self.stderr).streams()
+                runner.run(self._until_stopped(transport))
+        except Exception as error:
+            reason = cause(error)
+        finally:
+            self.ended.set_result(reason)
+
+    async def _until_stopped(self, transport: Any) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._serve, transport)
+            await self._stopping.wait()
+            tasks.cancel_scope.cancel()
+
+    async def _serve(self, transport: Any) -> None:
+        # No sampling, roots or elicitation: a server can ask nothing of the model or the user.
+        us = Implementation(name="agent", version="1")
+        client = Client(transport, client_info=us, message_handler=self._hear, cache=None)
+        async with client as self._client, anyio.create_task_group() as tasks:
+            tasks.start_soon(self._subscribe)
+            self._on_tools(await self._list())
+            self.ready.set_result(None)
+            while await self._stale.wait():
+                self._stale.clear()
+                with suppress(MCPError):
+                    self._on_tools(await self._list())
+                await anyio.sleep(0.2)  # a server that cries "changed" without end cannot keep us busy
+
+    async def _hear(self, message: object) -> None:
+        if isinstance(message, ToolListChangedNotification):
+            self._stale.set()
+
+    async def _subscribe(self) -> None:
+        """The newest protocol tells of changes only when asked to."""
+        with suppress(ListenNotSupportedError, SubscriptionLost, MCPError):
+            async with self._client.listen(tools_list_changed=True) as changes:
+                async for _ in changes:
+                    self._stale.set()
+
+    async def _list(self) -> list[Json]:
+        if self._client.server_capabilities.tools is None:
+            return []
+        tools: dict[str, Json] = {}
+        cursor, count = None, 0
+        while count <= MAX_TOOLS:
+            page = await self._client.list_tools(cursor=cursor)
+            tools |= {tool.name: _plain(tool) for tool in page.tools}
+            count += len(page.tools) or 1
+            if not (cursor := page.next_cursor) and count <= MAX_TOOLS:
+                return [tools[name] for name in sorted(tools)]
+        raise ValueError(f"it lists more than {MAX_TOOLS} tools")
+
+
+def _plain(model: Any) -> Json:
+    return dict(model.model_dump(mode="json", by_alias=True, exclude_none=True))
+
+
+def cause(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return str(error) or type(error).__name__
+
+
+def is_lost(error: BaseException | None) -> bool:
+    return isinstance(error, ConnectionClosedError | SessionNotFoundError)

@@ -1,0 +1,63 @@
+"""Ollama answers an overflow by dropping the oldest messages, the permissions first, and says nothing.
+
+Its Responses route cannot be told not to. Its own chat route can, so a request that might not fit is
+rehearsed there for one token. The server keeps the prompt that it has read, so little work is done twice.
+"""
+
+import json
+from typing import Any
+
+from agent.context.items import text_of
+from agent.model.request import encode
+from agent.model.stream import Item
+
+TEMPLATE_TOKENS = 1024  # more than a chat template adds of its own
+
+
+class Estimate:
+    """An upper bound on a request's tokens: the server's last count, and one for each byte since."""
+
+    def __init__(self) -> None:
+        self._prefix, self._tokens = b"", 0
+
+    def counted(self, body: bytes, tokens: int) -> None:
+        self._prefix, self._tokens = (body.removesuffix(b"]}"), tokens) if tokens else (b"", 0)
+
+    def most(self, body: bytes) -> int:
+        if self._prefix and body.startswith(self._prefix):
+            return self._tokens + len(body) - len(self._prefix)
+        return TEMPLATE_TOKENS + len(body)
+
+
+def rehearsal(body: bytes) -> bytes:
+    """The same request for /api/chat, which refuses what it would otherwise cut."""
+    request = json.loads(body)
+    messages: list[Item] = [{"role": "system", "content": request["instructions"]}]
+    for item in request["input"]:
+        _add(item, messages)
+    tools = [{"type": "function", "function": tool} for tool in request["tools"]]
+    options = {"stream": False, "truncate": False, "shift": False, "options": {"num_predict": 1}}
+    return encode({"model": request["model"], "messages": messages, "tools": tools, **options})
+
+
+def _add(item: Item, messages: list[Item]) -> None:
+    kind = item["type"]
+    if kind == "function_call_output":
+        messages.append({"role": "tool", "content": item["output"], "tool_call_id": item["call_id"]})
+    elif kind == "message" and item["role"] != "assistant":
+        messages.append({"role": item["role"], "content": text_of(item), "images": _images(item)})
+    else:  # the parts of one turn of the model's make one message
+        if messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": "", "thinking": "", "tool_calls": []})
+        if kind == "function_call":
+            function = {"name": item["name"], "arguments": json.loads(item["arguments"])}
+            messages[-1]["tool_calls"].append({"id": item["call_id"], "function": function})
+        elif kind == "reasoning":
+            messages[-1]["thinking"] += item["encrypted_content"]
+        else:
+            messages[-1]["content"] += text_of(item)
+
+
+def _images(item: Item) -> list[Any]:
+    parts = item["content"] if isinstance(item["content"], list) else ()
+    return [part["image_url"].partition(",")[2] for part in parts if part["type"] == "input_image"]
