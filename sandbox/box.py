@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from policies.paths import StrPath, beneath
-from policies.permissions import Enforcement, Grant, Permissions, PolicyError
+from policies.paths import StrPath
+from policies.permissions import Enforcement, Grant, Permissions
 from policies.protections import PROTECTIONS
-from sandbox import choose, limits
+from sandbox import choose, limits, widening
 from sandbox.generation import KILL_SECONDS
 from sandbox.pool import Lease, Pool
 from sandbox.process import Process, Sink
@@ -202,16 +202,21 @@ class Sandbox:
 
     def write_files(self, changes: Sequence[FileWrite], *, grants: Iterable[Grant] = ()) -> None:
         """Applies every change or none, as a command would. Raises OSError with the file's name."""
-        paths = [self._absolute(change.path) for change in changes]
-        request = [
-            (neutral(path), data, expect, mode_from and neutral(self._absolute(mode_from)))
-            for path, (_, data, expect, mode_from) in zip(paths, changes, strict=True)
+        given = [
+            FileWrite(self._absolute(path), data, expect, mode_from and self._absolute(mode_from))
+            for path, data, expect, mode_from in changes
         ]
+        exact = [widening.resolved(change) for change in given]
         pool = self._started()
-        wanted = _with_grants(pool.permissions, tuple(grants))
-        lease = pool.acquire(_for_writing(wanted, paths, changes))
+        wanted = widening.with_grants(pool.permissions, tuple(grants))
+        wider = widening.for_writing(wanted, exact)
+        request = [
+            (neutral(path), data, expect, mode_from and neutral(mode_from))
+            for path, data, expect, mode_from in (exact if wider else given)
+        ]
+        lease = pool.acquire(wider or wanted)
         try:
-            lease.generation.launcher.ask("write", request)
+            lease.generation.launcher.ask("write", request, wider is not None)
         finally:
             pool.release(lease)
 
@@ -225,6 +230,8 @@ class Sandbox:
             self._pool.stop_all()
 
     def _started(self) -> Pool:
+        if (pool := self._pool) and not self._closed and not pool.backend.gone():
+            return pool
         with self._lock:
             if self._closed:
                 raise SandboxError("The sandbox is closed.")
@@ -240,15 +247,8 @@ class Sandbox:
 
     def _acquire(self, grants: Iterable[Grant]) -> tuple[Pool, Lease]:
         pool = self._started()
-        if not (grants := tuple(grants)):
-            return pool, pool.acquire()
-        wanted = _with_grants(pool.permissions, grants)
-        for path in set(wanted.writable) - set(pool.permissions.writable):
-            if not os.path.exists(path):
-                raise PolicyError(
-                    f"Cannot grant {path!r}: it does not exist. Create it, or grant its folder."
-                )
-        return pool, pool.acquire(wanted)
+        own = tuple(grants)
+        return pool, pool.acquire(widening.for_command(pool.permissions, own) if own else None)
 
     def _absolute(self, path: StrPath) -> str:
         if "\0" in (text := os.fspath(path)):
@@ -271,38 +271,6 @@ class Sandbox:
 
 def _unconfined(permissions: Permissions) -> bool:
     return permissions.mode == "danger-full-access"
-
-
-def _with_grants(permissions: Permissions, grants: tuple[Grant, ...]) -> Permissions:
-    if not grants or _unconfined(permissions):
-        return permissions
-    wanted = permissions.with_grants(grants)
-    # The policy lets the host's temp folder be read, yet a backend may show only what is named in it.
-    named = [
-        grant.target
-        for grant in grants
-        if grant.kind == "read"
-        and grant.target not in wanted.revealed
-        and not wanted.blocks_read(grant.target)
-    ]
-    shown = [path for path in named if path.startswith(("/tmp/", "/dev/shm/")) and wanted.blocks_write(path)]
-    return wanted._replace(revealed=(*wanted.revealed, *shown))
-
-
-def _for_writing(wanted: Permissions, paths: list[str], changes: Sequence[FileWrite]) -> Permissions:
-    """To create or delete a granted file takes its folder. Only these writes run with that much."""
-    folders = []
-    for path, change in zip(paths, changes, strict=True):
-        real = os.path.realpath(path)
-        if (rule := wanted.blocks_write(real)) == "protected":  # a name that no mount covers yet
-            raise PermissionError(errno.EACCES, "Protected by the sandbox", path)
-        if rule is None and (change.data is None or change.expect is None):
-            folder = os.path.dirname(real)
-            while not os.path.isdir(folder):
-                folder = os.path.dirname(folder)
-            if not any(beneath(folder, root) for root in (*wanted.writable, *wanted.caches)):
-                folders.append(folder)
-    return wanted.with_grants(Grant("write", folder) for folder in folders) if folders else wanted
 
 
 def _variables(lease: Lease, cwd: str, env: Mapping[str, str | None] | None, tty: bool) -> dict[str, str]:

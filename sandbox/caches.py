@@ -78,7 +78,7 @@ def variables(permissions: Permissions, folder: str, overlaid: Collection[str] =
         in_project = not depth(path, permissions.caches) and permissions.blocks_write(path) is None
         return in_project or depth(path, overlaid) > 0
 
-    moved = {}
+    moved: dict[str, str] = {}
     for place, variable in CACHES.items():
         if variable is None:
             continue

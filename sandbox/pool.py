@@ -143,7 +143,7 @@ class Pool:
         self._end_watch(lease.tag if spawned else None)
 
     def members(self) -> dict[int, int]:
-        """The pid of each sandboxed process, with its command's tag, or its launcher's where there are none."""
+        """Each sandboxed pid with its command's tag, or its launcher's where there are no tags."""
         if self._tagged:
             return trees.find(self._tag, trees.SANDBOX)
         roots = [(g.launcher.pid, g.tag) for g in self.generations if g.launcher.pid]
@@ -254,13 +254,22 @@ class Pool:
         pause = TICK
         while not self._closed.wait(pause):
             began = time.thread_time()
-            if self.alive():
-                self.enforce_limits()
-                pause = min(max(TICK, (time.thread_time() - began) / _MAX_SHARE), 5 * TICK)
-            with self._lock:
-                if not self._closed.is_set() and (self.alive() or len(self.generations) > 1):
-                    self._refresh(False)
-                    self._retire()
+            try:
+                self._make_round()
+            except (OSError, SandboxError):
+                pass  # out of descriptors, or closed meanwhile: the next round tries again
+            pause = min(max(TICK, (time.thread_time() - began) / _MAX_SHARE), 5 * TICK)
+
+    def _make_round(self) -> None:
+        if alive := self.alive():
+            self.enforce_limits()
+        # A slow launch holds the lock, and the limits must not wait for it.
+        if (alive or len(self.generations) > 1) and self._lock.acquire(blocking=False):
+            try:
+                self._refresh(False)
+                self._retire()
+            finally:
+                self._lock.release()
 
 
 def _same_walls(one: Permissions, other: Permissions) -> bool:

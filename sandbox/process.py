@@ -37,6 +37,7 @@ class Process:
         self.returncode: int | None = None
         self.tag = lease.tag
         self.awaited = False  # someone is in `collect`
+        self._piped = False
         self._born = time.monotonic()
         self._cwd, self._pool, self._lease = cwd, pool, lease
         self._outputs = Output(limit), Output(limit)
@@ -51,6 +52,7 @@ class Process:
     ) -> None:
         launcher = self._lease.generation.launcher
         self._streams, self._drains, self._on_exit = ends, drain, on_exit
+        self._piped = 0 in ends.readers.values() or wire.TERMINAL in ends.stdio or not drain
         script = isinstance(self.args, str)
         for shell in _SHELLS:
             argv = [shell, "-c", self.args] if isinstance(self.args, str) else self.args
@@ -117,8 +119,8 @@ class Process:
         self.send_signal(_signal.SIGKILL)
 
     def fresh(self) -> bool:
-        """Whether it has only just started, so that its first `collect` is about to come."""
-        return time.monotonic() < self._born + _FIRST_COLLECT
+        """Whether it has only just started, and has output to collect: the first call is about to come."""
+        return self._piped and time.monotonic() < self._born + _FIRST_COLLECT
 
     def add_denial(self, denial: Denial) -> None:
         if len(self._denials) < _MAX_DENIALS:

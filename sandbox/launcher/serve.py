@@ -189,8 +189,10 @@ class _Launcher:
     def do_list(self, reply: _socket.socket, fds: list[int], path: str) -> None:
         wire.send_reply(reply, wire.DONE, 0, b"\0".join(os.listdir(os.fsencode(path))))
 
-    def do_write(self, reply: _socket.socket, fds: list[int], changes: list[files.Change]) -> None:
-        files.write_all(changes)
+    def do_write(
+        self, reply: _socket.socket, fds: list[int], changes: list[files.Change], exact: bool = False
+    ) -> None:
+        files.Transaction(exact).apply(changes)
         wire.send_reply(reply, wire.DONE, 0)
 
     def do_socket(self, reply: _socket.socket, fds: list[int], family: int) -> None:

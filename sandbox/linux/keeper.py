@@ -1,4 +1,4 @@
-"""Pid 1 of a sandbox. It forks and confines each launcher; when it ends, the kernel kills all that is left."""
+"""Pid 1 of a sandbox. It forks and confines each launcher. When it ends, the kernel kills the rest."""
 
 from __future__ import annotations
 
@@ -42,11 +42,11 @@ def main(mounter: _socket.socket, abi: int, own_users: bool) -> NoReturn:
         launchers: set[int] = set()
         owned = select.epoll()  # see sandbox.broker.owned
         while True:
-            ready = select.select([mounter, child_changed], [], [])[0]
+            ready = select.select([mounter.fileno(), child_changed], [], [])[0]
             if child_changed in ready:
                 os.read(child_changed, 4096)
                 _reap(launchers)
-            if mounter in ready:
+            if mounter.fileno() in ready:
                 plan, fds = wire.receive_request(mounter)
                 _limit_pids(plan["processes"], len(launchers) + 1)
                 launchers.add(_fork_launcher(plan, fds, abi, own_users, owned.fileno()))

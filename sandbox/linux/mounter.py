@@ -4,7 +4,7 @@
     └─ keeper    pid 1: forks launchers, and takes every process along when it ends
        └─ launcher, one for each set of permissions ── commands
 
-Mounting has a process of its own because Landlock forbids it, and the launchers need a common Landlock domain.
+Mounting has a process of its own because Landlock forbids it, and launchers need a common domain.
 """
 
 from __future__ import annotations
@@ -109,13 +109,10 @@ class _Mounter:
         target = shared("cache", cache)
         os.makedirs(target, exist_ok=True)
         with Opened(HOST + cache) as lower, Opened(HOST + upper) as top, Opened(HOST + work) as scratch:
-            mount(
-                "overlay",
-                target,
-                "overlay",
-                PLAIN,
-                f"userxattr,lowerdir={lower},upperdir={top},workdir={scratch}",
-            )
+            _remove_volatile_mark(scratch)
+            # Without `volatile`, unmounting would wait for the whole disk to be flushed.
+            folders = f"lowerdir={lower},upperdir={top},workdir={scratch}"
+            mount("overlay", target, "overlay", PLAIN, f"userxattr,volatile,{folders}")
         wire.send_reply(reply, wire.DONE, 0)
 
     def do_launch(self, reply: _socket.socket, fds: list[int], number: int, plan: dict[str, Any]) -> None:
@@ -158,6 +155,17 @@ class _Mounter:
                 (os.rmdir if os.path.isdir(leftover) else os.unlink)(leftover)
             except OSError:
                 pass  # commands have made it their own
+
+
+def _remove_volatile_mark(work: str) -> None:
+    """The kernel refuses a layer that it may not have flushed. A cache is not worth that care."""
+    try:
+        os.unlink(f"{work}/work/incompat/volatile/dirty")
+    except FileNotFoundError:
+        pass
+    for folder in ("incompat/volatile", "incompat"):
+        if os.path.isdir(f"{work}/work/{folder}"):
+            os.rmdir(f"{work}/work/{folder}")
 
 
 def shared(kind: str, path: str) -> str:

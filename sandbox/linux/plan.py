@@ -54,7 +54,7 @@ def make_plan(permissions: Permissions, overlaid: Collection[str]) -> Plan:
 
 
 def _hiding_link_targets(permissions: Permissions) -> Permissions:
-    """The user may have made a hidden path a link since the policy was built. Links of commands' do not count."""
+    """The user may have made a hidden path a link since the policy was built. A command's do not count."""
     links = [path for path in permissions.hidden if os.access(path, os.F_OK) and os.path.islink(path)]
     targets = [os.path.realpath(path) for path in links if not depth(path, permissions.writable)]
     return permissions._replace(hidden=(*permissions.hidden, *targets))

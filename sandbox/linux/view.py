@@ -1,7 +1,8 @@
 """Builds the file system that one launcher sees, in a mount namespace of its own.
 
-It runs on the stage that `mounter` sets up. Commands of an earlier launcher may be moving things meanwhile, so
-every path is opened without following links, and mounted by descriptor: the working directory is /proc/self/fd.
+It runs on the stage that `mounter` sets up. Commands of an earlier launcher may be moving things meanwhile,
+so every path is opened without following links, and mounted by descriptor: the working directory is
+/proc/self/fd.
 """
 
 from __future__ import annotations
