@@ -180,7 +180,7 @@ class TestMetadata:
 @pytest.mark.protection("hidden-paths")
 class TestHiding:
     def test_credential_stores_are_hidden(self, sandbox, home, workspace):
-        write(home, {name: f"{SECRET}:{name}\n" for name in STORES})
+        write(home, {name: f"_authToken={SECRET}:{name}\n" for name in STORES})
         script = "cat " + " ".join(f"~/{name}" for name in STORES)
         assert SECRET not in attempt(sandbox(), script).stdout
         assert host(script, workspace).stdout.count(SECRET) == len(STORES)

@@ -138,7 +138,7 @@ def test_keystrokes_cannot_be_pushed_into_a_terminal(box):
 
 def test_a_command_inherits_no_descriptor_but_its_own_three(sandbox, outside, stack):
     os.set_inheritable(stack.enter_context((outside / "file").open("w")).fileno(), True)
-    script = "for n in {3..200}; do if { true >&$n; } 2> /dev/null; then echo $n; fi; done"
+    script = "for n in {3..200}; do if test -e /dev/fd/$n; then echo $n; fi; done"
     box = sandbox()
     assert works(box, script) == ""
     assert works(box, f"exec 9> /dev/null; {script}") == "9"
