@@ -4,8 +4,8 @@ ARG BASE=debian:bookworm-slim
 FROM ${BASE}
 
 ARG PACKAGES="ca-certificates curl g++ gcc git libc6-dev libseccomp2 make nodejs patch procps python3 python3-pip python3-venv ripgrep xz-utils"
-# A base that has every package builds with no network.
+# A base that has these builds with no network. npm is not asked of it, as it brings 300 packages along.
 RUN dpkg --status ${PACKAGES} >/dev/null 2>&1 || { \
         apt-get update \
-        && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends ${PACKAGES} \
+        && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends ${PACKAGES} npm \
         && rm -rf /var/lib/apt/lists/*; }

@@ -36,7 +36,7 @@ _SYSTEM = {
 }
 _DEVICES = {
     '(literal "/dev/null") (literal "/dev/zero") (literal "/dev/random") (literal "/dev/urandom")': "plain",
-    '(subpath "/dev/fd") (literal "/dev/stdin") (literal "/dev/stdout") (literal "/dev/stderr")': "already open",
+    '(subpath "/dev/fd") (literal "/dev/stdin") (literal "/dev/stdout") (literal "/dev/stderr")': "stdio",
     '(literal "/dev/tty") (literal "/dev/ptmx")': "a command's own terminal, and new ones",
     '(require-all (regex "^/dev/ttys[0-9]+$") (extension "com.apple.sandbox.pty"))': "those opened inside",
 }
@@ -158,7 +158,7 @@ class _Rules:
         return (folder for folder in folders.union(p.writable) if depth(folder, p.writable))
 
     def network(self, temp: str, proxy_port: int) -> Iterator[str]:
-        """There is one loopback, the host's. So a port is either closed, or open to whoever listens on it."""
+        """The only loopback is the host's, so a port is either closed, or open whoever listens on it."""
         p = self.permissions
         ports: list[int | str] = [*p.network.ports, *p.network.publish]
         if "host-loopback" in p.waived:

@@ -1,0 +1,1 @@
+"""The `docker` backend: one hardened container for each policy, on Docker or Podman."""

@@ -1,0 +1,220 @@
+"""The `docker` backend. The launcher runs inside the container, so no command pays for `docker exec`."""
+
+import os
+import select
+import socket
+import subprocess
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from policies.paths import depth, unique
+from policies.permissions import Permissions
+from sandbox import caches, interpreter
+from sandbox.backend import Backend, Launcher
+from sandbox.container import arguments, engine, image, mounts
+from sandbox.container.mounts import Bind
+from sandbox.launcher import wire
+from sandbox.values import SandboxError
+
+_PACKAGE, _CACHES, _SOCKET = "/.agent/sandbox", "/.agent/caches", "/.agent/control"  # inside
+_START_SECONDS, _STOP_SECONDS = 60, 5
+
+
+class DockerBackend(Backend):
+    name = "docker"
+
+    def __init__(self, permissions: Permissions, **options: Any) -> None:
+        super().__init__(permissions, **options)
+        self.engine = engine.find(permissions)
+        self._image = image.obtain(self.engine.client, self.image, self.on_notice)
+        self._name = f"agent-{os.urandom(8).hex()}"  # also of the volume that is /tmp in every container
+        self._folder = os.path.join(permissions.agent_home, "containers", self._name)
+        self._containers: list[_Container] = []
+        self._launches = 0
+        self._layers: caches.Layers | None = None
+        # Each container's client holds this socket too, so the janitor acts after the last has gone.
+        program, environment = self.engine.client
+        chore = (self._folder, [program, "volume", "rm", "--force", self._name], environment)
+        self._janitor, self._lifeline = interpreter.start("sandbox.janitor", chore)
+        try:
+            interpreter.await_ready(self._lifeline)
+        except SandboxError as error:
+            interpreter.finish(self._janitor, self._lifeline)
+            raise SandboxError(f"{error}. Set AGENT_HOME to a writable folder") from None
+        self._owned = select.epoll()  # see sandbox.broker.owned
+
+    def narrow(self, permissions: Permissions) -> Permissions:
+        return mounts.narrow(permissions)
+
+    def launch(self, permissions: Permissions) -> Launcher:
+        self._launches += 1
+        name = f"{self._name}-{self._launches}"
+        for container in self._containers:
+            if container.gone():
+                container.close()
+        self._containers = [container for container in self._containers if not container.lost]
+        self.separate_loopbacks = not self._containers
+        try:
+            os.mkdir(f"{self._folder}/{name}", 0o700)
+            self._containers.append(self._launch(name, permissions))
+        except OSError as error:
+            raise SandboxError(f"cannot prepare a container: {error}") from None
+        return self._containers[-1]
+
+    def _launch(self, name: str, permissions: Permissions) -> "_Container":
+        plan, folder = mounts.make_plan(permissions), f"{self._folder}/{name}"
+        shared = mounts.binds(plan.kinds, f"{folder}/masks")
+        own_binds, environment = self._furnish(permissions, plan, folder)
+        temp = "/var/tmp" if "/tmp" in plan.kinds else "/tmp"
+        words = arguments.run(
+            self.engine,
+            name=name,
+            image=self._image.id,
+            command=interpreter.command("os", python="python3", package=_PACKAGE, connect=_SOCKET),
+            binds=[*shared, *own_binds],
+            temp_volume=f"{self._name}:{temp}",
+            network_of=self._containers[-1].name if self._containers else None,
+            limits=permissions.limits,
+        )
+        inside = _inside_plan(permissions, plan, shared, temp)
+        client, control = self._start(words, folder)
+        interpreter.begin(control, "sandbox.container.inside", inside)
+        try:
+            wire.send_request(control, None, [self._owned.fileno()])
+        except OSError:
+            pass  # it died already, and waiting for it says why
+        notes = (
+            f"Commands run in a container of the image {self._image.name}, with its programs and system files.",
+            "Of the host's files only the workspace and granted paths exist: ask to read any other.",
+        )
+        return _Container(
+            self.engine.client, name, client, plan, control, temp=temp, environment=environment, notes=notes
+        )
+
+    def _furnish(
+        self, permissions: Permissions, plan: mounts.Plan, folder: str
+    ) -> tuple[list[Bind], dict[str, str]]:
+        """What makes an image feel like the user's machine: their name, their git identity, and caches."""
+        binds = [Bind(interpreter.PACKAGE, _PACKAGE, False), Bind(f"{folder}/control", _SOCKET, False)]
+        binds += mounts.linked_identity(permissions, plan.kinds)
+        if not depth("/etc/passwd", plan.kinds):
+            binds += mounts.accounts(*arguments.user(self.engine), permissions.home, folder)
+        # The host's PATH means nothing in there, but for a project's own folders, such as .venv/bin.
+        path = [entry for entry in os.environ.get("PATH", "").split(":") if depth(entry, plan.kinds)]
+        path += self._image.environment.get("PATH", os.defpath).split(":")
+        environment = {"LANG": "C.UTF-8", **self._image.environment, **dict(permissions.environment.set)}
+        environment |= {"PATH": ":".join(unique(path)), "HOME": permissions.home}
+        if arguments.user(self.engine)[0] == 0:
+            environment["TAR_OPTIONS"] = "--no-same-owner"  # this root cannot give files away
+        if permissions.mode == "workspace-write":
+            self._layers = self._layers or caches.Layers(permissions)
+            binds.append(Bind(self._layers.folder(), _CACHES, True))
+            environment |= caches.variables(permissions, _CACHES)
+        return binds, environment
+
+    def _start(self, words: list[str], folder: str) -> "tuple[subprocess.Popen[bytes], socket.socket]":
+        """Runs the container, and returns its client and the one connection that its launcher makes."""
+        with ExitStack() as stack:
+            listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+            by_descriptor = os.open(folder, os.O_PATH)  # a socket's path is limited to 108 bytes
+            stack.callback(os.close, by_descriptor)
+            listener.bind(f"/proc/self/fd/{by_descriptor}/control")
+            listener.listen(1)
+            log = stack.enter_context(open(f"{folder}/log", "w+b"))
+            client = self.engine.client.start(*words, stdin=self._lifeline.fileno(), output=log.fileno())
+            listener.settimeout(0.05)
+            for _ in range(_START_SECONDS * 20):
+                try:
+                    return client, listener.accept()[0]
+                except TimeoutError:
+                    if client.poll() is not None:
+                        break
+            client.kill()
+            client.wait()
+            log.seek(0)
+            raise SandboxError(
+                f"the container did not start: {engine.reason(log.read(1 << 16))}. The image needs python3 "
+                "3.11 or later, and the engine must see the files that we see: it cannot from a container"
+            )
+
+    def close(self) -> None:
+        for container in self._containers:
+            container.close()
+        self._owned.close()
+        self._lifeline.close()
+        try:
+            os.waitpid(self._janitor, 0)
+        except ChildProcessError:
+            pass  # the application reaps children itself
+        if self._layers:
+            self._layers.close()
+
+
+def _inside_plan(
+    permissions: Permissions, plan: mounts.Plan, shared: list[Bind], temp: str
+) -> Mapping[str, object]:
+    """What `sandbox.container.inside` checks and adds."""
+    from sandbox.broker.cover_plan import cover_plan
+    from sandbox.linux import filters, support
+
+    def identity(bind: Bind) -> tuple[int, int]:
+        if bind.source == bind.target:
+            return plan.snapshot.existing[bind.target]
+        found = os.stat(bind.source)
+        return found.st_dev, found.st_ino
+
+    return {
+        "mounts": {bind.target: (identity(bind), bind.writable) for bind in shared},
+        "temp": temp,
+        "abi_cap": support.abi_cap(),
+        "filter": filters.compiled(filters.base_rules(), permissions.agent_home),
+        "cover": None if "host-sockets" in permissions.waived else cover_plan(permissions),
+    }
+
+
+class _Container(Launcher):
+    def __init__(
+        self,
+        engine_client: engine.Client,
+        name: str,
+        process: "subprocess.Popen[bytes]",
+        plan: mounts.Plan,
+        control: socket.socket,
+        **rest: Any,
+    ) -> None:
+        self.name, self._engine, self._process, self._plan = name, engine_client, process, plan
+        try:
+            super().__init__(control, **rest)
+        except SandboxError:
+            self.close()
+            raise
+
+    def stale(self) -> bool:
+        return self._plan.snapshot.changed()
+
+    def repair(self, permissions: Permissions) -> bool:
+        """No engine can add a mount to a running container. So it may go on only if it lacks none."""
+        old, new = self._plan, mounts.make_plan(permissions)
+        guarded = {path for path, kind in new.kinds.items() if kind != "write" and depth(path, old.kinds)}
+        if any(
+            old.kinds.get(path) != new.kinds[path]
+            or old.snapshot.existing[path] != new.snapshot.existing[path]
+            for path in guarded
+        ):
+            return False
+        self._plan = new
+        return True
+
+    def close(self) -> None:
+        """The launcher exits when its socket closes, and the kernel then ends all in the container."""
+        super().close()
+        try:
+            self._process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            try:
+                self._engine.ask("rm", "--force", self.name)
+            except SandboxError:
+                pass  # it went meanwhile, or the engine did
+            self._process.kill()
+            self._process.wait()

@@ -1,0 +1,118 @@
+"""Which of the host's files a container sees, and how. All else in it is the image's."""
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from policies.paths import beneath, depth, outermost, unique
+from policies.permissions import HIDDEN, Permissions
+from policies.toolchains import SYSTEM
+from sandbox import layout
+from sandbox.values import SandboxError
+
+_GIT_SETTINGS = (".gitconfig", ".config/git")  # who the user is, so that commits work
+
+
+class Bind(NamedTuple):
+    source: str
+    target: str
+    writable: bool
+
+
+class Plan(NamedTuple):
+    kinds: dict[str, str]  # "read", "write" or "hide" for each mount; a folder comes before what it holds
+    snapshot: layout.Snapshot
+
+
+def narrow(permissions: Permissions) -> Permissions:
+    """What commands can really read: the shared folders, and the image's system."""
+    shared, environment = _shared(permissions), permissions.environment
+    # JAVA_HOME, SSL_CERT_FILE and the like would lead the image's programs to files that are not there.
+    astray = [
+        name
+        for name, value in os.environ.items()
+        if os.path.isabs(value) and os.path.exists(value) and not depth(value, shared) and value != os.devnull
+    ]
+    excluded = unique(
+        (*environment.exclude, "LC_*", *(name for name in astray if name not in environment.keep))
+    )
+    return permissions._replace(
+        readable=unique((*SYSTEM, *shared)), caches=(), environment=environment._replace(exclude=excluded)
+    )
+
+
+def _shared(permissions: Permissions) -> list[str]:
+    p = permissions
+    # With only part of its work tree in sight, git would take the rest as deleted.
+    checkout = p.workspace
+    while not os.path.lexists(f"{checkout}/.git") and not beneath(p.home, checkout):
+        checkout = os.path.dirname(checkout)
+    extras = [] if beneath(p.home, checkout) else [checkout]
+    extras += [os.path.join(p.home, name) for name in _GIT_SETTINGS]
+    return [p.workspace, *p.writable, *p.revealed, *(path for path in extras if not p.blocks_read(path))]
+
+
+def make_plan(permissions: Permissions) -> Plan:
+    """`permissions` has been through `narrow`."""
+    shared = _shared(permissions)
+    roots = outermost(shared)
+    if "/" in roots:
+        raise SandboxError("a container cannot share the whole of /. Name the folders that commands need")
+    snapshot = layout.Snapshot(p for p in (*shared, *layout.boundaries(permissions)) if depth(p, roots))
+    kinds: dict[str, str] = {}
+    # Only what exists: the engine would create a missing mount point, and leave it in the workspace.
+    for path in layout.in_order(snapshot.existing):
+        kind, outer = layout.access(permissions, path), kinds.get(layout.enclosing(path, kinds))
+        # A mount would follow a link. What a guarded link leads to has an entry of its own.
+        if kind != outer and os.path.realpath(path) == path and (outer or kind != "hide"):
+            kinds[path] = kind
+    pins = layout.Snapshot(pin for pins in layout.pins(kinds).values() for pin in pins).existing
+    snapshot.existing |= pins
+    kinds |= dict.fromkeys(pins, "write")
+    return Plan({path: kinds[path] for path in layout.in_order(kinds)}, snapshot)
+
+
+def binds(kinds: Mapping[str, str], masks: str) -> list[Bind]:
+    """Makes a stand-in for each hidden path in the new folder `masks`. No command can open or list one."""
+    os.mkdir(masks, 0o700)
+    found, stand_ins = [], {}
+    for path, kind in kinds.items():
+        outer = layout.enclosing(path, kinds)
+        if outer in stand_ins:  # a revealed path inside a hidden folder needs a mount point there
+            _make_like(path, stand_ins[outer] + path[len(outer) :])
+        if kind == "hide":
+            stand_ins[path] = _make_like(path, f"{masks}/{len(stand_ins)}")
+        found.append(Bind(stand_ins.get(path, path), path, kind == "write"))
+    for stand_in in stand_ins.values():
+        for folder, _, _ in list(os.walk(stand_in)):
+            os.chmod(folder, 0o111)
+    return found
+
+
+def _make_like(model: str, path: str) -> str:
+    if os.path.isdir(model):
+        os.makedirs(path, exist_ok=True)
+    else:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0))
+    return path
+
+
+def linked_identity(permissions: Permissions, kinds: Mapping[str, str]) -> list[Bind]:
+    """`~/.gitconfig` where it is a link, as dotfile managers make it, and no command can have made it."""
+    path = os.path.join(permissions.home, _GIT_SETTINGS[0])
+    real = os.path.realpath(path)
+    if depth(path, kinds) or permissions.blocks_read(path) or permissions.blocks_read(real) == HIDDEN:
+        return []
+    return [Bind(real, path, False)] if os.path.isfile(real) and not depth(real, permissions.writable) else []
+
+
+def accounts(uid: int, gid: int, home: str, folder: str) -> list[Bind]:
+    """An image does not know the user, and git, ssh and Python's getpass fail for a number with no name."""
+    name = "user" if uid else "root"
+    home = home if home.isprintable() and ":" not in home else "/"
+    lines = {"passwd": f"{name}:x:{uid}:{gid}::{home}:/bin/bash\n", "group": f"{name}:x:{gid}:\n"}
+    for file_name, line in lines.items():
+        with open(f"{folder}/{file_name}", "wb") as file:
+            file.write(os.fsencode(line))
+    return [Bind(f"{folder}/{file_name}", f"/etc/{file_name}", False) for file_name in lines]

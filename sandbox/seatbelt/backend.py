@@ -1,0 +1,96 @@
+"""The `seatbelt` backend: the launcher under sandbox-exec."""
+
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from policies.paths import depth
+from policies.permissions import Permissions
+from sandbox import caches, interpreter
+from sandbox.backend import Backend, Launcher
+from sandbox.seatbelt import profile, proof
+from sandbox.values import SandboxError
+
+SANDBOX_EXEC = "/usr/bin/sandbox-exec"  # never from PATH
+
+_NOTES = (
+    "/tmp is not writable: use $TMPDIR, which is also the only place for unix sockets.",
+    "`git init` and `git clone` work only in $TMPDIR, and `git worktree add` nowhere.",
+    "A program cannot start a sandbox of its own: give SwiftPM --disable-sandbox.",
+)
+_LOOPBACK_NOTE = (
+    "The loopback is the host's: a server can listen, and be reached, only on a port that is granted."
+)
+
+
+def wrap(permissions: Permissions, temp: str, proxy_port: int, private: Sequence[str] = ()) -> list[str]:
+    generated = profile.generate(permissions, temp=temp, private=private, proxy_port=proxy_port)
+    return [SANDBOX_EXEC, *generated.arguments()]
+
+
+class SeatbeltBackend(Backend):
+    name = "seatbelt"
+    shares_loopback = True
+
+    def __init__(self, permissions: Permissions, **options: Any) -> None:
+        super().__init__(permissions, **options)
+        if not os.path.exists(SANDBOX_EXEC):
+            raise SandboxError(f"it needs macOS, and its {SANDBOX_EXEC}")
+        self._failures = proof.failures(wrap)
+        self._layers: caches.Layers | None = None
+        # Not in $TMPDIR, whose long name would leave a unix socket too few of its 104 bytes.
+        self._temp = os.path.realpath(f"/tmp/agent-{os.urandom(6).hex()}")
+        self._janitor, self._lifeline = interpreter.start("sandbox.janitor", (self._temp, [], {}))
+        interpreter.await_ready(self._lifeline)
+        self.proxy = socket.create_server(("127.0.0.1", 0), backlog=1024)  # a profile must name its port
+
+    def missing(self, permissions: Permissions) -> Mapping[str, str]:
+        return self._failures
+
+    def narrow(self, permissions: Permissions) -> Permissions:
+        """With no overlay to take writes, the real caches are read-only."""
+        inside = (cache for cache in permissions.caches if depth(cache, permissions.writable))
+        return permissions._replace(protected=(*permissions.protected, *inside), caches=())
+
+    def launch(self, permissions: Permissions) -> Launcher:
+        private, environment = self._caches(permissions)
+        environment["TMPPREFIX"] = f"{self._temp}/zsh"  # zsh's here-documents ignore TMPDIR
+        wrapper = wrap(permissions, self._temp, self.proxy.getsockname()[1], private)
+        pid, control = interpreter.start("sandbox.launcher.serve", None, wrapper=wrapper)
+        notes = _NOTES if "host-loopback" in permissions.waived else (*_NOTES, _LOOPBACK_NOTE)
+        return _Launcher(
+            self.proxy, permissions, control, pid=pid, temp=self._temp, environment=environment, notes=notes
+        )
+
+    def _caches(self, permissions: Permissions) -> tuple[list[str], dict[str, str]]:
+        if permissions.mode != "workspace-write":
+            return [], {}
+        try:
+            self._layers = self._layers or caches.Layers(permissions)
+            folder, variables = self._layers.redirect(permissions)
+        except OSError:  # our home is read-only or full
+            return [], caches.variables(permissions, f"{self._temp}/.caches")
+        return [folder], variables
+
+    def close(self) -> None:
+        self.proxy.close()
+        interpreter.finish(self._janitor, self._lifeline, seconds=60)
+        if self._layers:
+            self._layers.close()
+
+
+class _Launcher(Launcher):
+    def __init__(self, proxy: socket.socket, permissions: Permissions, *rest: Any, **options: Any) -> None:
+        self._proxy, self._permissions = proxy, permissions
+        super().__init__(*rest, **options)
+
+    def listen(self, port: int) -> socket.socket | None:
+        return None if port else self._proxy
+
+    def repair(self, permissions: Permissions) -> bool:
+        """Rules go by name, so replacing a file undoes none. But a running profile cannot take a new one."""
+        old = self._permissions
+        new_secrets = (path for path in permissions.hidden if permissions.blocks_read(path))
+        new_guards = (path for path in permissions.protected if permissions.blocks_write(path))
+        return all(map(old.blocks_read, new_secrets)) and all(map(old.blocks_write, new_guards))
