@@ -7,6 +7,7 @@ from policies import hosts, protected
 from policies.errors import PolicyError
 from policies.paths import beneath, depth, outermost, resolve, unique
 from policies.permissions import HIDDEN, Grant, Permissions
+from policies.secrets import is_env_file
 
 FLAGS = {"read": "--allow-read", "write": "--add-dir", "host": "--allow-host", "port": "--allow-port"}
 _VERBS = {"read": "read", "write": "write", "host": "connect to", "port": "connect to the host's port"}
@@ -69,7 +70,7 @@ def needed(grant: Grant, permissions: Permissions) -> bool:
 def apply(permissions: Permissions, grants: Iterable[Grant]) -> Permissions:
     targets: dict[str, list[str]] = {kind: [] for kind in FLAGS}
     for grant in grants:
-        if needed(grant, permissions):
+        if needed(grant, permissions) or _awaits_survey(grant, permissions):
             targets[grant.kind].append(grant.target)
     network = permissions.network._replace(
         hosts=unique((*permissions.network.hosts, *targets["host"])),
@@ -82,10 +83,26 @@ def apply(permissions: Permissions, grants: Iterable[Grant]) -> Permissions:
     return permissions._replace(network=network)
 
 
+def _awaits_survey(grant: Grant, permissions: Permissions) -> bool:
+    """Whether the path may be one that only the sandbox's survey of the workspace hides or protects."""
+    if permissions.mode == "danger-full-access" or grant.kind not in ("read", "write"):
+        return False
+    return _is_env_file(grant.target) or (grant.kind == "write" and _inside_root(grant.target, permissions))
+
+
+def _is_env_file(path: str) -> bool:
+    return is_env_file(os.path.basename(path))
+
+
+def _inside_root(path: str, permissions: Permissions) -> bool:
+    return 0 < depth(path, permissions.writable) < len(path)
+
+
 def open_paths(permissions: Permissions, reads: Sequence[str], writes: Sequence[str]) -> Permissions:
     """Opens each path by name. What is hidden or protected deeper inside it stays so."""
     home = permissions.home
-    revealed = unique((*permissions.revealed, *filter(permissions.blocks_read, (*reads, *writes))))
+    closed = (path for path in (*reads, *writes) if permissions.blocks_read(path) or _is_env_file(path))
+    revealed = unique((*permissions.revealed, *closed))
     # A new name inside a writable root needs no root of its own, and could not be given one.
     roots = (path for path in writes if os.path.exists(path) or not depth(path, permissions.writable))
     writable = unique((*permissions.writable, *roots))
@@ -95,7 +112,10 @@ def open_paths(permissions: Permissions, reads: Sequence[str], writes: Sequence[
     named = (
         path
         for path in writes
-        if depth(path, guarded) or protected.is_protected_name(path) or protected.home_entry(path, home)
+        if depth(path, guarded)
+        or _inside_root(path, permissions)
+        or protected.is_protected_name(path)
+        or protected.home_entry(path, home)
     )
     unprotected = unique((*permissions.unprotected, *named))
     # A cache inside a project is the project's own; one in the home folder stays private.

@@ -1,10 +1,10 @@
 """The user's rules: a pattern of words, and whether a command that matches runs, asks or is refused."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from policies.errors import PolicyError, suggest
-from policies.words import Word
+from policies.words import Word, program
 
 Pattern = tuple[tuple[str, ...], ...]  # for each word, its alternatives
 Match = Literal["yes", "maybe", "no"]
@@ -64,13 +64,61 @@ def parse_pattern(value: object, where: str) -> Pattern:
     return pattern
 
 
-def starts_with(pattern: Pattern, words: Sequence[Word]) -> bool:
+class RuleIndex:
+    """Rules by their first two words, so that a command meets only those that could match it."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self.rules = rules
+        self.strict = [rule for rule in rules if rule.decision != "allow"]
+        self._allowing: dict[tuple[str, str], list[Rule]] = {}
+        self._strict: dict[str, dict[str, list[Rule]]] = {}
+        for rule in rules:
+            seconds = rule.pattern[1] if len(rule.pattern) > 1 else ("",)
+            for name, second in ((name, second) for name in rule.pattern[0] for second in seconds):
+                if rule.decision == "allow":
+                    self._allowing.setdefault((name, second), []).append(rule)
+                else:
+                    by_second = self._strict.setdefault(name.rpartition("/")[2].lower(), {})
+                    by_second.setdefault("" if second.startswith("-") else second, []).append(rule)
+
+    def allows(self, words: Sequence[Word]) -> bool:
+        keys = {(words[0].text, second) for second in ("", *(word.text for word in words[1:2]))}
+        return any(_starts_with(rule.pattern, words) for key in keys for rule in self._allowing.get(key, ()))
+
+    def resembling(self, words: Sequence[Word], certain: bool = False) -> Iterator[tuple[Rule, Match]]:
+        """The `ask` and `deny` rules that match, wherever the program is. With `certain`, no maybes."""
+        name, arguments = program(words[0]), words[1:]
+        if name is None:
+            yield from ((rule, "maybe") for rule in self.strict[: not certain])
+            return
+        by_second = self._strict.get(name, {})
+        exact = certain or all(word.exact for word in arguments)
+        for second in dict.fromkeys(("", *(word.text for word in arguments))) if exact else by_second:
+            for rule in by_second.get(second, ()):
+                match = _resembles(rule.pattern, arguments)
+                if match == "yes" or (match == "maybe" and not certain):
+                    yield rule, match
+
+
+_latest = RuleIndex(())
+
+
+def index(rules: Sequence[Rule]) -> RuleIndex:
+    """A thread's rules are one tuple, so the latest index is nearly always the one wanted."""
+    global _latest
+    found = _latest
+    if found.rules is not rules:
+        found = _latest = RuleIndex(tuple(rules))
+    return found
+
+
+def _starts_with(pattern: Pattern, words: Sequence[Word]) -> bool:
     """The strict match, for `allow`: these very words, first and in order."""
     pairs = zip(pattern, words, strict=False)
     return len(words) >= len(pattern) and all(word.exact and word.text in choices for choices, word in pairs)
 
 
-def resembles(pattern: Pattern, arguments: Sequence[Word]) -> Match:
+def _resembles(pattern: Pattern, arguments: Sequence[Word]) -> Match:
     """The loose match, for `ask` and `deny`, of what follows the program: options may be anywhere."""
     options = [choices for choices in pattern[1:] if all(word.startswith("-") for word in choices)]
     rest = [choices for choices in pattern[1:] if choices not in options]

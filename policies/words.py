@@ -1,5 +1,6 @@
 """The words of a command, as far as they can be known without running it."""
 
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -49,3 +50,18 @@ def has_option(arguments: Sequence[Word], options: str) -> bool:
 
 def operands(arguments: Sequence[Word]) -> list[Word]:
     return [word for word in arguments if not word.head.startswith("-") or word.text == "-"]
+
+
+def path_of(word: Word, folder: str | None) -> str | None:
+    """The absolute path that a word names from `folder`, with patterns left in; None if unknown."""
+    path = word.text
+    for spellings, start in (
+        (("~", "$HOME", "${HOME}"), os.path.expanduser("~")),
+        (("$PWD", "${PWD}", "$(pwd)"), folder),
+    ):
+        first, slash, rest = path.partition("/")
+        if first in spellings and start:
+            path = start + slash + rest
+    if (not word.exact and ("$" in path or "`" in path)) or not (folder or path.startswith("/")):
+        return None
+    return os.path.join(folder or "/", path)

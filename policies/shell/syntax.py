@@ -1,0 +1,178 @@
+"""tree-sitter-bash, and the checks that its tree is what bash would see.
+
+The grammar is made for editors. It takes some line breaks for spaces, splits words at a line
+continuation, and overlooks some substitutions. So words are read from the source, between the
+tree's boundaries, and each known difference is repaired or reported.
+"""
+
+import re
+import time
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import TYPE_CHECKING
+
+from policies.errors import PolicyError
+from policies.words import Word
+
+if TYPE_CHECKING:
+    from tree_sitter import Language, Node
+
+_CHUNK = 4096
+_SECONDS = 1.0  # of this thread's processor time; the largest ordinary script needs a third of it
+_CONTINUATION = b"\\\n"
+
+_GAP = re.compile(rb"(?:[ \t\n]|\\\n)*+")
+_BARE = re.compile(r"\\(.)|(\{\}|[^\\*?\[{$`'\"(]+)|(.)", re.DOTALL)
+_IN_QUOTES = re.compile(r'\\([$`"\\])|\\\n')
+_SUBSTITUTION = re.compile(rb"\\.|(`|\$[(\[]|[<>]\()", re.DOTALL)
+_ONE_WORD = ("ansi_c_string", "translated_string", "brace_expression", "process_substitution")
+
+
+class TooComplex(PolicyError):
+    """A script that is past a limit of size or nesting."""
+
+
+@cache
+def _language() -> "Language":
+    import tree_sitter_bash
+    from tree_sitter import Language
+
+    return Language(tree_sitter_bash.language())
+
+
+class Budget:
+    """The grammar is quadratic on a few kinds of input, so all parsing for one command shares a deadline."""
+
+    def __init__(self) -> None:
+        _language()
+        self._deadline = time.thread_time() + _SECONDS
+
+    def spent(self) -> bool:
+        return time.thread_time() > self._deadline
+
+
+def tree(source: bytes, budget: Budget) -> "Node":
+    from tree_sitter import Parser
+
+    def read(offset: int, _: object) -> bytes:
+        return b"" if budget.spent() else source[offset : offset + _CHUNK]
+
+    # A parser is not safe to share between threads, and costs microseconds to make.
+    root = Parser(_language()).parse(read).root_node
+    if budget.spent():
+        raise TooComplex("the script is too intricate to check")
+    return root
+
+
+def text(source: bytes, start: int, end: int) -> str:
+    return source[start:end].decode(errors="replace")
+
+
+def skips_text(source: bytes, start: int, end: int, children: "Sequence[Node]") -> bool:
+    """Whether the grammar passed over something that bash does not take for a space or a comment."""
+    for child in children:
+        if start < child.start_byte and not _GAP.fullmatch(source, start, child.start_byte):
+            return True
+        if child.type == "comment" and child.start_byte and not _starts_word(source, child.start_byte):
+            return True
+        start = child.end_byte
+    return start < end and not _GAP.fullmatch(source, start, end)
+
+
+def _starts_word(source: bytes, at: int) -> bool:
+    return source[at - 1] in b" \t\n;&|" and source[max(at - 2, 0) : at - 1] != b"\\"
+
+
+def hides_substitution(source: bytes, node: "Node") -> bool:
+    """Whether there is a substitution in `node` that none of its children accounts for."""
+    edges = [node.start_byte]
+    for child in node.named_children:
+        if child.type != "heredoc_content":
+            edges += (child.start_byte, child.end_byte)
+    edges.append(node.end_byte)
+    parts = (source[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+    found = {mark for part in parts for mark in _SUBSTITUTION.findall(part.replace(_CONTINUATION, b""))}
+    literal = {b"", b"<(", b">("} if node.type in ("heredoc_body", "string_content") else {b""}
+    return bool(found - literal)
+
+
+def ends_as_in_bash(source: bytes, start: "Node", body: "Node", end: "Node") -> bool:
+    """Whether a here-document ends at the first line that is its delimiter and nothing else."""
+    spelt = re.fullmatch(rb"""\\?(['"]?)([\w.!@%+-]+)\1""", source[start.start_byte : start.end_byte])
+    if not spelt or source[end.end_byte : end.end_byte + 1] not in (b"", b"\n"):
+        return False
+    document = source[source.rfind(b"\n", 0, body.start_byte) + 1 : end.end_byte]
+    lines = (document if is_quoted(source, start) else document.replace(_CONTINUATION, b"")).split(b"\n")
+    if source[max(start.start_byte - 8, 0) : start.start_byte].rstrip(b" \t").endswith(b"-"):
+        lines = [line.lstrip(b"\t") for line in lines]
+    return lines[-1] == spelt[2] and spelt[2] not in lines[:-1]
+
+
+def is_quoted(source: bytes, delimiter: "Node") -> bool:
+    return any(mark in source[delimiter.start_byte : delimiter.end_byte] for mark in (b"'", b'"', b"\\"))
+
+
+def lines(source: bytes, parts: "Sequence[tuple[Node, bool]]") -> list[list[Word]]:
+    """The words of a command: of several, where the grammar ran lines together.
+
+    `parts` are in the order of the source. Those marked False, such as a redirection, are not words.
+    """
+    found: list[list[list[Word]]] = [[]]
+    position, in_word = parts[0][0].start_byte, False
+    for node, is_word in parts:
+        start = node.start_byte
+        while source[start : start + 1] == b"\n":
+            start += 1
+        gap = source[position:start].replace(_CONTINUATION, b"")
+        if b"\n" in gap:
+            found.append([])
+        if is_word and (gap or not in_word):
+            found[-1].append([])
+        if is_word:
+            found[-1][-1] += _pieces(source, node, start)
+        position, in_word = node.end_byte, is_word
+    return [[_join(pieces) for pieces in line] for line in found if line]
+
+
+def word(source: bytes, node: "Node") -> Word:
+    return _join(list(_pieces(source, node, node.start_byte)))
+
+
+def _join(pieces: list[Word]) -> Word:
+    if len(pieces) == 1:
+        return pieces[0]
+    known = next((index for index, piece in enumerate(pieces) if not piece.exact), len(pieces))
+    head = "".join(piece.head for piece in pieces[: known + 1])
+    return Word("".join(piece.text for piece in pieces), head, any(piece.splits for piece in pieces))
+
+
+def _pieces(source: bytes, node: "Node", start: int) -> Iterator[Word]:
+    kind = node.type
+    # Only the start of a substitution is kept: its text would be copied once for each level of nesting.
+    end = min(node.end_byte, start + 64) if kind.endswith(("substitution", "expansion")) else node.end_byte
+    if kind in ("command_name", "concatenation") and source[start:end] != b"{}":
+        for child in node.children:
+            yield from _pieces(source, child, max(start, child.start_byte))
+    elif kind == "string":
+        yield from _quoted(source, node)
+    elif kind == "raw_string" or (kind == "ansi_c_string" and b"\\" not in source[start:end]):
+        value = text(source, start, end).removeprefix("$")[1:-1]
+        yield Word(value, value)
+    elif kind in ("word", "number", "concatenation") or not node.is_named:
+        for escaped, plain, special in _BARE.findall(text(source, start, end).replace("\\\n", "")):
+            yield Word(escaped or plain or special, escaped or plain, splits=special in ("$", "`"))
+    else:
+        yield Word(text(source, start, min(end, start + 64)), "", splits=kind not in _ONE_WORD)
+
+
+def _quoted(source: bytes, node: "Node") -> Iterator[Word]:
+    position = node.children[0].end_byte
+    expansions = [child for child in node.named_children if child.type != "string_content"]
+    for child in (*expansions, None):
+        value = text(source, position, child.start_byte if child else node.end_byte - 1)
+        value = _IN_QUOTES.sub(r"\1", value) if "\\" in value else value
+        yield Word(value, value)
+        if child:
+            typed = text(source, child.start_byte, min(child.end_byte, child.start_byte + 64))
+            yield Word(typed, "", splits="@" in typed)  # "$@" and "${list[@]}" are many words
+            position = child.end_byte
