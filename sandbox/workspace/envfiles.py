@@ -29,16 +29,14 @@ class EnvFiles:
             self._made.pop(path, None)
             self._pending.add(path)
 
-    def decide(self) -> bool:
-        """Sorts the files found since the last call. True if more is hidden now."""
-        before = len(self.hidden)
+    def decide(self) -> None:
+        """Sorts the files found since the last call."""
         indexes: dict[str, gitindex.Index] = {}
         for path in self._pending:
             if self._is_secret(path, indexes):
                 self.hide(os.path.realpath(path))
                 self._ledger.put("doubted", path)
         self._pending.clear()
-        return len(self.hidden) > before
 
     def hide(self, path: str) -> None:
         self.hidden.add(path)

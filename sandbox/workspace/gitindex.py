@@ -30,7 +30,7 @@ def load(git_folder: str, common: str, folders: Collection[str] = ()) -> Index:
             for at, name in entries(data, id_size) if _may_matter(data, folders) else ():
                 if data[at + 26] >> 4 == 0o16:
                     found.gitlinks.append(os.fsdecode(name))
-                elif b".env" in name.lower() and is_env_file(os.path.basename(path := os.fsdecode(name))):
+                elif b".env" in name and is_env_file(os.path.basename(path := os.fsdecode(name))):
                     found.env_files[path] = data[at + 40 : at + 40 + id_size]
     except (OSError, ValueError, IndexError):
         pass

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from policies.errors import PolicyError
-from policies.paths import entries
+from policies.paths import depth, entries
 from sandbox.workspace import files
 
 VERSION = "1"
@@ -22,6 +22,10 @@ class Unfinished(NamedTuple):
     known: frozenset[str]  # the stamps of the guarded files that it had accepted
     until: int  # ns; what changed later is the user's
     marker: str
+
+    def may_have_planted(self, path: str, status: os.stat_result) -> bool:
+        unseen = text(files.identity(status)) not in self.known
+        return unseen and status.st_ctime_ns <= self.until and bool(depth(path, self.roots))
 
 
 def text(stamp: files.Stamp) -> str:

@@ -1,4 +1,4 @@
-"""Remembers the few notable names in each folder of a large workspace, so that the next survey skips the rest."""
+"""Remembers the few notable names in each folder of a large workspace, for the next survey."""
 
 import os
 

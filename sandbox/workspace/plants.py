@@ -21,6 +21,7 @@ _REASONS: dict[Role, str] = {
     "passage": "the link redirects a protected path",
     "rebase": "`git rebase --continue` would run it",
 }
+_REMOTE = ("remote.*.url", "remote.*.pushurl")
 _STRATEGIES = (b"", b"ort", b"recursive", b"resolve", b"octopus", b"ours", b"subtree")
 
 
@@ -65,6 +66,8 @@ def judge(survey: "Survey", path: str, role: Role, status: os.stat_result) -> Ve
         return None  # it is watched, and judged again once it is written
     if role == "pointer":
         return None if _stays_inside(survey, repository.pointer(path, b"gitdir: ")) else refused
+    if original and path.endswith("/.idea/workspace.xml"):
+        return refused if _may_start_tasks(data) else None
     return None if _is_copy(survey, path, data) else refused
 
 
@@ -77,6 +80,9 @@ def _config(survey: "Survey", path: str, data: bytes, before: bytes) -> Verdict 
 
     settings, whole = gitconfig.parse(data)
     own = set(gitconfig.parse(before)[0])
+    remotes = {s.subsection for s in own if s.key == "remote.*.url"}
+    if any(s.key in _REMOTE and s.subsection in remotes and s not in own for s in settings):
+        return Verdict("a push to one of your remotes would go elsewhere", before)
     kept = [setting for setting in settings if setting in own or harmless(setting)]
     if whole and len(kept) == len(settings):
         return None
@@ -104,6 +110,18 @@ def _stays_inside(survey: "Survey", target: str | None) -> bool:
     survey.keep_clear(steps[0])
     survey.keep_clear(os.path.normpath(target.partition("/..")[0]))
     return True
+
+
+def _may_start_tasks(data: bytes) -> bool:
+    """A JetBrains IDE replaces this file all day long, so only what starts with the project is refused."""
+    from xml.etree import ElementTree
+
+    if b"<!DOCTYPE" in data or b"\0" in data:  # the IDE writes plain UTF-8, with no entities of its own
+        return True
+    try:
+        return any("startup" in part.get("name", "").lower() for part in ElementTree.fromstring(data))
+    except (ElementTree.ParseError, ValueError, LookupError):
+        return True
 
 
 def _is_copy(survey: "Survey", path: str, data: bytes) -> bool:

@@ -239,7 +239,7 @@ class Survey:
                 self.visit(f"{folder.rstrip('/')}/{name}", blame, afresh)
 
     def _visit_guarded(self, path: str, role: Role, status: os.stat_result, blame: Blame) -> None:
-        stamp = _identity(status)
+        stamp = files.identity(status)
         if (original := self.originals.get(path)) and original.stamp == stamp:
             return
         folder = stat.S_ISDIR(status.st_mode)
@@ -269,8 +269,8 @@ class Survey:
     def _accept(self, path: str, role: Role, status: os.stat_result) -> None:
         link = stat.S_ISLNK(status.st_mode)
         content = os.readlink(path) if link else files.read(path)
-        self.originals[path] = Original(_identity(status), status.st_mode, content)
-        self.users.add(_identity(status))
+        self.originals[path] = Original(files.identity(status), status.st_mode, content)
+        self.users.add(files.identity(status))
         self.passed.pop(path, None)
         self.edition += 1
         name = os.path.basename(path).lower()
@@ -330,8 +330,3 @@ class Survey:
 
     def _role_above(self, path: str) -> bool:
         return any(step in self.places.guarded or step in self._shut for step in files.lineage(path))
-
-
-def _identity(status: os.stat_result) -> files.Stamp:
-    """A folder stays the same folder while its entries change."""
-    return (status.st_ino, 0, 0) if stat.S_ISDIR(status.st_mode) else files.stamp(status)

@@ -16,10 +16,10 @@ from policies.paths import beneath, depth, entries, outermost, unique
 from policies.permissions import Permissions
 from policies.secrets import is_env_file
 from sandbox.values import Denial
-from sandbox.workspace import envfiles, files, gitindex, ledger, quarantine, repository
+from sandbox.workspace import envfiles, files, late, ledger, quarantine, repository
 from sandbox.workspace.monitor import BATCH
 from sandbox.workspace.plants import Verdict
-from sandbox.workspace.survey import SKIPPED, Blame, Survey, anybody, nobody
+from sandbox.workspace.survey import Survey, anybody, nobody
 
 TICK = 0.1  # seconds between heartbeats, sweeps, and checks for the last process's end
 FIRST_TICK = 0.03  # before inotify starts: a command that ends sooner never pays for it
@@ -44,7 +44,7 @@ class Watch:
         self._started = 0  # ns; when the latest command began, until one ends
         self._periods: deque[list[int]] = deque(maxlen=1000)  # in which commands ran, for late sweeps
         self._writable: set[str] = set()  # the roots that commands could write
-        self._begun = self._noted = self._announced = -1  # the survey's edition at each of those steps
+        self._told = self._noted = self._announced = -1  # the survey's edition at each of those steps
         self._found: list[Denial] = []
         self._settings: list[files.Stamp | None] = []
         self._thread: threading.Thread | None = None
@@ -86,10 +86,7 @@ class Watch:
         with self._lock:
             if self._busy and not self._running and not self._alive():
                 self._rest()
-            self._check_user_settings()
-            self._drain()
-            stale = self._env.decide() or self._begun != survey.edition
-            self._begun = survey.edition
+            stale = self._catch_up()
             if not self._busy and permissions.mode != "danger-full-access":
                 self._busy = True
                 self._periods.append([time.time_ns() - files.CLOCK_SLACK, 2**63])
@@ -100,6 +97,11 @@ class Watch:
             self._started = time.time_ns()
             self._beat()
         return stale
+
+    def changed(self) -> bool:
+        """As `begin` says, for processes that run on between commands. Either reports a change once."""
+        with self._lock:
+            return not self._closed and self._catch_up()
 
     def end(self) -> list[Denial]:
         """After a command: what was quarantined, if the thread has not reported it already."""
@@ -134,6 +136,13 @@ class Watch:
                 self._thread.join()
         return self._report()
 
+    def _catch_up(self) -> bool:
+        self._check_user_settings()
+        self._drain()
+        self._env.decide()
+        told, self._told = self._told, self._survey.edition + len(self._env.hidden)
+        return told != self._told
+
     def _add_roots(self, permissions: Permissions) -> None:
         survey = self._survey
         if not self._writable.issuperset(permissions.writable):
@@ -145,9 +154,13 @@ class Watch:
             return
         unfinished = self._ledger.unfinished()
         locked = set(survey.locked)
+
+        def left_behind(path: str, status: os.stat_result) -> bool:
+            return any(session.may_have_planted(path, status) for session in unfinished)
+
         for root in roots:
-            survey.add_root(root, _left_by(unfinished) if unfinished else nobody)
-        self._judge_late(unlock=False)
+            survey.add_root(root, left_behind if unfinished else nobody)
+        late.check_git(survey, self._env)
         # Its owner can open it again from inside, and we cannot see what it holds.
         for folder in survey.locked - locked:
             if (status := files.look(folder)) and status.st_uid == os.geteuid():
@@ -166,15 +179,23 @@ class Watch:
                 if is_env_file(entry.name):
                     self._env.found(entry.path, entry.stat(follow_symlinks=False), False)
         self._note_mounts()
-        self._begun = self._survey.edition
+        self._catch_up()
         self._wake = os.pipe()
         self._thread = threading.Thread(target=self._run, name="workspace-watch", daemon=True)
         self._thread.start()
 
     def _existing(self) -> list[str]:
-        """The user's guarded paths that a backend can protect. A rebase must be able to go on."""
-        paths = (path for path in self._survey.originals if "/rebase-merge/" not in path)
-        return [path for path in paths if os.path.exists(path) and not os.path.islink(path)]
+        """The user's guarded paths that a backend is to protect. The rest are only watched."""
+        return [
+            path
+            for path in self._survey.originals
+            if os.path.exists(path) and not os.path.islink(path) and not self._is_rewritten_by_git(path)
+        ]
+
+    def _is_rewritten_by_git(self, path: str) -> bool:
+        """A rebase rewrites its list, and every `git submodule update` the submodule's config, unchanged."""
+        submodule = path.endswith("/config") and "/modules/" in path[len(self._survey.root_of(path)) :]
+        return "/rebase-merge/" in path or (submodule and "/.git/" in path)
 
     def _protected(self, permissions: Permissions) -> list[str]:
         paths = self._existing() + [path for path in self._survey.places.wanted if not os.path.islink(path)]
@@ -227,42 +248,9 @@ class Watch:
         self._busy = False
         self._beat()
 
-    def _judge_late(self, unlock: bool = True) -> None:
-        survey = self._survey
-        for folder in sorted(survey.locked) if unlock else ():
-            self._look_inside(folder)
-        if unlock:
-            survey.locked.clear()
-        while survey.indexes:
-            self._check_index(survey.indexes.pop())
-        while survey.rebases:
-            if status := files.look(path := survey.rebases.pop()):
-                survey.judge(path, "rebase", status)
-
-    def _look_inside(self, folder: str) -> None:
-        """A command may have shut a folder to keep a plant from us."""
-        survey = self._survey
-        try:
-            with quarantine.opened(folder, survey.root_of(folder) or folder):
-                before = set(survey.locked)
-                survey.visit(folder, anybody if self._busy else nobody, afresh=True)
-                survey.finish()
-                for inner in sorted(survey.locked - before):
-                    self._look_inside(inner)
-        except OSError:
-            pass  # another user's, so commands cannot write it either
-
-    def _check_index(self, git_folder: str) -> None:
-        survey = self._survey
-        tops = [top for top, folder in survey.tops.items() if folder == git_folder]
-        index = gitindex.load(git_folder, repository.common_folder(git_folder), SKIPPED)
-        for top in tops:
-            survey.reread_settings(anybody, [top])  # it may have come to share the user's settings
-            self._env.staged_by_command(top, index)
-            for name in index.gitlinks:
-                if survey.root_of(path := os.path.realpath(f"{top}/{name}")):
-                    survey.keep_clear(path, anybody)
-        survey.finish()
+    def _judge_late(self) -> None:
+        late.look_into_locked(self._survey, anybody if self._busy else nobody)
+        late.check_git(self._survey, self._env)
 
     def _found_env_file(self, path: str, status: os.stat_result) -> None:
         fresh = (
@@ -276,7 +264,7 @@ class Watch:
         root, home = self._survey.root_of(path), self._permissions.agent_home
         try:
             place = quarantine.take(path, root, home, verdict.replacement, mode)
-            rule = f"{verdict.reason}; it is kept at {place}"
+            rule = f"{verdict.reason}; it changed while a command ran, and is kept at {place}"
         except (FileNotFoundError, NotADirectoryError):
             return  # it moved, and is judged where it lands
         except OSError as error:
@@ -332,18 +320,3 @@ class Watch:
         if burst:
             time.sleep(PAUSE)
         return True
-
-
-def _left_by(sessions: list[ledger.Unfinished]) -> Blame:
-    """Blames what a killed session had not accepted, and that has not changed since it died."""
-
-    def blame(path: str, status: os.stat_result) -> bool:
-        return any(
-            depth(path, session.roots)
-            and status.st_ctime_ns <= session.until
-            and ledger.text(files.stamp(status)) not in session.known
-            and ledger.text((status.st_ino, 0, 0)) not in session.known
-            for session in sessions
-        )
-
-    return blame

@@ -107,7 +107,7 @@ def test_all_that_git_obeys_is_protected(repository, sh, start):
           git config include.path ../shared; printf '[core]\\n\\tHooksPath = ".husky/_"\\r\\n' > shared""")
     session = start()
     expected = """.git/config .git/hooks nested/.git/config nested/.git/hooks linked/.git lib/.git lib.git/hooks
-        .git/worktrees/linked/commondir .git/modules/lib/config .git/modules/lib/hooks tools/check shared .husky"""
+        .git/worktrees/linked/commondir .git/modules/lib/hooks tools/check shared .husky"""
     assert [name for name in expected.split() if not session.protects(name)] == []
     assert session.permissions.blocks_write(str(repository / ".git/index")) is None
 

@@ -185,6 +185,15 @@ def test_a_replaced_config_keeps_the_users_settings_and_gains_no_program(reposit
     assert sh("git config core.pager; git config user.name; git config core.editor || true") == "less\nNew\n"
 
 
+def test_an_ide_may_replace_its_state_while_a_command_runs_but_no_task_gets_in(sh, start):
+    sh("mkdir .idea; echo '<project/>' > .idea/workspace.xml")
+    save = "echo '<project><component name=\"{}\"/></project>' > new; mv new .idea/workspace.xml"
+    session = start()
+    assert session.command(save.format("ChangeListManager")) == set()
+    assert session.command(save.format("Project&#83;tartupLocalConfiguration")) == {".idea/workspace.xml"}
+    assert "ChangeListManager" in sh("cat .idea/workspace.xml")
+
+
 def test_a_background_commands_plant_is_taken_without_another_command(workspace, start):
     session = start()
     session.alive = True

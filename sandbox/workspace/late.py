@@ -1,0 +1,43 @@
+"""The checks that wait for a command to end, because they would disturb it or cost too much at each event."""
+
+from sandbox.workspace import files, gitindex, quarantine, repository
+from sandbox.workspace.envfiles import EnvFiles
+from sandbox.workspace.survey import SKIPPED, Blame, Survey, anybody
+
+
+def check_git(survey: Survey, env: EnvFiles) -> None:
+    while survey.indexes:
+        _check_index(survey, env, survey.indexes.pop())
+    while survey.rebases:
+        path = survey.rebases.pop()
+        try:
+            if status := files.look(path):
+                survey.judge(path, "rebase", status)
+        except OSError:
+            survey.locked.add(path.rpartition("/")[0])
+
+
+def look_into_locked(survey: Survey, blame: Blame) -> None:
+    """A command may have shut a folder to keep a plant from us."""
+    seen: set[str] = set()
+    while pending := sorted(survey.locked - seen):
+        for folder in pending:
+            seen.add(folder)
+            try:
+                with quarantine.opened(folder, survey.root_of(folder) or folder):
+                    survey.visit(folder, blame, afresh=True)
+                    survey.finish()
+            except OSError:
+                pass  # another user's, so commands cannot write it either
+    survey.locked.clear()
+
+
+def _check_index(survey: Survey, env: EnvFiles, git_folder: str) -> None:
+    index = gitindex.load(git_folder, repository.common_folder(git_folder), SKIPPED)
+    for top in [top for top, folder in survey.tops.items() if folder == git_folder]:
+        survey.reread_settings(anybody, [top])  # it may have come to share the user's settings
+        env.staged_by_command(top, index)
+        for name in index.gitlinks:
+            if survey.root_of(path := files.trail(f"{top}/{name}")[-1]):
+                survey.keep_clear(path)
+    survey.finish()

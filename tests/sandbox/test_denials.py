@@ -1,0 +1,182 @@
+import os
+import socket
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from policies.permissions import Grant, Permissions
+from sandbox import Sandbox, denials
+from tests.support.needs import need
+
+
+@pytest.fixture
+def explain(workspace, outside, home):
+    (workspace / ".git").mkdir()
+    (workspace / "src").mkdir()
+    (home / ".ssh").mkdir()
+    for path in (workspace / ".git/config", outside / "old", home / ".ssh/key"):
+        path.touch()
+
+    def explain(output, command="make", cwd=workspace, mode="workspace-write"):
+        def fill(text):
+            return text.replace("OUT", str(outside)).replace("HOME", str(home))
+
+        permissions = Permissions.for_mode(mode, workspace)
+        return denials.explain(os.fsencode(fill(output)), permissions, str(cwd), fill(command))
+
+    return explain
+
+
+@pytest.mark.parametrize(
+    ("output", "command"),
+    [
+        ("touch: cannot touch 'OUT/a b': Read-only file system", "x"),
+        ("touch: cannot touch \u2018../outside/a b\u2019: Permission denied\r\n", "x"),
+        ("/bin/sh: 1: cannot create OUT/a b: Read-only file system", "x"),
+        ("bash: line 1: OUT/a b: Operation not permitted", "x"),
+        ("touch: cannot touch 'a b': Read-only file system", "cd OUT && touch 'a b'"),
+        ("tar: new: Cannot open: Read-only file system", "tar -xf x.tar -C ../outside"),
+        ("tar: new: Cannot mkdir: Permission denied", "tar -xf x.tar --directory=OUT"),
+        ("OSError: [Errno 30] Read-only file system: 'OUT/new'", "x"),
+        ("Error: EROFS: read-only file system, open 'OUT/new'", "x"),
+        (
+            "error: failed to create directory `OUT/new`\n\nCaused by:\n  Read-only file system (os error 30)",
+            "x",
+        ),
+        (
+            "make: Entering directory 'OUT'\n/usr/bin/ld: cannot open output file new: Read-only file system",
+            "x",
+        ),
+        ("open OUT/new: read-only file system", "x"),
+        ("java.io.FileNotFoundException: OUT/new (Read-only file system)", "x"),
+        ("java.nio.file.AccessDeniedException: OUT/new", "x"),
+        ("Permission denied @ rb_sysopen - OUT/new (Errno::EACCES)", "x"),
+        ("sed: couldn't open temporary file OUT/sedAb12: Read-only file system", "x"),
+        ("rm: cannot remove 'OUT/old': Read-only file system", "x"),
+        ("mv: cannot move 'src' to 'OUT/new': Read-only file system", "x"),
+        ("\x1b[31merror\x1b[0m: cannot write \x1b[1mOUT/new\x1b[0m: Read-only file system", "x"),
+    ],
+)
+def test_each_tools_wording_of_a_refused_write_yields_the_folder(output, command, explain, outside):
+    (denial,) = explain(output, command)
+    assert (denial.kind, denial.grant) == ("write", Grant("write", str(outside)))
+    assert denial.target.startswith(f"{outside}/")
+
+
+def test_a_file_that_exists_is_granted_alone(explain, outside):
+    (denial,) = explain("bash: OUT/old: Read-only file system")
+    assert denial.grant == Grant("write", str(outside / "old"))
+    assert f"--add-dir {outside}/old" in denials.describe(denial)
+
+
+def test_gits_config_is_found_from_a_subfolder(explain, workspace):
+    output = "error: could not write config file .git/config: Device or resource busy"
+    (denial,) = explain(output, "git config a.b c", workspace / "src")
+    assert (denial.target, denial.rule) == (str(workspace / ".git/config"), "protected")
+
+
+@pytest.mark.parametrize("error", ["Permission denied", "No such file or directory"])
+def test_a_hidden_file_is_a_denied_read(error, explain, home):
+    (denial,) = explain(f"cat: HOME/.ssh/key: {error}")
+    assert (denial.kind, denial.rule, denial.grant) == ("read", "hidden", Grant("read", f"{home}/.ssh/key"))
+
+
+@pytest.mark.parametrize("mode", ["workspace-write", "read-only"])
+@pytest.mark.parametrize(
+    ("output", "command"),
+    [
+        ("cat: OUT/sandbox/denied: No such file or directory", "x"),
+        ("cat: HOME/.aws/credentials: No such file or directory", "x"),
+        ("bash: OUT/old: Permission denied", "OUT/old --help"),
+        ("git@example.com: Permission denied (publickey).", "x"),
+        ("bash: line 1: kill: (1) - Operation not permitted", "x"),
+        ('app.py:3:    raise OSError("OUT/new: Permission denied")', "grep -rn denied ."),
+        ("Permission denied", "x"),
+        ("The sandbox says permission denied when OUT/new is written", "x"),
+        ("Network is unreachable", "cat notes"),
+        ("bash: /proc/1/mem: Permission denied", "x"),
+    ],
+)
+def test_an_ordinary_failure_is_no_denial(output, command, mode, explain):
+    assert explain(output, command, mode=mode) == []
+
+
+@pytest.mark.parametrize(
+    ("output", "command"),
+    [
+        ("curl: (7) Failed to connect to localhost port PORT after 0 ms: Couldn't connect to server", "x"),
+        ("Error: connect ECONNREFUSED 127.0.0.1:PORT", "x"),
+        ('connection to server at "localhost" (127.0.0.1), port PORT failed: Connection refused', "x"),
+        ("HTTPConnectionPool(host='localhost', port=PORT): [Errno 111] Connection refused", "x"),
+        (
+            "ConnectionRefusedError: [Errno 111] Connection refused",
+            "python -c \"connect(('127.0.0.1', PORT))\"",
+        ),
+    ],
+)
+def test_a_refused_port_is_a_denial_only_while_the_host_listens(output, command, explain):
+    with socket.socket() as service:
+        service.bind(("127.0.0.1", 0))
+        port = str(service.getsockname()[1])
+        texts = output.replace("PORT", port), command.replace("PORT", port)
+        assert explain(*texts) == []
+        service.listen()
+        assert [denial.grant for denial in explain(*texts)] == [Grant("port", port)]
+
+
+@pytest.mark.parametrize(
+    ("output", "command"),
+    [
+        ("ssh: Could not resolve hostname example.com: Temporary failure in name resolution", "x"),
+        ("curl: (6) Could not resolve host: example.com", "x"),
+        ("Error: getaddrinfo EAI_AGAIN example.com", "x"),
+        ("OSError: [Errno 101] Network is unreachable", "python -c \"connect(('example.com', 80))\""),
+    ],
+)
+def test_going_round_the_proxy_is_a_denial_that_no_grant_lifts(output, command, explain):
+    assert [(d.kind, d.target, d.grant) for d in explain(output, command)] == [("host", "example.com", None)]
+
+
+def test_a_flood_of_errors_gives_few_denials_and_the_last_is_seen(explain):
+    flood = "".join(f"touch: cannot touch 'OUT/{n}': Read-only file system\n" for n in range(20_000))
+    assert [denial.kind for denial in explain(flood + "cat: HOME/.ssh/key: Permission denied")] == [
+        "write",
+        "read",
+    ]
+
+
+WORDS = ["Permission denied", "Read-only file system", "Connection refused", "EAI_AGAIN", "cd ", "localhost:"]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.sampled_from([*WORDS, *"'/.: \n\0`9", "x" * 5000]) | st.text(max_size=2)).map("".join))
+def test_any_output_is_explained_without_an_error(explain, text):
+    assert len(explain(text, text)) <= denials.MAX_DENIALS
+
+
+@pytest.mark.parametrize(
+    ("program", "script"),
+    [
+        ("bash", "echo x > OUT/new | cat"),
+        ("bash", "cd OUT && echo x >> old"),
+        ("sed", "sed -i s/a/b/ OUT/old"),
+        ("rm", "rm OUT/old"),
+        ("mkdir", "mkdir -p OUT/a/b"),
+        ("tar", "tar -cf x.tar file && tar -xf x.tar -C OUT"),
+        ("git", "git config core.pager less"),
+        ("git", "echo x > .git/hooks/pre-push"),
+        ("cat", "cat ~/.ssh/key"),
+        ("cat", "cat .env"),
+        ("python3", "python3 -c \"open('OUT/new', 'w')\""),
+        ("node", "node -e \"fs.writeFileSync('OUT/new', '')\""),
+    ],
+)
+def test_the_grant_offered_for_a_real_denial_lifts_it(program, script, workspace, outside, home):
+    need(program)
+    os.system(f"cd {workspace}; git init -q; mkdir ~/.ssh; echo a | tee .env file {outside}/old > ~/.ssh/key")
+    script = "set -o pipefail; " + script.replace("OUT", str(outside))
+    with Sandbox(Permissions.workspace_write(workspace)) as box:
+        (denial,) = box.run(script).denials
+        again = box.run(script, grants=[denial.grant])
+    assert (again.returncode, list(again.denials)) == (0, []), again.stderr
