@@ -45,6 +45,11 @@ class Checkpoints:
 
         return History(self._home, self._thread_id, self.permissions._replace(workspace=self._workspace))
 
+    def warm_up(self) -> None:
+        """A workspace's first snapshot reads every file, so it is best begun while the user still types."""
+        if self.permissions.mode != "read-only":
+            self._start(_Pending(""))
+
     def begin_turn(self, title: str) -> None:
         """Returns at once, and takes the snapshot while the model thinks."""
         self._pending = _Pending(title)

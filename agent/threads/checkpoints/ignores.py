@@ -1,14 +1,13 @@
 """What git would say of a path, worked out from stored copies of its files. Git itself is never run."""
 
 import os
-import struct
 from bisect import bisect_left
-from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from agent.threads.checkpoints.store import Store, digest_of
 from agent.threads.checkpoints.trees import FILE, Entry
+from sandbox.workspace.gitindex import entries
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -18,33 +17,19 @@ MAX_STARS = 5  # matching backtracks once a star, and the sandbox can write the 
 
 def staged(index: bytes) -> list[tuple[bytes, bytes]] | None:
     """Each path in a git index with its mode, object and stage, less the times that `git status` renews."""
-    for width in (20, 32):  # SHA-1, SHA-256
+    for width in (20, 32):  # SHA-1, SHA-256: with the right one, each entry's flags hold its name's length
         try:
-            return list(_index_entries(index, width))
-        except (ValueError, IndexError, struct.error):
+            found = [
+                (name, index[at + 24 : at + 28] + index[at + 40 : at + 42 + width])
+                for at, name in entries(index, width)
+            ]
+        except (ValueError, IndexError):
             continue
+        if index[:4] == b"DIRC" and all(
+            int.from_bytes(rest[-2:]) & 0xFFF == len(name) for name, rest in found
+        ):
+            return found
     return None
-
-
-def _index_entries(index: bytes, width: int) -> Iterator[tuple[bytes, bytes]]:
-    magic, version, count = struct.unpack_from(">4sII", index)
-    if magic != b"DIRC":
-        raise ValueError("not an index")
-    start, path = 12, b""
-    for _ in range(count):
-        flags_at = start + 40 + width
-        flags = index[flags_at] << 8 | index[flags_at + 1]
-        at, drop = flags_at + (4 if flags & 0x4000 else 2), len(path)
-        if version == 4:  # a varint says how much of the last path to drop
-            drop, at = index[at] & 127, at + 1
-            while index[at - 1] & 128 and drop < 4096:
-                drop, at = (drop + 1) << 7 | index[at] & 127, at + 1
-        end = index.index(0, at)
-        path = path[: len(path) - drop] + index[at:end]
-        if len(path) != flags & 0xFFF:
-            raise ValueError("another hash width")
-        yield path, index[start + 24 : start + 28] + index[start + 40 : flags_at + 1]
-        start = end + 1 if version == 4 else start + (end - start + 8 & ~7)
 
 
 class Index:
@@ -55,8 +40,8 @@ class Index:
 
     @cached_property
     def _paths(self) -> list[bytes]:
-        entries = staged(self._store.read(self._digest)) if self._digest else None
-        return [path for path, _ in entries or ()]
+        found = staged(self._store.read(self._digest)) if self._digest else None
+        return [path for path, _ in found or ()]
 
     def tracks(self, path: str) -> bool:
         """Whether `path`, or anything beneath it, is tracked."""

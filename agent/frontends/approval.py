@@ -1,0 +1,29 @@
+"""The words of an approval question, which the terminal and editors share."""
+
+from agent.events import Question, Scope
+from policies.grants import describe
+
+SCOPE_LABELS: dict[Scope, str] = {
+    "once": "Allow once",
+    "thread": "Allow for this thread",
+    "project": "Allow in this project from now on",
+}
+UNSANDBOXED_LABEL = "Run it once with no sandbox"
+_TITLES = {
+    "command": "Run this command?",
+    "patch": "Apply this patch?",
+    "host": "Connect to this host?",
+    "mcp": "Call this MCP tool?",
+    "read": "Read this file?",
+}
+
+
+def title(question: Question) -> str:
+    return "Run this command OUTSIDE THE SANDBOX?" if question.unsandboxed else _TITLES[question.kind]
+
+
+def opens(question: Question) -> list[str]:
+    """Exactly what a yes opens."""
+    if question.unsandboxed:
+        return ["everything that you can reach: all your files, secrets and the network"]
+    return [describe(grant) for grant in question.grants] or ["nothing new"]

@@ -1,0 +1,270 @@
+"""Slash commands and `!command`."""
+
+import re
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, get_args
+
+from agent import config
+from agent.context.prompts import prompt
+from agent.events import Notice
+from agent.frontends.terminal.channel import Dialog, Facts, Option, Patch
+from agent.threads.checkpoints import Conflict
+from policies import ApprovalPolicy, Mode, PolicyError
+from policies.paths import beneath
+from sandbox import SandboxError
+
+if TYPE_CHECKING:
+    from agent.frontends.terminal.driver import Driver
+    from agent.session import Session
+
+MODES: tuple[Mode, ...] = get_args(Mode)
+POLICIES: tuple[ApprovalPolicy, ...] = get_args(ApprovalPolicy)
+KEYS = (
+    ("!COMMAND", "Run a command in the sandbox, and show the model"),
+    ("@FILE", "Complete a file's name; an image is attached"),
+    ("Enter", "Send; during a turn, queue for the next step"),
+    ("Ctrl-J, Alt-Enter", "New line"),
+    ("Esc, Ctrl-C", "Stop the turn"),
+    ("Ctrl-O", "Show what was last folded"),
+    ("Up, Ctrl-R", "Recall or search earlier messages"),
+    ("Ctrl-D", "Leave"),
+)
+
+
+class Command(NamedTuple):
+    run: "Callable[[Driver, Session, str], object]"
+    help: str
+    arguments: str = ""
+    words: tuple[str, ...] = ()  # for completion
+    any_time: bool = False  # need not wait for the turn to end
+
+
+def is_command(text: str) -> bool:
+    """`/etc/hosts is wrong` is a message."""
+    return bool(re.match(r"!|/[A-Za-z]*(\s|$)", text))
+
+
+def find(text: str) -> Command | None:
+    return COMMANDS.get(text.split()[0].lower()) if text.startswith("/") else None
+
+
+def run(driver: "Driver", session: "Session", text: str) -> None:
+    if text.startswith("!"):
+        if not text[1:].strip():
+            raise PolicyError("Put a command after the mark, as in: !git status")
+        session.run_command(text[1:].strip())
+        return
+    name, *rest = text.split(None, 1)
+    if not (command := find(text)):
+        from difflib import get_close_matches
+
+        near = "".join(f" Did you mean {match}?" for match in get_close_matches(name.lower(), COMMANDS, 1))
+        raise PolicyError(f"There is no {name}.{near} /help lists the commands.")
+    if rest and not command.arguments:
+        raise PolicyError(f"{name} takes no arguments.")
+    result = command.run(driver, session, "".join(rest).strip())
+    if isinstance(result, str):
+        driver.channel.post(Notice(result, "info"))
+    elif isinstance(result, Facts | Patch):
+        driver.channel.post(result)
+
+
+def header(session: "Session") -> Facts:
+    permissions, settings, provider = session.box.permissions, session.settings, session.provider
+    network, everything = permissions.network, permissions.mode == "danger-full-access"
+
+    def short(path: str) -> str:
+        return (
+            "~" + path[len(permissions.home) :]
+            if permissions.home != "/" and beneath(path, permissions.home)
+            else path
+        )
+
+    hosts = ["every public host"] * network.public + [*network.hosts, *(f"port {p}" for p in network.ports)]
+    model = " ".join(filter(None, (provider.model, settings.model_reasoning_effort)))
+    rows = [
+        ("model", f"{model} on {provider.name}"),
+        ("sandbox", f"{permissions.mode}, {session.box.enforcement.backend} backend"),
+        ("approvals", settings.approval_policy),
+        (
+            "writable",
+            "everything" if everything else ", ".join(map(short, permissions.writable)) or "nothing",
+        ),
+        ("network", "open" if everything else ", ".join(hosts) or "closed"),
+    ]
+    if permissions.waived:
+        rows.append(("waived", ", ".join(sorted(permissions.waived))))
+    return Facts(f"agent in {short(settings.cwd)}", rows)
+
+
+def _status(driver: "Driver", session: "Session", _: str) -> Facts:
+    title, rows = header(session)
+    usage, tokens, window = session.usage
+    spent = f"{usage.input_tokens:,} in ({usage.cached_input_tokens:,} cached), {usage.output_tokens:,} out"
+    more = [("thread", session.thread_id), ("context", f"{tokens:,} of {window:,} tokens"), ("tokens", spent)]
+    return Facts(title, [*rows, *more])
+
+
+def _permissions(driver: "Driver", session: "Session", text: str) -> Facts | str:
+    words = text.lower().split()
+    if not words:
+        now = (session.box.permissions.mode, session.settings.approval_policy)
+        choices = [("sandbox", mode) for mode in MODES] + [("approvals", policy) for policy in POLICIES]
+        options = [
+            Option(str(n), f"{kind:<10} {name}" + " (now)" * (name in now), name)
+            for n, (kind, name) in enumerate(choices, 1)
+        ]
+        chosen = driver.channel.ask(
+            Dialog(Facts("Change the sandbox or when to be asked", ()), options)
+        ).value
+        if not chosen:
+            return "Nothing was changed."
+        words = [chosen]
+    if unknown := [word for word in words if word not in (*MODES, *POLICIES)]:
+        raise PolicyError(f"{unknown[0]} is none of: {', '.join((*MODES, *POLICIES))}.")
+    mode, policy = (
+        next((m for m in MODES if m in words), None),
+        next((p for p in POLICIES if p in words), None),
+    )
+    if mode == "danger-full-access" and not text:
+        warning = Facts("Turn the sandbox off?", [("opens", "all your files, secrets and the network")])
+        options = [Option("9", "Turn it off", "off"), Option("n", "Keep it on", "")]
+        if not driver.channel.ask(Dialog(warning, options)).value:
+            return "Nothing was changed."
+    session.set_permissions(mode, policy)
+    return header(session)
+
+
+def _model(driver: "Driver", session: "Session", text: str) -> str:
+    if len(words := text.split()) > 2:
+        raise PolicyError("Name a model and, if you like, an effort: /model NAME [EFFORT]")
+    if words:
+        session.set_model(*words)
+    return f"The model is {dict(header(session).rows)['model']}." + " /model NAME [EFFORT] changes it." * (
+        not words
+    )
+
+
+def _cd(driver: "Driver", session: "Session", path: str) -> str:
+    session.change_directory(path or session.box.permissions.workspace)
+    return f"Commands start in {session.settings.cwd}. The writable folders are the same."
+
+
+def _diff(driver: "Driver", session: "Session", text: str) -> Patch | str:
+    if text not in ("", "thread"):
+        raise PolicyError("/diff shows the last turn's changes, and /diff thread shows them all.")
+    patch = session.checkpoints.diff(text == "thread")
+    return Patch(patch.decode(errors="backslashreplace")) if patch else "No file was changed."
+
+
+def _revert(driver: "Driver", session: "Session", *, redo: bool) -> str:
+    def resolve(paths: list[str]) -> bool:
+        subject = Facts("You have changed these since", [("", path) for path in paths])
+        options = [Option("1", "Keep my changes", "keep"), Option("2", "Overwrite them", "overwrite")]
+        if not (answer := driver.channel.ask(Dialog(subject, options)).value):
+            raise Conflict(paths)
+        return answer == "overwrite"
+
+    return session.undo(resolve, redo=redo).summary
+
+
+def _ps(driver: "Driver", session: "Session", _: str) -> Facts | str:
+    rows = [
+        (
+            str(p.pid),
+            f"{p.memory >> 20:>5} MB {time.time() - p.started:>6.0f} s  {' '.join(p.command.split())[:200]}",
+        )
+        for p in session.box.processes()
+    ]
+    return Facts("Running in the sandbox", rows) if rows else "Nothing is running."
+
+
+def _stop(driver: "Driver", session: "Session", _: str) -> str:
+    session.box.stop_all()
+    return "Every command is stopped."
+
+
+def _mcp(driver: "Driver", session: "Session", text: str) -> Facts | str:
+    if text not in ("", "refresh"):
+        raise PolicyError("/mcp lists the servers, and /mcp refresh gives the model their current tools.")
+    if not session.mcp:
+        return "No MCP server is set up. `agent mcp add` adds one."
+    if text:
+        session.refresh_tools()
+    rows = [
+        (s.name, f"{s.state}: {s.detail or ', '.join(s.tools) or 'no tools'}") for s in session.mcp.status()
+    ]
+    return Facts("MCP servers", rows)
+
+
+def _skills(driver: "Driver", session: "Session", _: str) -> Facts | str:
+    rows = [(f"${skill.name}", skill.description) for skill in session.skills]
+    return Facts("Skills", rows) if rows else "There are no skills. Each is a folder in .agents/skills."
+
+
+def _switch(driver: "Driver", session: "Session", resume: str | None) -> None:
+    """A new thread keeps the mode, the policy and the model, and none of the thread's grants."""
+    now, previous = session.settings, driver.resumable or None
+    flags = {**now.flags, "sandbox_mode": now.permissions.mode, "approval_policy": now.approval_policy}
+    same = config.load(flags, cwd=now.permissions.workspace, profile=now.profile, command=now.command)
+    try:
+        driver.open(driver.given if resume else same, resume)
+    except (PolicyError, SandboxError):
+        driver.open(same, previous)
+        raise
+
+
+def _resume(driver: "Driver", session: "Session", name: str) -> None:
+    if thread := name or pick_thread(driver):
+        _switch(driver, session, thread)
+
+
+def pick_thread(driver: "Driver") -> str | None:
+    from agent.threads.log import list_threads
+
+    settings = driver.session.settings if driver.session else driver.given
+    options = [
+        Option("", f"{time.strftime('%b %d %H:%M', time.localtime(t.updated))}  {t.id[:8]}  {t.title}", t.id)
+        for t in list_threads(settings.home, settings.permissions.workspace)
+        if t.id != driver.resumable
+    ]
+    if not options:
+        driver.channel.post(Notice("This workspace has no other thread.", "info"))
+        return None
+    return driver.channel.ask(Dialog(Facts("Resume a thread", ()), options, searchable=True)).value
+
+
+def _help(driver: "Driver", session: "Session", _: str) -> Facts:
+    rows = [(f"{name} {command.arguments}".strip(), command.help) for name, command in COMMANDS.items()]
+    return Facts("Commands and keys", [*rows, ("", ""), *KEYS])
+
+
+COMMANDS = {
+    "/permissions": Command(
+        _permissions, "Change the sandbox or when you are asked", "[NAME]", (*MODES, *POLICIES)
+    ),
+    "/model": Command(_model, "Show or change the model", "[NAME [EFFORT]]"),
+    "/cd": Command(_cd, "Change where commands start", "[PATH]"),
+    "/compact": Command(lambda _, session, __: session.compact(), "Summarise the thread to free context"),
+    "/diff": Command(_diff, "Show what the last turn or the thread changed", "[thread]", ("thread",)),
+    "/undo": Command(lambda d, s, _: _revert(d, s, redo=False), "Put back what the last turn changed"),
+    "/redo": Command(lambda d, s, _: _revert(d, s, redo=True), "Undo the last undo"),
+    "/status": Command(_status, "Show the model, the sandbox and the tokens used", any_time=True),
+    "/ps": Command(_ps, "List what runs in the sandbox", any_time=True),
+    "/stop": Command(_stop, "Kill all that runs in the sandbox", any_time=True),
+    "/mcp": Command(_mcp, "List MCP servers, or load their current tools", "[refresh]", ("refresh",)),
+    "/skills": Command(_skills, "List skills", any_time=True),
+    "/init": Command(
+        lambda driver, *_: driver.converse(prompt("init")), "Write an AGENTS.md for this project"
+    ),
+    "/review": Command(
+        lambda driver, _, focus: driver.converse(f"{prompt('review')}\n\n{focus}".strip()),
+        "Review the current changes",
+        "[FOCUS]",
+    ),
+    "/new": Command(lambda driver, session, _: _switch(driver, session, None), "Start a new thread"),
+    "/resume": Command(_resume, "Go on with an earlier thread", "[ID]"),
+    "/help": Command(_help, "Show this list", any_time=True),
+    "/quit": Command(lambda driver, *_: driver.finish(), "Leave", any_time=True),
+}

@@ -1,0 +1,188 @@
+"""Owns the session, and does what the user typed, one thing at a time, off the screen's thread."""
+
+import os
+import re
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from agent import events as e
+from agent.config import Settings
+from agent.frontends.approval import SCOPE_LABELS, UNSANDBOXED_LABEL
+from agent.frontends.terminal import commands
+from agent.frontends.terminal.channel import Channel, Dialog, Draft, Option
+from agent.threads.checkpoints import CheckpointError
+from policies import PolicyError
+from sandbox import SandboxError
+
+if TYPE_CHECKING:
+    from agent.session import Session
+
+EXPECTED = (PolicyError, SandboxError, CheckpointError, OSError)
+REPLAYED_EVENTS = 100
+CLOSING_SECONDS = 10
+_IMAGE = re.compile(r"(?<!\S)@(\S+\.(?:png|jpe?g|gif|webp))\b", re.IGNORECASE)
+
+
+class Driver:
+    def __init__(self, settings: Settings, channel: Channel, images: Sequence[str]) -> None:
+        self.given, self.channel = settings, channel
+        self.session: Session | None = None
+        self.failure: Exception | None = None  # what ended the worker
+        self.finished = False
+        self.resumable = ""  # the thread's id, once it has a turn
+        self.busy_since: float | None = time.monotonic()
+        self.stopping = False
+        self.queued: list[str] = []  # handed to the running turn, which has not taken them yet
+        self._images = list(images)
+        self._inputs: deque[str] = deque()
+        self._in_turn = False
+        self._changed = threading.Condition()
+
+    @property
+    def waiting(self) -> list[str]:
+        return [*self.queued, *self._inputs]
+
+    def start(self, resume: str | None, prompt: str | None) -> None:
+        self._worker = threading.Thread(target=self._work, args=(resume, prompt), name="session", daemon=True)
+        self._worker.start()
+
+    def submit(self, text: str) -> None:
+        command = commands.find(text)
+        with self._changed:
+            if command and command.any_time and self.busy_since and self.session:
+                threading.Thread(target=self._attempt, args=(lambda: self._do(text),), daemon=True).start()
+            elif self._in_turn and self.session and not commands.is_command(text):
+                self.queued.append(text)
+                self.session.queue(text)
+            else:
+                self._inputs.append(text)
+                self.busy_since = self.busy_since or time.monotonic()
+                self._changed.notify_all()
+
+    def interrupt(self) -> None:
+        with self._changed:
+            if self.busy_since and not self.stopping:
+                self.stopping = True
+                self.channel.refuse_all()
+                threading.Thread(target=self._keep_interrupting, daemon=True).start()
+
+    def _keep_interrupting(self) -> None:
+        """Work that is only starting forgets an interrupt, so it is repeated until the work has ended."""
+        with self._changed:
+            while self.stopping:
+                if self.session:
+                    self.session.interrupt()
+                self._changed.wait(0.05)
+
+    def finish(self) -> None:
+        with self._changed:
+            self.finished = True
+            self.channel.refuse_all()
+            self._changed.notify_all()
+        self.channel.wake()
+
+    def close(self) -> None:
+        self.finish()
+        self.interrupt()
+        self._worker.join(CLOSING_SECONDS)
+
+    def _work(self, resume: str | None, prompt: str | None) -> None:
+        try:
+            if resume == "":
+                resume = commands.pick_thread(self)
+            if not self.finished:
+                self.open(self.given, resume)
+            if prompt and not self.finished:
+                self._attempt(lambda: self.converse(prompt))
+            while (text := self._next_input()) is not None:
+                self._attempt(lambda: self._do(text))
+        except Exception as error:
+            self.failure = error
+        finally:
+            if self.session:
+                self.session.close()
+            with self._changed:
+                self.stopping, self.busy_since = False, None
+            self.finish()
+
+    def _next_input(self) -> str | None:
+        with self._changed:
+            if self.stopping and self._inputs:
+                self.channel.post(Draft("\n".join(self._inputs)))
+                self._inputs.clear()
+            self.stopping = False
+            self.channel.refuse_all(self.finished)
+            if not self._inputs:
+                self.busy_since = None
+                self.channel.wake()
+            self._changed.wait_for(lambda: self._inputs or self.finished)
+            self.busy_since = time.monotonic()
+            return None if self.finished else self._inputs.popleft()
+
+    def _attempt(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except EXPECTED as error:
+            if self.session is None:
+                raise
+            self.channel.post(e.Notice(str(error)))
+
+    def _do(self, text: str) -> None:
+        assert self.session
+        if not commands.is_command(text):
+            self.converse(text)
+            return
+        self.channel.post(e.MessageTaken(text))
+        commands.run(self, self.session, text)
+
+    def converse(self, text: str) -> None:
+        assert self.session
+        cwd = self.session.settings.cwd
+        named = [name for name in _IMAGE.findall(text) if os.path.isfile(os.path.join(cwd, name))]
+        images, self._images = [*self._images, *named], []
+        self._in_turn = True
+        try:
+            ending = self.session.run_turn(text, images)
+        finally:
+            with self._changed:
+                self._in_turn, self.queued = False, []
+                left = self.session.take_queued()
+                self._inputs.extendleft(reversed(left))
+        self.resumable = self.session.thread_id
+        if isinstance(ending, e.TurnFailed) and left:
+            self.stopping = True  # they were meant for a turn that failed, so they go back to the input
+
+    def open(self, settings: Settings, resume: str | None) -> None:
+        from agent.session import Session
+
+        if self.session:
+            self.session.close()  # first, since it holds its thread and its published ports
+            self.session = None
+        self.session = session = Session(settings, emit=self._emit, ask=self._ask, resume=resume)
+        self.resumable = session.thread_id if resume else ""
+        self.channel.post(commands.header(session))
+        if resume:
+            past = session.replay()
+            if len(past) > REPLAYED_EVENTS:
+                self.channel.post(e.Notice("`agent log` shows the earlier part of this thread.", "info"))
+            for event in past[-REPLAYED_EVENTS:]:
+                self.channel.post(event)
+            self.channel.post(session.usage)
+        session.checkpoints.warm_up()
+
+    def _emit(self, event: e.Event) -> None:
+        if isinstance(event, e.MessageTaken) and event.text in self.queued:
+            self.queued.remove(event.text)
+        self.channel.post(event)
+
+    def _ask(self, question: e.Question) -> e.Answer:
+        # Digits, since a sentence that is typed at the question begins with a letter.
+        options = [Option(str(n), SCOPE_LABELS[scope], scope) for n, scope in enumerate(question.scopes, 1)]
+        if question.unsandboxed:
+            options = [Option("9", UNSANDBOXED_LABEL, "once")]  # not the key that habit presses
+        options.append(Option("n", "Refuse, and say what to do instead", "", wants_words=True))
+        value, words = self.channel.ask(Dialog(question, options))
+        return e.Answer(next((scope for scope in question.scopes if scope == value), None), words)

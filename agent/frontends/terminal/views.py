@@ -1,0 +1,210 @@
+"""How each thing looks. Every function takes untrusted text, and returns lines that fit a width."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from agent import events as e
+from agent.frontends import approval
+from agent.frontends.terminal.channel import Facts, Option
+from agent.frontends.terminal.paint import ACCENT, BAD, FAINT, GOOD, WARY, chop, clip, count, hang, words
+from agent.text import exact, printable
+from policies.paths import beneath
+
+INDENT = Text("  ")
+STATUS_STYLES = {"in_progress": ACCENT, "completed": GOOD, "failed": BAD, "declined": WARY}
+_TODO_MARKS = {"completed": ("✓ ", FAINT), "in_progress": ("▸ ", f"bold {ACCENT}"), "pending": ("○ ", "")}
+_DIFF_STYLES = {"+": GOOD, "-": BAD, "@": ACCENT, "\\": FAINT}
+
+
+def marked(mark: str, style: str, text: Text, width: int) -> list[Text]:
+    return hang(Text(f"{mark} ", style), INDENT, text, width)
+
+
+def one_line(text: str) -> str:
+    """For a name: a line break in it must not start a line that could pass for ours."""
+    return exact(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def relative(path: str, cwd: str) -> str:
+    return one_line(os.path.relpath(path, cwd) if cwd and beneath(path, cwd) else path)
+
+
+def rows(pairs: Sequence[tuple[str, Text]], width: int) -> list[Text]:
+    """Labels in a column, or above their values in a narrow window."""
+    column = max((cell_len(label) for label, _ in pairs), default=0)
+    column += 2 * bool(column)
+    lines = []
+    for label, value in pairs:
+        if column * 2 > width:
+            lines += hang(Text(), Text(), Text(label, FAINT), width) * bool(label) + hang(
+                INDENT, INDENT, value, width
+            )
+        else:
+            lines += hang(
+                Text(label + " " * (column - cell_len(label)), FAINT), Text(" " * column), value, width
+            )
+    return lines
+
+
+def facts(given: Facts, width: int) -> list[Text]:
+    pairs = [
+        (one_line(label), Text(one_line(value), f"bold {BAD}" if value.startswith("danger-") else ""))
+        for label, value in given.rows
+    ]
+    title = hang(Text(), INDENT, Text(one_line(given.title), "bold"), width)
+    return title + [Text.assemble(INDENT, line) for line in rows(pairs, width - 2)]
+
+
+def verbatim(text: str, width: int, first: str = "  ", *, diff: bool = False) -> list[Text]:
+    """Every character of `text`. A row that continues a line is marked, so it differs from a new line."""
+    lines = []
+    for number, line in enumerate(exact(text).removesuffix("\n").split("\n")):
+        style = "bold" if not diff or line.startswith(("--- ", "+++ ")) else _DIFF_STYLES.get(line[:1], "")
+        for part, row in enumerate(chop(line, width - 2)):
+            lines.append(Text.assemble(("↪ " if part else "  " if number else first, FAINT), (row, style)))
+    return lines
+
+
+def question(asked: e.Question, width: int, height: int) -> list[Text]:
+    """Nothing is cut. What a yes opens comes last, next to the keys, however long the rest is."""
+    colour, inner = BAD if asked.unsandboxed else WARY, width - 2
+    heading = Text(approval.title(asked), f"bold {colour}" + " reverse" * asked.unsandboxed)
+    subject = verbatim(
+        asked.subject, inner, "$ " if asked.kind == "command" else "  ", diff=asked.kind == "patch"
+    )
+    said = [("Model says", Text(one_line(asked.justification), "italic"))] if asked.justification else []
+    where = [("In", Text(one_line(asked.cwd)))] if asked.cwd else []
+    opens = [
+        Text(one_line(what), f"bold {colour}" if asked.grants or asked.unsandboxed else "")
+        for what in approval.opens(asked)
+    ]
+    pairs = [*said, ("Reason", Text(one_line(asked.reason))), *where]
+    pairs += [("" if number else "Opens", what) for number, what in enumerate(opens)]
+    pairs += [("", Text("and nothing else: the sandbox stays on", FAINT))] * (
+        bool(asked.grants) and not asked.unsandboxed
+    )
+    body = [*hang(Text(), Text(), heading, inner), Text(), *subject, Text(), *rows(pairs, inner)]
+    if len(body) + 7 > height:
+        body += hang(
+            Text(),
+            Text(),
+            Text(f"{approval.title(asked)} Scroll up to read all of it.", heading.style),
+            inner,
+        )
+    return [Text.assemble(("█ " if asked.unsandboxed else "│ ", colour), line) for line in body]
+
+
+def options(choices: Iterable[Option], width: int, *, armed: bool = True) -> list[Text]:
+    lines = []
+    for option in choices:
+        key = Text(f"  {option.key}  ", f"bold {ACCENT}" if armed else FAINT)
+        lines += hang(key, Text(" " * len(key)), Text(one_line(option.label), "" if armed else FAINT), width)
+    return lines
+
+
+def answer(decided: e.ApprovalDecided, width: int) -> list[Text]:
+    scope, message = decided.answer.scope, decided.answer.message
+    if scope is None:
+        return marked("✗", WARY, words(f"Refused: {message}" if message else "Refused"), width)
+    return marked("✓", GOOD, Text(approval.SCOPE_LABELS[scope].replace("Allow", "Allowed")), width)
+
+
+def output_lines(output: str) -> list[str]:
+    """A progress bar redraws its line after a carriage return, so only the last drawing counts."""
+    lines = output.rstrip().split("\n") if output.strip() else []
+    return [line.rstrip("\r").rpartition("\r")[2] for line in lines]
+
+
+def output(lines: Sequence[str], width: int, *, whole: bool = False) -> list[Text]:
+    if whole:
+        return [Text(f"  │ {row}", FAINT) for line in lines for row in chop(printable(line), width - 4)]
+    return [clip(words(f"  │ {line[: 4 * width]}", FAINT), width) for line in lines]
+
+
+def command(item: e.CommandExecution, width: int, most: int | None = None) -> list[Text]:
+    lines = verbatim(item.command if most is None else item.command[: most * width], width)
+    lines[0] = Text.assemble(("$ ", f"bold {STATUS_STYLES[item.status]}"), lines[0][2:])
+    return lines if most is None or len(lines) <= most else [*lines[: most - 1], Text("  …", FAINT)]
+
+
+def command_ending(item: e.CommandExecution) -> list[Text]:
+    took = f" after {duration(item.duration_ms / 1000)}" if item.duration_ms >= 2000 else ""
+    endings = {
+        "in_progress": "still running (/ps, /stop)",
+        "completed": took and f"done{took}",
+        "failed": f"exit {item.exit_code}{took}",
+        "declined": "not run",
+    }
+    style = FAINT if item.status == "completed" else STATUS_STYLES[item.status]
+    return [Text.assemble(("  └ ", FAINT), (endings[item.status], style))] * bool(endings[item.status])
+
+
+def change(given: e.Change, cwd: str, width: int) -> tuple[list[Text], list[str]]:
+    """A heading, and the diff without its file names."""
+    lines = given.diff.removesuffix("\n").split("\n")[2:]
+    added, removed = (sum(line.startswith(sign) for line in lines) for sign in "+-")
+    verb = {"add": "Added", "update": "Edited", "delete": "Deleted"}[given.kind]
+    heading = Text.assemble(f"{verb} ", (relative(given.path, cwd), "bold"))
+    heading.append(f" +{added}" * bool(added), GOOD).append(f" -{removed}" * bool(removed), BAD)
+    return marked("•", GOOD, heading, width), lines
+
+
+def diff(lines: Iterable[str], width: int) -> Iterator[Text]:
+    """Hunks, with each line's number in the margin where the hunk gives it."""
+    old = new = 0
+    for position, line in enumerate(lines):
+        if line.startswith("@@"):
+            found = re.match(r"@@ -(\d+)\S* \+(\d+)", line)
+            old, new = map(int, found.groups()) if found else (0, 0)
+            yield from [Text("     ⋮", FAINT)] * bool(position)
+            continue
+        sign = line[:1]
+        number = 0 if sign == "\\" else old if sign == "-" else new
+        old, new = old + (bool(old) and sign in " -"), new + (bool(new) and sign in " +")
+        for part, row in enumerate(chop(exact(line[1:].removesuffix("\r")), width - 9)):
+            margin = f"{number if number and not part else '':>6} "
+            yield Text.assemble(
+                (margin, FAINT), (f"{' ' if part else one_line(sign)} {row}", _DIFF_STYLES.get(sign, ""))
+            )
+
+
+def patch(text: str, width: int) -> Iterator[Text]:
+    for section in re.split(r"(?m)^diff --git ", text)[1:]:
+        head, mark, hunks = section.partition("\n@@")
+        names, *notes = head.partition("\nindex ")[0].split("\n")
+        notes = [note for note in notes if " mode " in note[:18]] + ["binary"] * ("\nindex " in head)
+        name = names[: len(names) // 2].replace("a/", "", 1)
+        yield from marked(
+            "•", ACCENT, Text.assemble((one_line(name), "bold"), (f"  {', '.join(notes)}", FAINT)), width
+        )
+        yield from diff((mark + hunks).strip("\n").split("\n") if hunks else (), width)
+
+
+def plan(item: e.TodoList, width: int) -> list[Text]:
+    lines = marked("•", ACCENT, Text.assemble(("Plan ", "bold"), words(item.explanation, FAINT)), width)
+    for todo in item.items:
+        mark, style = _TODO_MARKS[todo.status]
+        lines += hang(Text(f"  {mark}", style), Text("    "), words(todo.text, style), width)
+    return lines
+
+
+def tool_call(item: e.McpToolCall, width: int) -> list[Text]:
+    import json
+
+    arguments = one_line(json.dumps(item.arguments, ensure_ascii=False)[:width])
+    name = one_line(f"{item.server} {item.tool} ")
+    return [
+        clip(Text.assemble(("• ", STATUS_STYLES[item.status]), (name, "bold"), (arguments, FAINT)), width)
+    ]
+
+
+def folded(lines: int) -> Text:
+    return Text(f"  … {count(lines, 'more line')} (Ctrl-O)", FAINT)
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.0f}s" if seconds < 60 else f"{seconds // 60:.0f}m {int(seconds) % 60:02}s"
