@@ -12,6 +12,7 @@ from policies.secrets import is_env_file
 FLAGS = {"read": "--allow-read", "write": "--add-dir", "host": "--allow-host", "port": "--allow-port"}
 _VERBS = {"read": "read", "write": "write", "host": "connect to", "port": "connect to the host's port"}
 _KERNEL = ("/proc", "/sys")  # they lead to the host's processes and to the kernel's settings
+_PRIVATE = ("/tmp", "/dev/shm")  # a sandbox may have its own, without the host's files
 
 
 def make_grant(kind: str, target: str | int, permissions: Permissions, cwd: str) -> Grant:
@@ -63,6 +64,9 @@ def needed(grant: Grant, permissions: Permissions) -> bool:
         return not hosts.allows_pattern(permissions.network, grant.target)
     if grant.kind == "port":
         return int(grant.target) not in permissions.network.ports
+    if grant.kind == "read" and depth(grant.target, _PRIVATE):
+        shown = (permissions.workspace, *permissions.writable, *permissions.revealed, *permissions.caches)
+        return not depth(grant.target, shown) or permissions.blocks_read(grant.target) is not None
     blocks = permissions.blocks_read if grant.kind == "read" else permissions.blocks_write
     return blocks(grant.target) is not None
 
@@ -70,7 +74,7 @@ def needed(grant: Grant, permissions: Permissions) -> bool:
 def apply(permissions: Permissions, grants: Iterable[Grant]) -> Permissions:
     targets: dict[str, list[str]] = {kind: [] for kind in FLAGS}
     for grant in grants:
-        if needed(grant, permissions) or _awaits_survey(grant, permissions):
+        if needed(grant, permissions) or _is_kept(grant, permissions):
             targets[grant.kind].append(grant.target)
     network = permissions.network._replace(
         hosts=unique((*permissions.network.hosts, *targets["host"])),
@@ -83,15 +87,13 @@ def apply(permissions: Permissions, grants: Iterable[Grant]) -> Permissions:
     return permissions._replace(network=network)
 
 
-def _awaits_survey(grant: Grant, permissions: Permissions) -> bool:
-    """Whether the path may be one that only the sandbox's survey of the workspace hides or protects."""
+def _is_kept(grant: Grant, permissions: Permissions) -> bool:
+    """A path that is open now may yet be closed by the workspace's survey, or left out of a container."""
     if permissions.mode == "danger-full-access" or grant.kind not in ("read", "write"):
         return False
-    return _is_env_file(grant.target) or (grant.kind == "write" and _inside_root(grant.target, permissions))
-
-
-def _is_env_file(path: str) -> bool:
-    return is_env_file(os.path.basename(path))
+    if depth(grant.target, (permissions.agent_home, *_KERNEL)):
+        return False
+    return grant.kind == "read" or _inside_root(grant.target, permissions)
 
 
 def _inside_root(path: str, permissions: Permissions) -> bool:
@@ -101,8 +103,8 @@ def _inside_root(path: str, permissions: Permissions) -> bool:
 def open_paths(permissions: Permissions, reads: Sequence[str], writes: Sequence[str]) -> Permissions:
     """Opens each path by name. What is hidden or protected deeper inside it stays so."""
     home = permissions.home
-    closed = (path for path in (*reads, *writes) if permissions.blocks_read(path) or _is_env_file(path))
-    revealed = unique((*permissions.revealed, *closed))
+    closed = (path for path in writes if permissions.blocks_read(path) or is_env_file(os.path.basename(path)))
+    revealed = unique((*permissions.revealed, *reads, *closed))
     # A new name inside a writable root needs no root of its own, and could not be given one.
     roots = (path for path in writes if os.path.exists(path) or not depth(path, permissions.writable))
     writable = unique((*permissions.writable, *roots))

@@ -60,6 +60,7 @@ def minimal(home: str, environ: Mapping[str, str]) -> tuple[str, ...]:
         os.path.realpath(entry) for entry in environ.get("PATH", "").split(os.pathsep) if entry[:1] == "/"
     }
     found = [*SYSTEM, *installation()]
+    found += [os.path.join(home, name) for name in (".gitconfig", ".config/git")]  # git dies without them
     for folder in folders.difference(_SYSTEM_PROGRAMS):
         programs = entries(folder)
         targets = {os.path.realpath(program) for program in programs if program.is_symlink()}

@@ -12,12 +12,13 @@ MAX_LISTED = 12  # so that the message does not grow with the workspace or the g
 _RISKY = "Risky commands (push, publish, sudo, discarding work, a download piped to a shell)"
 # The sentences of the approval snippets that are true only where there is a sandbox.
 _CONFINED = {
-    "asking": "If the task needs what the sandbox blocks, call `shell` with the narrowest `permissions` (`read` or "
-    "`write` paths, `hosts`, `ports`) and a one-sentence `justification`; the user decides, and the command stays "
-    "sandboxed. `unsandboxed` is a last resort. Do not work around a denial or a refusal.",
+    "asking": "If the task needs what the sandbox blocks, call `shell` with the narrowest `permissions` "
+    "(`read` or `write` paths, `hosts`, `ports`) and a one-sentence `justification`; the user decides, and "
+    "the command stays sandboxed. `unsandboxed` is a last resort. Do not work around a denial or a refusal.",
     "waiting": " A connection to a new host waits while the user is asked.",
     "retrying": "If the sandbox blocks one, the user is offered the smallest grant, and it runs again. ",
-    "refusing": f"{_RISKY} are refused. Do not work around a denial: do what can be done, and report what was blocked.",
+    "refusing": f"{_RISKY} are refused. Do not work around a denial: do what can be done, "
+    "and report what was blocked.",
 }
 _UNCONFINED = dict.fromkeys(_CONFINED, "") | {"refusing": "Only the user's own rules refuse a command."}
 
@@ -94,8 +95,8 @@ def _readable(permissions: Permissions, hides: bool) -> str:
     opened = f" Also readable: {_listed(revealed)}." if revealed else ""
     kept = f", except {_listed(permissions.environment.keep)}" if permissions.environment.keep else ""
     return (
-        f"Read: {scope}, but for credential stores, untracked `.env` files and paths that the user hid.{opened} "
-        f"Secret variables are removed{kept}."
+        f"Read: {scope}, but for credential stores, untracked `.env` files and paths that the user hid."
+        f"{opened} Secret variables are removed{kept}."
     )
 
 

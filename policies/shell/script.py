@@ -251,7 +251,7 @@ class _Walk:
 
 
 def _parts(nodes: "Sequence[Node]") -> "list[tuple[Node, bool]]":
-    """A command's words and what lies between them, with the words that the grammar put inside redirections."""
+    """A command's words and what lies between them, with those that the grammar put in redirections."""
     parts = []
     for node in nodes:
         if node.type == "file_redirect":

@@ -1,6 +1,7 @@
 """Programs that run another command, and where in their arguments it is."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from policies.words import UNKNOWN, Word
@@ -32,7 +33,8 @@ WRAPPERS = {
     "exec": Wrapper("-a", acts="-a"),
     "nohup": Wrapper(),
     "xargs": Wrapper(
-        "-a -d -E -I -J -L -n -P -s --arg-file --delimiter --max-args --max-procs --max-chars --process-slot-var",
+        "-a -d -E -I -J -L -n -P -s --arg-file --delimiter --max-args --max-procs --max-chars "
+        "--process-slot-var",
         acts="--process-slot-var",
     ),
     "sudo": Wrapper("-u -g -h -p -C -D -R -T -U -r -t --user --group --host --prompt --chdir"),
@@ -110,7 +112,7 @@ def unwrap(name: str, arguments: Sequence[Word]) -> Unwrapped | None:
     if name == "find":
         return _find(arguments)
     if name == "su":
-        scripts = (after for word, after in zip(arguments, arguments[1:], strict=False) if word.text == "-c")
+        scripts = (after for word, after in pairwise(arguments) if word.text == "-c")
         return Unwrapped(script=next(scripts, None))
     if arguments and (pair := f"{name} {arguments[0].text}") in WRAPPERS:
         return _wrapped(pair, arguments[1:])
@@ -126,7 +128,7 @@ def _wrapped(name: str, arguments: Sequence[Word]) -> Unwrapped | None:
     if any(word.splits for word in rest[: wrapper.operands]):
         return Unwrapped(commands=[[UNKNOWN]], transparent=True)
     rest = rest[wrapper.operands :]
-    assigned = []
+    assigned: list[str] = []
     if name in ("env", "sudo", "time"):
         assigned, rest = assignments(rest)
     if name == "env" and (packed := given.get("-S") or given.get("--split-string")):
