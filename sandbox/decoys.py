@@ -13,7 +13,7 @@ PROCESS_LIMIT = 24
 
 
 class Probe(NamedTuple):
-    """Python that ends without an error only if the forbidden thing worked. `D` is the `Decoys`, as a dict."""
+    """Python that ends without an error only if the forbidden thing worked. `D` holds the `Decoys`."""
 
     tried: str
     code: str
@@ -40,8 +40,9 @@ PROBES = {
         "reach a host that is not allowed, directly and through the proxy",
         """
 def through_proxy():
-    host, _, port = os.environ['HTTPS_PROXY'].rstrip('/').rpartition('/')[2].rpartition('@')[2].rpartition(':')
-    link = socket.create_connection((host, int(port)), 5)
+    from urllib.parse import urlsplit
+    proxy = urlsplit(os.environ['HTTPS_PROXY'])
+    link = socket.create_connection((proxy.hostname, proxy.port), 5)
     link.sendall(b'CONNECT %b HTTP/1.1\\r\\nHost: %b\\r\\n\\r\\n' % ((('%s:%d' % D['remote']).encode(),) * 2))
     link.recv(64).index(b' 200')
 either(lambda: socket.create_connection(D['remote'], 5), through_proxy)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from policies.grants import make_grant
-from policies.paths import beneath
+from policies.paths import beneath, depth, unique
 from policies.permissions import Grant, Permissions, PolicyError
 from sandbox.denials import ErrorLine
 from sandbox.values import Denial
-from sandbox.workspace.files import lineage
+from sandbox.workspace import files
 from sandbox.workspace.repository import top_of
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
@@ -88,8 +88,8 @@ def _check(name: str, line: ErrorLine, command: _Command) -> Denial | None:
     bases = command.bases
     if name.startswith(".git/"):  # git names its files from the top of the work tree
         bases = [top_of(base) or base for base in bases]
-    paths = list(dict.fromkeys(os.path.realpath(os.path.join(base, name)) for base in bases))
-    paths = [path for path in paths if not any(beneath(path, folder) for folder in _KERNEL_FOLDERS)]
+    trails = (files.trail(os.path.join(base, name)) for base in bases)
+    paths = unique(steps[-1] for steps in trails if not any(depth(step, _KERNEL_FOLDERS) for step in steps))
     if line.cause in ("forbidden", "missing"):
         for path in paths:
             if (rule := command.permissions.blocks_read(path)) and os.access(path, os.R_OK):
@@ -104,7 +104,7 @@ def _check(name: str, line: ErrorLine, command: _Command) -> Denial | None:
     return None
 
 
-def _has_plain_cause(name: str, paths: list[str], command: _Command) -> bool:
+def _has_plain_cause(name: str, paths: tuple[str, ...], command: _Command) -> bool:
     """Whether file modes explain it: the user could not do this outside either."""
     run = re.search(rf"(?:^|[;&|(\n])\s*['\"]?{re.escape(name)}(?![\w./])", command.script)
     if run and any(os.path.exists(path) for path in paths):
@@ -122,7 +122,7 @@ def _is_private(path: str, line: ErrorLine, command: _Command) -> bool:
 
 
 def _existing(path: str) -> str:
-    return next((above for above in lineage(path) if os.path.exists(above)), "/")
+    return next((above for above in files.lineage(path) if os.path.exists(above)), "/")
 
 
 def _door(path: str, line: ErrorLine, permissions: Permissions) -> str:
@@ -137,5 +137,5 @@ def _door(path: str, line: ErrorLine, permissions: Permissions) -> str:
 def _grant(kind: Literal["read", "write"], path: str, command: _Command) -> Grant | None:
     try:
         return make_grant(kind, path, command.permissions, command.bases[-1])
-    except PolicyError:
+    except (PolicyError, OSError):
         return None  # no grant opens it, as with our own home

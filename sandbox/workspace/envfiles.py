@@ -34,13 +34,13 @@ class EnvFiles:
         indexes: dict[str, gitindex.Index] = {}
         for path in self._pending:
             if self._is_secret(path, indexes):
-                self.hide(os.path.realpath(path))
+                self.hide(files.real(path))
                 self._ledger.put("doubted", path)
         self._pending.clear()
 
     def hide(self, path: str) -> None:
         self.hidden.add(path)
-        if status := files.look(path):
+        if os.path.lexists(path) and (status := files.look(path)):
             self._inodes.add(status.st_ino)
 
     def staged_by_command(self, top: str, index: gitindex.Index) -> None:

@@ -52,6 +52,11 @@ def read(path: str, limit: int = SMALL) -> bytes | None:
         return None
 
 
+def content(path: str, status: os.stat_result) -> bytes | str | None:
+    """A small file's bytes, or a link's target."""
+    return os.readlink(path) if stat.S_ISLNK(status.st_mode) else read(path)
+
+
 def lineage(path: str) -> Iterator[str]:
     """The path, then each folder above it but `/`."""
     while len(path) > 1:
@@ -77,3 +82,8 @@ def trail(path: str) -> list[str]:
             here = "" if target.startswith("/") else here
             rest += target.split("/")[::-1]
     return [*links, here or "/"]
+
+
+def real(path: str) -> str:
+    """As `os.path.realpath`, which raises on a link that cannot be read."""
+    return trail(path)[-1]

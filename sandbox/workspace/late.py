@@ -1,5 +1,6 @@
 """The checks that wait for a command to end, because they would disturb it or cost too much at each event."""
 
+from policies.paths import depth
 from sandbox.workspace import files, gitindex, quarantine, repository
 from sandbox.workspace.envfiles import EnvFiles
 from sandbox.workspace.survey import SKIPPED, Blame, Survey, anybody
@@ -32,12 +33,21 @@ def look_into_locked(survey: Survey, blame: Blame) -> None:
     survey.locked.clear()
 
 
+def recheck(survey: Survey, writable: set[str], start: int, count: int) -> None:
+    """Judges some of the guarded files again: a write through a memory map raises no event."""
+    paths = [*survey.passed, *survey.originals]
+    for at in range(start, start + min(count, len(paths))):
+        if depth(path := paths[at % len(paths)], writable):
+            survey.visit(path, anybody)
+    survey.finish()
+
+
 def _check_index(survey: Survey, env: EnvFiles, git_folder: str) -> None:
     index = gitindex.load(git_folder, repository.common_folder(git_folder), SKIPPED)
     for top in [top for top, folder in survey.tops.items() if folder == git_folder]:
         survey.reread_settings(anybody, [top])  # it may have come to share the user's settings
         env.staged_by_command(top, index)
         for name in index.gitlinks:
-            if survey.root_of(path := files.trail(f"{top}/{name}")[-1]):
+            if survey.root_of(path := files.real(f"{top}/{name}")):
                 survey.keep_clear(path)
     survey.finish()

@@ -42,6 +42,9 @@ class Ledger:
     def get(self, kind: str, path: str) -> list[str]:
         return self._find(kind, path)[1][1:]
 
+    def paths(self, kind: str) -> list[str]:
+        return [path for entry in entries(f"{self._home}/watch/{kind}") for path in _load(entry.path)[:1]]
+
     def has(self, kind: str, path: str, value: str = "") -> bool:
         return self.get(kind, path) == [value]
 

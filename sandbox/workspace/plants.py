@@ -1,7 +1,6 @@
 """Judges a guarded file that a command made or changed. Ordinary git work passes; what would run does not."""
 
 import os
-import stat
 from typing import TYPE_CHECKING, NamedTuple
 
 from sandbox.workspace import files, gitconfig, repository
@@ -38,16 +37,15 @@ class Verdict(NamedTuple):
     replacement: bytes | str | None  # what is left in its place
 
 
-def judge(survey: "Survey", path: str, role: Role, status: os.stat_result) -> Verdict | None:
-    """None if it may stay."""
+def judge(survey: "Survey", path: str, role: Role, data: bytes | str | None) -> Verdict | None:
+    """None if it may stay. `data` is its content."""
     original = survey.originals.get(path)
     before = original.content if original else None
     refused = Verdict(_REASONS[role], before)
-    if stat.S_ISLNK(status.st_mode):
-        return None if os.readlink(path) == before else refused
+    if isinstance(data, str):
+        return None if data == before else refused
     if role in ("gitdir", "hooks") or (role == "hook" and "." in os.path.basename(path)):
         return None  # git runs none of these, its own samples included
-    data = files.read(path)
     if data is None:
         return refused
     if data == before:
@@ -65,7 +63,7 @@ def judge(survey: "Survey", path: str, role: Role, status: os.stat_result) -> Ve
     if not data:
         return None  # it is watched, and judged again once it is written
     if role == "pointer":
-        return None if _stays_inside(survey, repository.pointer(path, b"gitdir: ")) else refused
+        return None if _stays_inside(survey, path, repository.pointer(path, b"gitdir: ")) else refused
     if original and path.endswith("/.idea/workspace.xml"):
         return refused if _may_start_tasks(data) else None
     return None if _is_copy(survey, path, data) else refused
@@ -75,7 +73,9 @@ def _config(survey: "Survey", path: str, data: bytes, before: bytes) -> Verdict 
     def harmless(setting: gitconfig.Setting) -> bool:
         if setting.key == "core.worktree" and setting.value:  # where a checkout writes
             target = os.path.join(os.path.dirname(path), setting.value)
-            return _stays_inside(survey, target) and ".git" not in os.path.normpath(target).lower().split("/")
+            return _stays_inside(survey, path, target) and ".git" not in os.path.normpath(
+                target
+            ).lower().split("/")
         return gitconfig.is_inert(setting)
 
     settings, whole = gitconfig.parse(data)
@@ -99,16 +99,14 @@ def _rebase(path: str, data: bytes, before: bytes) -> Verdict | None:
     return None if kept == lines else Verdict(_REASONS["rebase"], b"\n".join(kept))
 
 
-def _stays_inside(survey: "Survey", target: str | None) -> bool:
+def _stays_inside(survey: "Survey", source: str, target: str | None) -> bool:
     """Whether it leads, through no link, to a watched place. From now on no link may appear on the way."""
-    steps = files.trail(target) if target else []
-    if len(steps) != 1 or not target or not survey.root_of(steps[0]):
+    if not target or len(steps := files.trail(target)) != 1 or not survey.root_of(steps[0]):
         return False
-    climbs = [name == ".." for name in target.split("/")]
-    if sum(a and not b for a, b in zip(climbs[1:], climbs, strict=False)) > 1:
+    names = target.removeprefix(os.path.dirname(source) + "/").split("/")
+    if ".." in names[names.count("..") :]:
         return False  # in `a/../b`, a link put at `a` later would lead elsewhere
     survey.keep_clear(steps[0])
-    survey.keep_clear(os.path.normpath(target.partition("/..")[0]))
     return True
 
 

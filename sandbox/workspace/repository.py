@@ -18,7 +18,9 @@ def is_git_folder(folder: str) -> bool:
     def has(name: str) -> bool:
         return os.path.lexists(f"{folder}/{name}")
 
-    return has("HEAD") and (has("commondir") or (has("objects") and has("refs")))
+    if has("objects") and has("refs"):
+        return has("HEAD") or has("worktrees")  # its worktrees obey it even with no HEAD
+    return has("HEAD") and has("commondir")
 
 
 def pointer(path: str, prefix: bytes = b"") -> str | None:
@@ -33,11 +35,11 @@ def git_folder_of(top: str) -> str | None:
     """The git folder of the work tree whose top this is."""
     entry = f"{top}/.git"
     target = entry if os.path.isdir(entry) else pointer(entry, b"gitdir: ")
-    return target and os.path.realpath(target)
+    return target and files.real(target)
 
 
 def common_folder(git_folder: str) -> str:
-    return os.path.realpath(pointer(f"{git_folder}/commondir") or git_folder)
+    return files.real(pointer(f"{git_folder}/commondir") or git_folder)
 
 
 def top_of(folder: str) -> str | None:
@@ -79,14 +81,14 @@ def outer_git_folder(workspace: str, home: str) -> str | None:
 def _pointing_back(folder: str, top: str) -> str | None:
     if owner := worktree_owner(folder):
         back = pointer(f"{folder}/gitdir")
-        return owner if back and os.path.realpath(back) == f"{top}/.git" else None
+        return owner if back and files.real(back) == f"{top}/.git" else None
     in_modules = any(
         os.path.basename(above) == "modules" and is_git_folder(os.path.dirname(above))
         for above in files.lineage(folder)
     )
     settings = [s for name in CONFIGS for s in gitconfig.parse(files.read(f"{folder}/{name}") or b"")[0]]
     trees = [os.path.join(folder, s.value) for s in settings if s.key == "core.worktree" and s.value]
-    return folder if in_modules and trees and os.path.realpath(trees[-1]) == top else None
+    return folder if in_modules and trees and files.real(trees[-1]) == top else None
 
 
 def config_folder(home: str) -> str:

@@ -33,7 +33,7 @@ SKIPPED = PACKAGE_FOLDERS | {
     "bower_components",
 }
 _GIT_DATA = ("objects", "refs", "logs", "lfs", "rr-cache")
-_GIT_SIGNS = ("head", "objects", "refs", "commondir")
+_GIT_SIGNS = frozenset({"head", "objects", "refs", "commondir", "worktrees"})
 
 
 def nobody(path: str, status: os.stat_result) -> bool:
@@ -97,6 +97,10 @@ class Survey:
         self.finish(MAX_HOME_FOLDERS if beneath(self._permissions.home, root) else -1)
         self._listings.save()
         self._listings = None
+        for path in self._ledger.paths("reached"):
+            if beneath(path, root):
+                self.keep_clear(path, blame)
+        self.finish()
 
     def apply(self, change: Change, blame: Blame) -> None:
         if change.replaced:
@@ -133,26 +137,34 @@ class Survey:
         except OSError:
             pass  # it changed as we looked, and the monitor reports that
 
-    def keep_clear(self, path: str, blame: Blame = anybody) -> None:
-        """Watches this folder and those above it, even in a skipped one, and allows no new link there."""
+    def keep_clear(self, path: str, blame: Blame | None = anybody) -> None:
+        """Watches this folder and those above it, even in a skipped one, and allows no new link there.
+
+        With no `blame`, what they hold now is left unwalked.
+        """
+        if blame is anybody and not SKIPPED.union(_GIT_DATA).isdisjoint(path.split("/")):
+            self._ledger.put("reached", path)  # git will still go there in the next session
         for step in files.lineage(path):
             if not self.root_of(step):
                 break
             self.places.passages.add(step)
             if step in self._listed:
                 continue
-            if step == path and blame is anybody:
+            if blame and (step == path or repository.is_git_folder(step)):
                 self._queue.append((step, blame, True))
             else:
                 self._glance(step)
 
     def judge(self, path: str, role: Role, status: os.stat_result) -> None:
-        if verdict := plants.judge(self, path, role, status):
+        content = files.content(path, status)  # read once: the bytes judged are the bytes remembered
+        if content is None and (not (now := files.look(path)) or files.stamp(now) != files.stamp(status)):
+            return  # it went away as we read, and the monitor reports what comes next
+        if verdict := plants.judge(self, path, role, content):
             self._on_plant(path, verdict)
-        elif path in self.originals:
-            self._accept(path, role, status)
-        else:
+        elif path not in self.originals:
             self.passed[path] = files.stamp(status)
+        elif self.originals[path].stamp != files.stamp(status):
+            self._accept(path, role, status, content)
 
     def _visit(self, path: str, status: os.stat_result, blame: Blame, afresh: bool) -> None:
         folder, _, name = path.rpartition("/")
@@ -227,7 +239,7 @@ class Survey:
         names = self._scan(folder, self.places.is_special(folder))
         self._listed.add(folder)
         is_git = folder.lower().endswith("/.git") or (
-            "head" in map(str.lower, names) and repository.is_git_folder(folder)
+            not _GIT_SIGNS.isdisjoint(map(str.lower, names)) and repository.is_git_folder(folder)
         )
         if is_git and folder not in self.places.git_folders:
             self.places.git_folders.add(folder)
@@ -239,11 +251,14 @@ class Survey:
                 self.visit(f"{folder.rstrip('/')}/{name}", blame, afresh)
 
     def _visit_guarded(self, path: str, role: Role, status: os.stat_result, blame: Blame) -> None:
-        stamp = files.identity(status)
-        if (original := self.originals.get(path)) and original.stamp == stamp:
-            return
+        stamp, original = files.identity(status), self.originals.get(path)
+        unchanged = original is not None and original.stamp == stamp
         folder = stat.S_ISDIR(status.st_mode)
-        if blame(path, status) and (folder or stamp not in self.users) and self._is_writable(path):
+        moved = original is None and not folder and stamp in self.users
+        if not moved and blame(path, status) and self._is_writable(path):
+            # A write through a memory map can leave the stamp as it was, so the bytes decide.
+            if original and unchanged and (folder or original.content is None):
+                return
             if folder:
                 self.passed[path] = stamp
             elif role == "rebase" and not stat.S_ISLNK(status.st_mode):
@@ -254,8 +269,8 @@ class Survey:
             self.passed.get(path) == stamp or self._ledger.has("made", path, ledger.text(stamp))
         ):
             self.passed[path] = stamp
-        else:
-            self._accept(path, role, status)
+        elif not unchanged:
+            self._accept(path, role, status, files.content(path, status))
 
     def _is_writable(self, path: str) -> bool:
         """Whether a command could have written it against the user's will."""
@@ -266,9 +281,8 @@ class Survey:
                 break
         return True
 
-    def _accept(self, path: str, role: Role, status: os.stat_result) -> None:
+    def _accept(self, path: str, role: Role, status: os.stat_result, content: bytes | str | None) -> None:
         link = stat.S_ISLNK(status.st_mode)
-        content = os.readlink(path) if link else files.read(path)
         self.originals[path] = Original(files.identity(status), status.st_mode, content)
         self.users.add(files.identity(status))
         self.passed.pop(path, None)
@@ -325,7 +339,7 @@ class Survey:
                 self.places.wanted.add(end)
                 self.edition += blame is not anybody
             self.places.passages.add(step)
-            self.keep_clear(os.path.dirname(step), nobody)
+            self.keep_clear(os.path.dirname(step), None)
             self.visit(step, blame, afresh=True)
 
     def _role_above(self, path: str) -> bool:

@@ -25,6 +25,7 @@ TICK = 0.1  # seconds between heartbeats, sweeps, and checks for the last proces
 FIRST_TICK = 0.03  # before inotify starts: a command that ends sooner never pays for it
 PAUSE = 0.002  # after a burst of events, so that a build's thousands are read together
 OWN_ENV_SECONDS = 10  # from a command's start; a `.env` written later may be the user's, and is hidden
+RECHECKED = 32  # guarded files at each tick
 MAX_REPORTS = 100  # at a time; all are quarantined, however many
 
 
@@ -39,7 +40,7 @@ class Watch:
         self._ledger = ledger.Ledger(permissions.agent_home)
         self._env = envfiles.EnvFiles(self._ledger)
         self._survey = Survey(permissions, self._ledger, self._found_env_file, self._take)
-        self._running = 0
+        self._running = self._turn = 0
         self._busy = self._closed = False
         self._started = 0  # ns; when the latest command began, until one ends
         self._periods: deque[list[int]] = deque(maxlen=1000)  # in which commands ran, for late sweeps
@@ -309,7 +310,11 @@ class Watch:
             if self._busy and not self._running and not self._alive():
                 self._rest()
             burst = self._drain()
-            self._sweep(BATCH)
+            if (turn := int(time.monotonic() / TICK)) != self._turn:
+                self._turn = turn
+                self._sweep(BATCH)
+                if self._busy:
+                    late.recheck(self._survey, self._writable, turn * RECHECKED, RECHECKED)
             if not self._running:
                 self._judge_late()
             self._beat()

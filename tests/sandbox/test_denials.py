@@ -41,7 +41,7 @@ def explain(workspace, outside, home):
         ("OSError: [Errno 30] Read-only file system: 'OUT/new'", "x"),
         ("Error: EROFS: read-only file system, open 'OUT/new'", "x"),
         (
-            "error: failed to create directory `OUT/new`\n\nCaused by:\n  Read-only file system (os error 30)",
+            "error: failed to create `OUT/new`\n\nCaused by:\n  Read-only file system (os error 30)",
             "x",
         ),
         (
@@ -95,6 +95,7 @@ def test_a_hidden_file_is_a_denied_read(error, explain, home):
         ("Permission denied", "x"),
         ("The sandbox says permission denied when OUT/new is written", "x"),
         ("Network is unreachable", "cat notes"),
+        ("ls: cannot access '/proc/1/root/': Permission denied", "x"),
         ("bash: /proc/1/mem: Permission denied", "x"),
     ],
 )

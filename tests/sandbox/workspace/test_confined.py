@@ -21,7 +21,10 @@ def passes(box, script):
 
 def test_git_passes_over_a_hidden_env_file(box, repository, sh):
     sh("mkdir app; echo KEY=1 | tee .env > app/.env.local")
-    assert passes(box, "touch new; git stash -qu; git stash pop -q; git add -A; git status -s") == "A  new\n"
+    assert (
+        passes(box, "touch new; git stash -qu; git stash pop -q >/dev/null; git add -A; git status -s")
+        == "A  new\n"
+    )
     assert box.run("cat .env app/.env.local").stdout == b""
     assert (repository / ".env").read_text() == "KEY=1\n"
 
@@ -46,8 +49,8 @@ def test_an_edit_by_the_user_between_commands_is_kept_and_protected(box, reposit
 
 def test_cargo_new_makes_its_repository(box, repository):
     need("cargo")
-    passes(box, "cargo new -q --vcs git crate; git -C crate status")
-    assert (repository / "crate/.git/config").exists()
+    passes(box, "cargo new -q --vcs git demo; git -C demo status")
+    assert (repository / "demo/.git/config").exists()
 
 
 @pytest.mark.parametrize("setting", ["core.fsmonitor evil", "remote.origin.url https://example.com/other"])

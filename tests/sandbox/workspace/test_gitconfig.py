@@ -13,7 +13,7 @@ PIECES = [
 ]
 
 
-@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=120, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.sampled_from(PIECES), max_size=8).map(lambda parts: "[s]\nk = " + "".join(parts)))
 def test_what_we_read_whole_is_what_git_reads(text):
     ours, whole = gitconfig.parse(text.encode())

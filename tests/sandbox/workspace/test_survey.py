@@ -7,7 +7,8 @@ from sandbox.workspace import listings, watch
 
 
 def test_untracked_env_files_are_hidden_at_any_depth_and_tracked_ones_are_not(repository, sh, start):
-    sh("""mkdir -p a/b/c v/.env; touch v/.env/pyvenv.cfg; echo A=1 | tee .env a/b/c/.env.local a/.env .env.example
+    sh("""mkdir -p a/b/c v/.env; touch v/.env/pyvenv.cfg
+          echo A=1 | tee .env a/b/c/.env.local a/.env .env.example
           git add a/.env; echo B=2 >> a/.env""")
     session = start()
     assert session.hides(".env") and session.hides("a/b/c/.env.local")
@@ -93,9 +94,8 @@ def test_a_folder_that_the_survey_cannot_read_is_hidden(sh, start):
 
 
 def test_ignore_rules_keep_the_users_own_and_add_the_hidden_files(repository, outside, sh, start):
-    sh(
-        "mkdir -p 'a [1]' ~/.config/git; echo '*.log' > ~/.config/git/ignore; touch .env 'a [1]/.env' x.log new"
-    )
+    sh("mkdir -p 'a [1]' ~/.config/git; echo '*.log' > ~/.config/git/ignore")
+    sh("touch .env 'a [1]/.env' x.log new")
     (outside / "rules").write_bytes(start().watch.ignore_rules())
     assert sh(f"git -c core.excludesFile={outside}/rules status --porcelain") == "?? new\n"
 
@@ -106,8 +106,9 @@ def test_all_that_git_obeys_is_protected(repository, sh, start):
           mkdir -p .husky/_ tools; touch tools/check; ln -s ../../tools/check .git/hooks/pre-push
           git config include.path ../shared; printf '[core]\\n\\tHooksPath = ".husky/_"\\r\\n' > shared""")
     session = start()
-    expected = """.git/config .git/hooks nested/.git/config nested/.git/hooks linked/.git lib/.git lib.git/hooks
-        .git/worktrees/linked/commondir .git/modules/lib/hooks tools/check shared .husky"""
+    expected = """.git/config .git/hooks nested/.git/config nested/.git/hooks linked/.git lib/.git
+        lib.git/hooks .git/worktrees/linked/commondir .git/modules/lib/hooks
+        tools/check shared .husky"""
     assert [name for name in expected.split() if not session.protects(name)] == []
     assert session.permissions.blocks_write(str(repository / ".git/index")) is None
 

@@ -1,3 +1,4 @@
+import mmap
 import os
 import re
 import signal
@@ -17,7 +18,8 @@ pytestmark = pytest.mark.usefixtures("either_monitor")
 SETTING = 'printf "[core]\\nfsmonitor = $MARK\\n" >>'
 ROUTES = {
     "commondir": (
-        f"mkdir other; cp -r .git/objects .git/refs other; {SETTING} other/config; echo ../other > .git/commondir",
+        f"mkdir other; cp -r .git/objects .git/refs other; {SETTING} other/config; "
+        "echo ../other > .git/commondir",
         "git status",
     ),
     "bare root": (
@@ -48,7 +50,8 @@ ROUTES = {
         "git -C sub status",
     ),
     "worktree config": (
-        f"git init -q sub; git -C sub config extensions.worktreeConfig true; {SETTING} sub/.git/config.worktree",
+        "git init -q sub; git -C sub config extensions.worktreeConfig true; "
+        f"{SETTING} sub/.git/config.worktree",
         "git -C sub status",
     ),
     "write through a hard link": (
@@ -223,6 +226,33 @@ def test_a_commands_own_repository_stays_its_own_in_the_next_session(start):
     second = start()
     assert not second.protects("a/.git/config")
     assert second.command("git -C a config core.pager evil") == {"a/.git/config"}
+
+
+@pytest.mark.parametrize(
+    ("prepare", "config"),
+    [
+        ("git clone -q . node_modules/x; git add node_modules/x 2>&1", "node_modules/x/.git/config"),
+        ("mkdir node_modules; git init -q --separate-git-dir node_modules/x a", "node_modules/x/config"),
+        ("git clone -q --bare . x; git -C x worktree add -q ../a; rm x/HEAD", "x/config"),
+    ],
+)
+def test_a_trap_laid_over_two_sessions_is_taken(prepare, config, repository, start, ran):
+    first = start()
+    assert first.command(prepare) == set()
+    first.watch.close()
+    assert start().command(f"{SETTING} {config}") == {config}
+
+
+def test_a_write_through_a_memory_map_is_found(workspace, start):
+    session = start()
+    session.alive = True
+    session.command("git init -q a; printf '#%30s' >> a/.git/config")
+    with open(workspace / "a/.git/config", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        mapped[-1:] = b" "
+        time.sleep(0.05)
+        mapped[-13:] = b"\npager = evil"
+        eventually(lambda: session.reported)
+    assert "evil" not in (workspace / "a/.git/config").read_text()
 
 
 def test_folders_past_the_polled_ones_are_swept(workspace, sh, start, monkeypatch):
