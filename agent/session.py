@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Self, get_args
 
@@ -21,9 +21,10 @@ from agent.model import Aborted, Client, ModelError, Provider, resolve
 from agent.secrets import Redactor
 from agent.threads import resume as resuming
 from agent.threads.audit import Audit, read_audit
-from agent.threads.checkpoints import CheckpointError, Checkpoints
+from agent.threads.checkpoints import CheckpointError, Checkpoints, UndoResult
 from agent.threads.journal import StorageError
 from agent.threads.log import Thread, find_thread
+from agent.threads.undo import revert
 from agent.tools.tool import Context, ToolError, new_item_id
 from agent.tools.toolbox import Toolbox, definitions
 from agent.wire import from_json
@@ -135,6 +136,9 @@ class Session:
             item = e.CommandExecution(new_item_id(), script, self.settings.cwd)
             output = self._toolbox.shell.execute(item, {"command": script})[1]
             self._note(self.redact(f"The user ran:\n{script}\n{output}"))
+
+    def undo(self, resolve: Callable[[list[str]], bool] | None, *, redo: bool = False) -> UndoResult:
+        return revert(self.checkpoints, resolve, redo=redo, tell=self.tell, emit=self._emit)
 
     def compact(self) -> None:
         with self._errand():
@@ -251,7 +255,9 @@ class Session:
 
     def _reload(self, **changes: Any) -> Settings:
         settings = self.settings
-        flags = resuming.stored_flags(self._thread) | {key: value for key, value in changes.items() if value}
+        flags = {**settings.flags, **resuming.stored_flags(self._thread)} | {
+            key: value for key, value in changes.items() if value
+        }
         loaded = config.load(
             flags, cwd=settings.permissions.workspace, profile=settings.profile, command=settings.command
         )

@@ -89,7 +89,7 @@ def shared(table: dict[str, Flag]) -> Callable[[Callable[..., Any]], Callable[..
             rest = given.pop("cwd", None), given.pop("profile", None), given.pop("images", [])
             return command(Shared(given, *rest), **values)
 
-        parameters = [*inspect.signature(command).parameters.values()][1:] + [*map(_parameter, table.items())]
+        parameters = [*inspect.signature(command).parameters.values(), *map(_parameter, table.items())][1:]
         gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return gathered

@@ -57,8 +57,8 @@ def show(given: Shared, as_json: Json = False) -> None:
         print(json.dumps(report | {"settings": values}, default=str))
         return
     for label, entries in _summary(permissions, enforcement, settings).items():
-        for number, entry in enumerate(entries):
-            print(f"{'' if number else label:<13}{_one_line(entry)}")
+        for number, text in enumerate(entries):
+            print(f"{'' if number else label:<13}{_one_line(text)}")
     print()
     for key, entry in values.items():
         print(
@@ -80,7 +80,7 @@ def _summary(permissions: Permissions, enforcement: Enforcement, settings: Setti
     from os.path import lexists
     from textwrap import wrap
 
-    rows = {
+    rows: dict[str, list[str]] = {
         "mode": [permissions.mode],
         "approvals": [settings.approval_policy],
         "workspace": [permissions.workspace],

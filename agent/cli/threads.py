@@ -107,7 +107,7 @@ def undo(
     as_json: Json = False,
 ) -> None:
     """Put back what the last turn changed. Run it again for the turn before."""
-    from agent.threads.undo import revert
+    from agent.threads.undo import revert_stored
 
     def resolve(paths: list[str]) -> bool:
         if overwrite is None and not sys.stdin.isatty():
@@ -116,7 +116,7 @@ def undo(
         return typer.confirm(question, err=True) if overwrite is None else overwrite
 
     try:
-        result = revert(_find(given, thread), given.load(), resolve, redo=redo)
+        result = revert_stored(_find(given, thread), given.load(), resolve, redo=redo)
     except Conflict as conflict:
         raise _failed(f"{conflict} Pass --keep-mine or --overwrite.") from None
     except CheckpointError as error:

@@ -10,6 +10,7 @@ from agent.cli.confine import confine
 from agent.cli.options import MODEL, PROMPTED, SANDBOX, Shared, shared
 from agent.config import Settings
 from policies import PolicyError
+from policies.paths import agent_home
 
 MAX_PROMPT_BYTES = 8 << 20
 
@@ -105,7 +106,8 @@ def sandbox(
     if clear_caches:
         from sandbox.caches import clear
 
-        clear(given.load("sandbox").permissions)
+        if clear(agent_home(), given.workspace()):
+            raise PolicyError("A running sandbox is using this project's caches. Stop it, then try again.")
     elif not command:
         raise PolicyError("There is no command. Put one after --, as in: agent sandbox -- make test")
     if command:

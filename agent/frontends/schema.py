@@ -34,14 +34,14 @@ class AnswerSchema:
 
     def find_fault(self, answer: str) -> str | None:
         try:
-            error = best_match(self._validator.iter_errors(json.loads(bare(answer), parse_constant=int)))
+            fault = best_match(self._validator.iter_errors(json.loads(bare(answer), parse_constant=int)))
         except (ValueError, RecursionError) as error:
             return f"it is not JSON ({error})"
         except Unresolvable as error:
             raise PolicyError(
                 f"--output-schema {self._path}: $ref {error.ref!r} must be in that file."
             ) from None
-        return f"at {error.json_path}: {error.message[:500]}" if error else None
+        return f"at {fault.json_path}: {fault.message[:500]}" if fault else None
 
 
 def bare(answer: str) -> str:

@@ -36,7 +36,9 @@ def update(path: str, data: bytes, chunks: Sequence[Chunk]) -> tuple[bytes, str]
     result += lines[position:]
     if unterminated and position == len(lines) and edits[-1].lines:
         result[-1] = result[-1].removesuffix("\n").removesuffix("\r")
-    return encode(bom + "".join(result).removeprefix(bom)), "".join(_hunks(lines, edits))
+    if bom and edits and edits[0].start == 0 and edits[0].lines:
+        result[0] = result[0].removeprefix(bom)  # the model copied it along with the first line
+    return encode(bom + "".join(result)), "".join(_hunks(lines, edits))
 
 
 def whole(mark: str, data: bytes) -> str:

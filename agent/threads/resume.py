@@ -15,7 +15,9 @@ _CHOOSE_MODEL = {"model", "model_provider", "base_url", "oss"}
 def remember(thread: Thread, settings: Settings) -> None:
     """The mode and the policy are pinned, so that another command's defaults cannot widen them."""
     pinned = {"sandbox_mode": settings.permissions.mode, "approval_policy": settings.approval_policy}
-    thread.remember(flags={**settings.flags, **pinned}, profile=settings.profile, cwd=settings.cwd)
+    # An editor names its servers anew each time, with their tokens.
+    flags = {key: value for key, value in settings.flags.items() if key != "mcp_servers"}
+    thread.remember(flags=flags | pinned, profile=settings.profile, cwd=settings.cwd)
 
 
 def stored_flags(thread: Thread) -> dict[str, Any]:

@@ -22,7 +22,8 @@ def send(**fields):
 for request in map(json.loads, sys.stdin):
     method = request.get("method")
     if method == "initialize":
-        result = {"protocolVersion": request["params"]["protocolVersion"], "serverInfo": {"name": "s", "version": "1"},
+        result = {"protocolVersion": request["params"]["protocolVersion"],
+                  "serverInfo": {"name": "s", "version": "1"},
                   "capabilities": {"tools": {"listChanged": True}}}
     elif method == "tools/list":
         result = {"tools": [{"name": name, "inputSchema": {"type": "object"}} for name in tools]}

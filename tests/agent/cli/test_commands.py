@@ -60,7 +60,8 @@ def test_policy_check_decides_and_runs_nothing(workspace, arguments, decision):
 
 def test_policy_show_names_the_layer_of_each_value_and_no_key(workspace):
     write_config(
-        'approval_policy = "untrusted"\n[model_providers.p]\nbase_url = "http://127.0.0.1:9"\nhttp_headers = {x = "hunter2"}\n'
+        'approval_policy = "untrusted"\n'
+        '[model_providers.p]\nbase_url = "http://127.0.0.1:9"\nhttp_headers = {x = "hunter2"}\n'
     )
     shown = report("-s", "read-only", "policy", "show", "--json", cwd=workspace)
     assert (shown["mode"], shown["writable"]) == ("read-only", [])

@@ -110,7 +110,8 @@ def test_an_endpoint_that_is_down_exits_1_after_bounded_retries(workspace):
         unused.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{unused.getsockname()[1]}/v1"
         write_config(
-            f'model = "m"\nmodel_provider = "p"\n[model_providers.p]\nbase_url = "{url}"\ndialect = "generic"\nrequest_max_retries = 1\n'
+            'model = "m"\nmodel_provider = "p"\n[model_providers.p]\n'
+            f'base_url = "{url}"\ndialect = "generic"\nrequest_max_retries = 1\n'
         )
         result = agent("exec", "--json", "task", cwd=workspace)
     assert result.returncode == 1 and "2 attempts" in checked(result.stdout)[-1]["error"]["message"]

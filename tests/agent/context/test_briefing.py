@@ -5,6 +5,7 @@ import pytest
 
 from agent.context.skills import parse_skill
 from policies import PolicyError
+from tests.support.responses import call
 
 
 def write(path, text):
@@ -75,8 +76,6 @@ def test_files_as_people_save_them(driver, workspace):
 
 
 def test_a_skill_in_our_home_can_be_read_and_nothing_beside_it(driver, home):
-    from tests.support.responses import call
-
     write(home / ".agent/skills/pdf/SKILL.md", "---\nname: pdf\ndescription: d\n---\nthe body")
     write(home / ".agent/skills/bad/SKILL.md", "no front matter")
     write(home / ".agent/private", "the secret")

@@ -14,7 +14,7 @@ def echo(text):
 def assert_essentials_survive(driver):
     texts = driver.texts()
     assert texts[0].startswith("<permissions instructions>")
-    for essential in "house rules", "the task", "mend the parser", "<cwd>":
+    for essential in "house rules", "my request", "mend the parser", "<cwd>":
         assert sum(essential in text for text in texts) == 1, essential
     assert "old work" not in json.dumps(driver.input())
 
@@ -27,7 +27,7 @@ def test_past_the_limit_the_thread_is_summarised_and_the_turn_goes_on(driver, wo
         Reply([echo("old work")], input_tokens=6000),
         say("my summary"),
         say("finished"),
-        prompt="the task",
+        prompt="my request",
     )
     assert driver.ending.answer == "finished" and "my summary" in "".join(driver.texts())
     assert_essentials_survive(driver)
@@ -42,7 +42,7 @@ def test_the_providers_route_is_used_where_it_exists(workspace):
         return [item for item in request["input"] if item.get("role") == "user"] + [sealed]
 
     with Driver(workspace, compact=[compacted, [message("user", "again"), sealed]]) as driver:
-        driver.turn(PLAN, echo("old work"), prompt="the task")
+        driver.turn(PLAN, echo("old work"), prompt="my request")
         for _ in range(2):  # the second reply has lost the task
             driver.session.set_permissions("read-only")
             driver.session.compact()
@@ -54,13 +54,13 @@ def test_the_providers_route_is_used_where_it_exists(workspace):
 def test_a_compaction_that_overflows_is_trimmed_in_whole_pairs(driver):
     work = [[echo(n), echo(n)] for n in range(6)]
     driver.turn(
-        *work, overflow(), overflow(), overflow(), say("my summary"), say("finished"), prompt="the task"
+        *work, overflow(), overflow(), overflow(), say("my summary"), say("finished"), prompt="my request"
     )
     assert driver.ending.answer == "finished"
     attempts = driver.server.requests[7:10]
     assert len(attempts[2]["input"]) < len(attempts[0]["input"])
     for request in attempts:
-        assert "the task" in json.dumps(request["input"])
+        assert "my request" in json.dumps(request["input"])
         assert_each_call_has_one_output(request)
 
 

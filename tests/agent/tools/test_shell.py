@@ -1,3 +1,4 @@
+import os
 import sys
 import threading
 
@@ -79,6 +80,7 @@ def test_what_is_typed_to_a_shell_meets_the_rules(driver, workspace):
         shell("bash", background=True, timeout_ms=1),
         call("write_stdin", session_id=1, chars="touch no\n"),
         call("write_stdin", session_id=1, chars="touch yes; exit\n", timeout_ms=20_000),
+        answers=["once"],  # the rule cannot see what a bare shell will be fed
     )
     assert "not that one" in refused
     assert [path.name for path in workspace.iterdir()] == ["yes"]
@@ -112,8 +114,6 @@ def test_a_malformed_call_gets_an_error_to_act_on(driver, step, hint):
 
 
 def test_read_only_calls_run_at_once_and_keep_their_order(driver, workspace):
-    import os
-
     os.mkfifo(workspace / "pipe")
 
     def feed():  # only once the second call has finished can the first
