@@ -206,17 +206,15 @@ class Sandbox:
             FileWrite(self._absolute(path), data, expect, mode_from and self._absolute(mode_from))
             for path, data, expect, mode_from in changes
         ]
-        exact = [widening.resolved(change) for change in given]
+        writes = widening.Writes(given, tuple(grants))
         pool = self._started()
-        wanted = widening.with_grants(pool.permissions, tuple(grants))
-        wider = widening.for_writing(wanted, exact)
-        request = [
-            (neutral(path), data, expect, mode_from and neutral(mode_from))
-            for path, data, expect, mode_from in (exact if wider else given)
-        ]
-        lease = pool.acquire(wider or wanted)
+        lease = pool.acquire(writes.widen)
         try:
-            lease.generation.launcher.ask("write", request, wider is not None)
+            request = [
+                (neutral(path), data, expect, mode_from and neutral(mode_from))
+                for path, data, expect, mode_from in writes.changes
+            ]
+            lease.generation.launcher.ask("write", request, writes.exact)
         finally:
             pool.release(lease)
 
@@ -248,7 +246,7 @@ class Sandbox:
     def _acquire(self, grants: Iterable[Grant]) -> tuple[Pool, Lease]:
         pool = self._started()
         own = tuple(grants)
-        return pool, pool.acquire(widening.for_command(pool.permissions, own) if own else None)
+        return pool, pool.acquire((lambda enforced: widening.for_command(enforced, own)) if own else None)
 
     def _absolute(self, path: StrPath) -> str:
         if "\0" in (text := os.fspath(path)):

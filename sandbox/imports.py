@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from policies.permissions import Permissions
 
 # What we load late, beside the standard library. That itself looks for `org`, which only Jython has.
-_LIBRARIES = frozenset({"h11", "org", "psutil", "pyseccomp"})
+_LIBRARIES = frozenset({"h11", "landlock", "org", "psutil", "pyseccomp"})
 
 
 class _Finder:

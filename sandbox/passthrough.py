@@ -11,6 +11,7 @@ import select
 import stat
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from sandbox.box import Sandbox
 from sandbox.generation import KILL_SECONDS
@@ -53,6 +54,10 @@ def _run(
     merged = _status(1) and _status(2) and os.path.sameopenfile(1, 2)
     direct = _is(1, stat.S_ISFIFO) and not merged  # the other streams pass through us, to explain denials
     stderr = STDOUT if merged else _relay_stderr(undo) if tty else PIPE
+    started: list[Process] = []
+    starting = threading.Lock()
+    starting.acquire()
+    _forward_signals(started, starting, undo)
     try:
         process = box.spawn(
             argv,
@@ -64,9 +69,11 @@ def _run(
             max_output=_KEPT,
             drain=False,
         )
+        started.append(process)
     except OSError as error:
         return error
-    _forward_signals(process, undo)
+    finally:
+        starting.release()
     if typed:
         _forward_keys(process, undo)
 
@@ -171,17 +178,22 @@ def _relay_stderr(undo: Undo) -> int:
     return theirs
 
 
-def _forward_signals(process: Process, undo: Undo) -> None:
-    def handle(number: int, action: Callable[[], object]) -> None:
-        if (before := _signal.getsignal(number)) not in (_signal.SIG_IGN, None):
-            # In a thread, because the handler may have interrupted the holder of a lock.
-            _signal.signal(number, lambda *_: _in_background(action))
-            undo.append(lambda: _signal.signal(number, before))
+def _forward_signals(started: list[Process], starting: "threading.Lock", undo: Undo) -> None:
+    """In place before the command starts, so that none is missed."""
 
-    for number in (getattr(_signal, name) for name in _FORWARDED):
-        handle(number, lambda number=number: process.send_signal(number))  # type: ignore[misc]
-    if os.isatty(1):
-        handle(_signal.SIGWINCH, lambda: process.resize(*_size()))
+    def forward(number: int) -> None:
+        with starting:
+            for process in started:
+                process.resize(*_size()) if number == _signal.SIGWINCH else process.send_signal(number)
+
+    def handle(number: int, _: object) -> None:
+        _in_background(lambda: forward(number))  # the handler may have interrupted the holder of a lock
+
+    for name in (*_FORWARDED, "SIGWINCH") if os.isatty(1) else _FORWARDED:
+        number = getattr(_signal, name)
+        if (before := _signal.getsignal(number)) not in (_signal.SIG_IGN, None):
+            _signal.signal(number, handle)
+            undo.append(partial(_signal.signal, number, before))
 
 
 def _forward_keys(process: Process, undo: Undo) -> None:

@@ -99,11 +99,14 @@ class Pool:
             finally:
                 self._retire()
 
-    def acquire(self, wanted: Permissions | None = None) -> Lease:
-        """A launcher that enforces `wanted`, or the sandbox's own permissions, on the host as it is now."""
+    def acquire(self, widen: Callable[[Permissions], Permissions] | None = None) -> Lease:
+        """A launcher for the host as it is now. `widen` adds one command's grants to what is enforced."""
         with self._lock:
             self._check_open()
-            wanted = wanted or self.permissions
+            wanted = self.permissions
+            if widen:
+                wider = widen(enforced := self._expand(wanted))
+                wanted = wanted._replace(network=wider.network) if _same_walls(wider, enforced) else wider
             changed = self._watch.begin(wanted) if self._watch else False
             try:
                 self._refresh(changed)
@@ -266,7 +269,7 @@ class Pool:
         # A slow launch holds the lock, and the limits must not wait for it.
         if (alive or len(self.generations) > 1) and self._lock.acquire(blocking=False):
             try:
-                self._refresh(False)
+                self._refresh(bool(alive and self._watch and self._watch.changed()))
                 self._retire()
             finally:
                 self._lock.release()

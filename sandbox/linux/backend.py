@@ -10,7 +10,7 @@ from policies.paths import depth
 from policies.permissions import Permissions
 from sandbox import caches, interpreter, layout
 from sandbox.backend import Backend, Launcher
-from sandbox.linux import filters, support
+from sandbox.linux import access, filters, support
 from sandbox.linux.plan import Plan, landlock_rules, make_plan
 from sandbox.values import SandboxError
 
@@ -42,7 +42,8 @@ class LinuxBackend(Backend):
         self.abi = self.mounter.ask("abi")[0]
 
     def missing(self, permissions: Permissions) -> Mapping[str, str]:
-        return support.missing(self.abi, minimal=permissions.readable is not None)
+        lacking = support.missing(self.abi, minimal=permissions.readable is not None)
+        return {name: f"{access.why_no_landlock()}; {fix}" for name, fix in lacking.items()}
 
     def launch(self, permissions: Permissions) -> Launcher:
         plain = self._prepare_caches(permissions)

@@ -1,12 +1,12 @@
-"""The system calls that commands may not make, and the cache of compiled filters."""
+"""The system calls that commands may not make."""
 
 import errno
 import os
-import zlib
 from collections.abc import Sequence
 
 from sandbox import interpreter
 from sandbox.launcher import trees, wire
+from sandbox.linux.compiled import cached
 from sandbox.values import SandboxError
 
 Condition = tuple[int, int, int, int]  # argument, comparison, and its two operands
@@ -104,43 +104,9 @@ def _socket_rules() -> list[Rule]:
     return rules
 
 
-_compiled: dict[bytes, bytes] = {}
-
-
 def compiled(rules: Sequence[Rule], agent_home: str) -> bytes:
-    """The filter for `seccomp.load`. A cache file starts with all that it was compiled from."""
-    key = f"1 {os.uname().machine} {list(rules)!r}\n".encode()
-    if key not in _compiled:
-        path = os.path.join(agent_home, "filters", f"{zlib.crc32(key):08x}")
-        _compiled[key] = _read(path, key) or _store(path, key, _compile(rules))
-    return _compiled[key]
-
-
-def _checksum(program: bytes) -> bytes:
-    return zlib.crc32(program).to_bytes(4, "big")
-
-
-def _read(path: str, key: bytes) -> bytes | None:
-    try:
-        with open(path, "rb") as file:
-            ours = os.fstat(file.fileno()).st_uid == os.geteuid()
-            data = file.read()
-    except OSError:
-        return None
-    program = data[len(key) : -4]
-    return program if ours and data == key + program + _checksum(program) else None
-
-
-def _store(path: str, key: bytes, program: bytes) -> bytes:
-    """A torn or half-written file fails its checksum, and is only compiled again."""
-    try:
-        for folder in (os.path.dirname(os.path.dirname(path)), os.path.dirname(path)):
-            os.makedirs(folder, 0o700, exist_ok=True)
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600), "wb") as file:
-            file.write(key + program + _checksum(program))
-    except OSError:
-        pass  # a read-only home costs time, nothing else
-    return program
+    """The filter for `seccomp.load`."""
+    return cached(list(rules), agent_home, lambda: _compile(rules))
 
 
 def _compile(rules: Sequence[Rule]) -> bytes:

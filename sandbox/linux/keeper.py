@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 NEWNS = 0x00020000
-_RIGHTS = {"read": landlock.READ, "write": landlock.WRITE, "device": landlock.DEVICE}
 _OWNED = 3  # the descriptor by which brokers share what the sandbox owns
 _RESERVED_PIDS = 300  # the kernel never reuses a lower one
 
@@ -123,7 +122,7 @@ def _confine(plan: dict[str, Any], abi: int, own_users: bool) -> None:
     if abi:
         files = landlock.Ruleset(abi, landlock.EVERYTHING & ~landlock.RESOLVE_UNIX)
         for path, rights in plan["rules"]:
-            files.allow(path, _RIGHTS[rights])
+            files.allow(path, rights)
         files.enforce()
     if plan["cover"] is not None:
         sys.modules["sandbox.broker.cover"].cover_sockets(plan["cover"], _OWNED)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from policies.paths import beneath, depth, entries
 from policies.permissions import Permissions
 from sandbox import interpreter, layout
+from sandbox.linux.access import rights
 
 PRIVATE = ("/tmp", "/dev/shm")
 _OURS = {"/dev": "dev", "/proc": "proc"}
@@ -90,9 +91,10 @@ def _veil(mounts: dict[str, str]) -> None:
             mounts.setdefault(entry.path, "hide")
 
 
-def landlock_rules(permissions: Permissions, mounts: dict[str, str]) -> list[tuple[str, str]]:
-    """Paths, each with "read", "write" or "device". Mounts then take away what Landlock cannot."""
-    rights = {"write": "write", "cache": "write", "private": "write", "dev": "device", "device": "device"}
-    rules = [(path, rights[kind]) for path, kind in mounts.items() if kind in rights]
+def landlock_rules(permissions: Permissions, mounts: dict[str, str]) -> list[tuple[str, int]]:
+    """Paths, each with its rights. Mounts then take away what Landlock cannot."""
+    bits = rights(permissions.agent_home)
+    opens = {"write": "write", "cache": "write", "private": "write", "dev": "device", "device": "device"}
+    rules = [(path, bits[opens[kind]]) for path, kind in mounts.items() if kind in opens]
     readable = ("/",) if permissions.readable is None else (*permissions.readable, *permissions.revealed)
-    return rules + [(path, "read") for path in readable]
+    return rules + [(path, bits["read"]) for path in readable]

@@ -1,0 +1,97 @@
+# ruff: noqa: F811
+import errno
+import os
+
+import pytest
+
+from policies import Grant, PolicyError
+from sandbox import FileWrite
+from sandbox.launcher.files import Transaction
+from tests.support.boxes import box, sh, start  # noqa: F401
+
+
+def test_reading_is_confined_bounded_and_never_waits(box, workspace, home):
+    (workspace / "file").write_bytes(b"0123456789")
+    os.mkfifo(workspace / "fifo")
+    (home / ".netrc").write_text("secret")
+    (workspace / "link").symlink_to(home / ".netrc")
+    assert box.read_file("file", limit=4) == b"0123"
+    assert box.list_dir(".") == ["fifo", "file", "link"]
+    for path, code in [
+        ("fifo", errno.EINVAL),
+        ("/dev/zero", errno.EINVAL),
+        (".", errno.EISDIR),
+        ("link", errno.EACCES),
+    ]:
+        with pytest.raises(OSError) as failure:
+            box.read_file(path)
+        assert failure.value.errno == code
+    assert box.read_file("link", grants=[Grant("read", str(home / ".netrc"))]) == b"secret"
+
+
+def test_writes_keep_modes_and_links_and_make_folders(box, workspace):
+    script = workspace / "script"
+    script.write_bytes(b"a long old text")
+    script.chmod(0o750)
+    os.link(script, workspace / "twin")
+    (workspace / "link").symlink_to("script")
+    box.write_files(
+        [FileWrite("link", b"new", b"a long old text"), FileWrite("a/b/copy", b"", None, "script")]
+    )
+    assert (workspace / "twin").read_bytes() == b"new" and (workspace / "link").is_symlink()
+    assert (workspace / "a/b/copy").stat().st_mode & 0o777 == script.stat().st_mode & 0o777 == 0o750
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        FileWrite("../outside/new", b"x", None),
+        FileWrite("../outside/file", None, b"theirs"),
+        FileWrite("kept", b"x", b"not what it holds"),
+        FileWrite("kept", b"x", None),
+        FileWrite(".agent/config.toml", b"x", None),
+    ],
+)
+def test_when_one_write_fails_nothing_changes(box, workspace, outside, last):
+    before = {"changed": b"1", "deleted": b"2", "kept": b"3"}
+    for name, data in before.items():
+        (workspace / name).write_bytes(data)
+    (outside / "file").write_bytes(b"theirs")
+    changes = [
+        FileWrite("changed", b"x", b"1"),
+        FileWrite("deleted", None, b"2"),
+        FileWrite("a/new", b"x", None),
+    ]
+    with pytest.raises(OSError) as failure:
+        box.write_files([*changes, last])
+    assert failure.value.filename.endswith(os.path.basename(last.path))
+    assert {path.name: path.read_bytes() for path in workspace.iterdir()} == before
+    box.write_files(changes)
+    assert sorted(os.listdir(workspace)) == ["a", "changed", "kept"]
+
+
+@pytest.mark.parametrize("mode", ["workspace-write", "read-only"])
+def test_a_granted_file_can_be_created_changed_and_deleted_but_not_its_neighbour(start, outside, mode):
+    box, path = start(mode=mode), str(outside / "new/file")
+    grants = [Grant("write", path)]
+    with pytest.raises(PermissionError):
+        box.write_files(
+            [FileWrite(path, b"1", None), FileWrite(str(outside / "other"), b"", None)], grants=grants
+        )
+    with pytest.raises(PolicyError, match="does not exist"):
+        box.run("true", grants=grants)
+    for data, expect in [(b"1", None), (b"2", b"1"), (None, b"2")]:
+        box.write_files([FileWrite(path, data, expect)], grants=grants)
+    assert [found.name for found in outside.rglob("*")] == ["new"]
+    assert sh(box, f"touch {outside}/new/file").returncode == 1
+
+
+def test_exact_writes_follow_no_link(workspace, outside, monkeypatch):
+    monkeypatch.chdir(workspace)
+    (workspace / "swapped").symlink_to(outside)
+    changes = [(str(workspace / "swapped/file"), b"", None, None)]
+    with pytest.raises(OSError, match="link"):
+        Transaction(exact=True).apply(changes)
+    assert os.listdir(outside) == []
+    Transaction(exact=False).apply(changes)
+    assert os.listdir(outside) == ["file"]
