@@ -2,7 +2,7 @@
 
 import os
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agent.config import store
 
@@ -34,7 +34,9 @@ def path(home: str) -> str:
 
 def load(home: str) -> Saved:
     data = store.read_json(path(home), VERSION)
-    fields = {name: data.get(name, default) for name, default in Saved._field_defaults.items()}
+    fields: dict[str, Any] = {
+        name: data.get(name, default) for name, default in Saved._field_defaults.items()
+    }
     if any(type(fields[name]) is not type(default) for name, default in Saved._field_defaults.items()):
         raise store.damaged(path(home))
     return Saved(**fields)

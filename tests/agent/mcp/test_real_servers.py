@@ -1,0 +1,58 @@
+"""The protocol's reference servers from npm, and one made with the SDK, which speaks the newest protocol."""
+
+import sys
+import time
+
+from tests.support.api_schema import validator
+from tests.support.driver import Driver
+from tests.support.needs import need
+from tests.support.responses import call
+
+MODERN = """
+from mcp.server.mcpserver import Context, MCPServer
+server = MCPServer("modern")
+
+@server.tool()
+async def grow(context: Context) -> str:
+    server.add_tool(lambda: "new", name="new")
+    await context.notify_tools_changed()
+    return context.protocol_version
+
+server.run()
+"""
+
+
+def test_server_everything_works_through_a_thread(workspace, shared_data):
+    with Driver(workspace) as driver:
+        driver.open(mcp_servers={"all": {"command": need("mcp-server-everything")}})
+        total, picture, wrong = driver.turn(
+            call("mcp__all__get-sum", a=2, b=3),
+            call("mcp__all__get-tiny-image"),
+            call("mcp__all__get-sum", a="x"),
+        )
+    assert "5" in total
+    assert picture[-1]["image_url"].startswith("data:image/png;base64,")
+    assert wrong.startswith("Error")
+    validator(shared_data).validate(driver.server.requests[-1])
+
+
+def test_server_filesystem_cannot_write_outside_its_grant_though_its_arguments_allow_it(workspace, outside):
+    table = {"command": need("mcp-server-filesystem"), "args": [str(outside), str(workspace)]}
+    with Driver(workspace) as driver:
+        driver.open(mcp_servers={"files": table | {"add_dirs": [str(outside)]}})
+        writes = [
+            call("mcp__files__write_file", path=f"{root}/note", content="hi") for root in (outside, workspace)
+        ]
+        *_, denied, allowed = driver.turn(*writes, call("mcp__files__list_allowed_directories"))
+    assert (outside / "note").read_text() == "hi"
+    assert str(workspace) in allowed
+    assert "EROFS" in denied or "EACCES" in denied
+    assert not (workspace / "note").exists()
+
+
+def test_a_server_of_the_newest_protocol_works_and_tells_of_changes(start):
+    servers = start(s={"command": sys.executable, "args": ["-Ic", MODERN]})
+    assert servers.use("grow").output >= "2026"
+    while not servers.changed:
+        time.sleep(0.01)
+    assert servers.use("new") == ("new", False)

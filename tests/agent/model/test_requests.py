@@ -1,0 +1,141 @@
+import copy
+import itertools
+import json
+
+import pytest
+
+from agent.context.items import message, output_for
+from agent.model import Client, ModelError, Provider, request
+from agent.model.dialects import DIALECTS
+from agent.tools.toolbox import definitions
+from tests.support.api_schema import validator
+from tests.support.responses import ResponsesServer, call, overflow, patch, raw_call, reasoning, say, status
+
+IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,iVBORw0KGgo=", "detail": "auto"}
+TOOLS = definitions(Provider("", "", "", dialect=DIALECTS["openai"]), "cached", None)
+CALLS = [call("shell", command="ls"), patch("*** Begin Patch"), call("view_image", path="a.png")]
+HISTORY = [
+    message("developer", "<permissions instructions>"),
+    message("user", "look at \udc80 é", IMAGE),
+    reasoning("hm") | {"status": "completed"},
+    say("I will") | {"phase": "commentary"},
+    *CALLS,
+    *map(output_for, CALLS, ["a.png", "Done", [IMAGE]]),
+    message("developer", "<permissions instructions> again"),
+    reasoning("bare") | {"encrypted_content": None},
+    say("done"),
+]
+
+
+@pytest.fixture
+def sent(settings):
+    """The bodies that a dialect sends as the history grows by one item at a time."""
+
+    def sent(dialect, history=HISTORY, **options):
+        dialect = DIALECTS[dialect] if isinstance(dialect, str) else dialect
+        with ResponsesServer(itertools.repeat(say("ok")), routes={"/api/chat": {}}) as server:
+            client = Client(Provider("t", "T", server.url, "gpt-5.5", dialect), settings(), cache_key="key")
+            for size in range(1, len(history) + 1):
+                client.respond("Be useful.", TOOLS, history[:size], **options)
+            client.close()
+        return server
+
+    return sent
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_requests_fit_the_schema_of_the_api(sent, shared_data, dialect):
+    validator(shared_data).validate(sent(dialect, output_schema={"type": "object"}).requests[-1])
+
+
+def test_the_schema_check_can_fail(sent, shared_data):
+    good = sent("openai", HISTORY[:1]).requests[0]
+    assert not validator(shared_data).is_valid(good | {"tools": [{"type": "function"}]})
+    assert not validator(shared_data).is_valid(good | {"input": [{"type": "function_call_output"}]})
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_each_request_extends_the_last_byte_for_byte_and_the_history_is_untouched(sent, dialect):
+    before = copy.deepcopy(HISTORY)
+    for earlier, later in itertools.pairwise(sent(dialect).raw):
+        assert later.startswith(earlier.removesuffix(b"]}"))
+    assert before == HISTORY
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_no_dialect_loses_the_permissions_a_tool_or_an_image(sent, dialect):
+    body = sent(dialect).raw[-1].decode()
+    assert body.count("<permissions instructions>") == body.count(IMAGE["image_url"]) == 2
+    head = body.partition('"type":"message"')[0]
+    assert all(f'"name":"{tool["name"]}"' in head for tool in TOOLS if "name" in tool)
+
+
+def test_openai_gets_a_stateless_request_with_items_as_they_came(sent):
+    body = sent("openai").requests[-1]
+    assert (body["store"], body["stream"], body["prompt_cache_key"]) == (False, True, "key")
+    assert body["include"] == ["reasoning.encrypted_content"]
+    assert "previous_response_id" not in body
+    assert body["input"][2]["encrypted_content"] == HISTORY[2]["encrypted_content"]
+    assert body["input"][3:11] == HISTORY[3:11]
+
+
+@pytest.mark.parametrize("dialect", ["llamacpp", "ollama", "vllm", "lmstudio"])
+def test_local_servers_get_only_plain_messages_and_functions(sent, dialect):
+    body = sent(dialect, [*HISTORY, raw_call("shell", "{broken")]).requests[-1]
+    assert {tool["type"] for tool in body["tools"]} == {"function"}
+    assert {item.get("role") for item in body["input"]} == {"user", "assistant", None}
+    assert not [item for item in body["input"] if item["type"].startswith("custom")]
+    assert all(isinstance(item.get("output", ""), str) for item in body["input"])
+    assert all(isinstance(json.loads(item.get("arguments", "{}")), dict) for item in body["input"])
+
+
+def test_a_plan_gets_its_functions_in_the_input(sent):
+    body = sent("chatgpt", HISTORY[:2]).requests[-1]
+    assert [tool["type"] for tool in body["tools"]] == ["web_search"]
+    assert [item["type"] for item in body["input"]] == ["additional_tools", "message", "message"]
+
+
+def test_a_model_without_sight_is_told_of_each_image(sent):
+    body = sent(DIALECTS["llamacpp"]._replace(images=False)).raw[-1]
+    assert (body.count(b"cannot see images"), body.count(b"base64")) == (2, 0)
+
+
+def test_each_item_is_encoded_once_and_another_history_is_noticed(connect, monkeypatch):
+    encoded, real = [], request.encode
+    monkeypatch.setattr(request, "encode", lambda item: encoded.append(item) or real(item))
+    history = [message("user", str(number)) for number in range(20)]
+    with ResponsesServer(itertools.repeat(say("ok"))) as server:
+        client = connect(server)
+        for size in range(1, 21):
+            client.respond("", [], history[:size])
+        assert len(encoded) == 20
+        for other in (history[::-1], history[:3]):
+            client.respond("", [], other)
+            assert server.requests[-1]["input"] == other
+
+
+def test_compaction_uses_the_route_where_there_is_one(connect, shared_data):
+    shorter = [message("user", "task"), {"type": "compaction", "encrypted_content": "sealed"}]
+    with ResponsesServer([say("ok")], compact=[status(503), shorter, overflow()]) as server:
+        client = connect(server)
+        assert client.compact("Be useful.", TOOLS, HISTORY).items == shorter
+        with pytest.raises(ModelError, match="context window"):
+            client.compact("Be useful.", TOOLS, HISTORY)
+        client.respond("", [], shorter)
+    validator(shared_data, "CompactResponseMethodPublicBody").validate(server.compactions[0])
+    assert not server.compactions[0].keys() & {"stream", "store"}
+    assert server.requests[0]["input"] == shorter
+
+
+def test_a_missing_compaction_route_is_asked_once(connect):
+    with ResponsesServer() as server:
+        client = connect(server, dialect="generic")
+        assert [client.compact("", [], HISTORY) for _ in range(2)] == [None, None]
+    assert [path for path, _ in server.others] == ["/v1/responses/compact"]
+
+
+def test_an_older_openai_model_is_sent_nothing_that_it_refuses(connect):
+    with ResponsesServer([say("ok")]) as server:
+        connect(server, "gpt-4.1", {"model_reasoning_effort": "high"}).respond("", TOOLS, HISTORY[:1])
+    assert not server.requests[0].keys() & {"reasoning", "include"}
+    assert b'"custom"' not in server.raw[0]
