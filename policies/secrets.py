@@ -191,13 +191,20 @@ def _is_pair(name: str, value: str) -> bool:
     return is_word and _is_literal(value) and is_secret_name(name.strip("\"'#;"))
 
 
-def _file_holds_credential(path: str) -> bool:
+def read_settings(path: str) -> str:
+    """The start of a regular file; nothing if it is anything else or cannot be read."""
     try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            data = file.read(_MAX_SETTINGS) if stat.S_ISREG(os.fstat(file.fileno()).st_mode) else b""
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            return ""
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), encoding="utf-8-sig", errors="replace") as file:
+            return file.read(_MAX_SETTINGS)
     except OSError:
-        return False
-    return len(data) == _MAX_SETTINGS or holds_credential(data.decode("utf-8-sig", "replace"))
+        return ""
+
+
+def _file_holds_credential(path: str) -> bool:
+    text = read_settings(path)
+    return len(text) == _MAX_SETTINGS or (bool(text) and holds_credential(text))
 
 
 def _places(table: Mapping[str, str], home: str, environ: Mapping[str, str]) -> Iterator[str]:
