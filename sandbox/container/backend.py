@@ -12,9 +12,12 @@ from policies.paths import depth, unique
 from policies.permissions import Permissions
 from sandbox import caches, interpreter
 from sandbox.backend import Backend, Launcher
+from sandbox.broker.cover_plan import cover_plan
+from sandbox.broker.warm import warm
 from sandbox.container import arguments, engine, image, mounts
 from sandbox.container.mounts import Bind
 from sandbox.launcher import wire
+from sandbox.linux import filters, support
 from sandbox.values import SandboxError
 
 _PACKAGE, _CACHES, _SOCKET = "/.agent/sandbox", "/.agent/caches", "/.agent/control"  # inside
@@ -108,7 +111,9 @@ class DockerBackend(Backend):
         if arguments.user(self.engine)[0] == 0:
             environment["TAR_OPTIONS"] = "--no-same-owner"  # this root cannot give files away
         if permissions.mode == "workspace-write":
-            self._layers = self._layers or caches.Layers(permissions)
+            if not self._layers:
+                self._layers = caches.Layers(permissions)
+                warm(permissions, self._layers.folder())
             binds.append(Bind(self._layers.folder(), _CACHES, True))
             environment |= caches.variables(permissions, _CACHES)
         return binds, environment
@@ -155,8 +160,6 @@ def _inside_plan(
     permissions: Permissions, plan: mounts.Plan, shared: list[Bind], temp: str
 ) -> Mapping[str, object]:
     """What `sandbox.container.inside` checks and adds."""
-    from sandbox.broker.cover_plan import cover_plan
-    from sandbox.linux import filters, support
 
     def identity(bind: Bind) -> tuple[int, int]:
         if bind.source == bind.target:

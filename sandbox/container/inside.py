@@ -29,7 +29,7 @@ def main(control: _socket.socket, plan: dict[str, Any]) -> NoReturn:
 
 def _check_mounts(expected: dict[str, tuple[tuple[int, int], bool]]) -> None:
     """An engine mounts by name, and a running command could swap a folder for a link while it does."""
-    writable = _mount_points()
+    writable = mount_points()
     for path, (identity, may_write) in expected.items():
         fd = landlock.open_exactly(path)
         found = os.fstat(fd)
@@ -50,7 +50,7 @@ def _check_mounts(expected: dict[str, tuple[tuple[int, int], bool]]) -> None:
             sys.exit(f"the engine left the mount {path!r} writable inside {outer!r}: hide it, or unmount it")
 
 
-def _mount_points() -> dict[str, bool]:
+def mount_points() -> dict[str, bool]:
     """Whether each is writable. Of two at one path, the later is on top."""
     with open("/proc/self/mountinfo", "rb") as file:
         rows = [line.split(b" ") for line in file]

@@ -7,8 +7,10 @@ from typing import NamedTuple
 from policies.paths import beneath, depth, outermost, unique
 from policies.permissions import HIDDEN, Permissions
 from policies.toolchains import SYSTEM
-from sandbox import layout
+from sandbox import layout, narrowing
+from sandbox.container.inside import mount_points
 from sandbox.values import SandboxError
+from sandbox.workspace.repository import top_of
 
 _GIT_SETTINGS = (".gitconfig", ".config/git")  # who the user is, so that commits work
 
@@ -26,35 +28,40 @@ class Plan(NamedTuple):
 
 def narrow(permissions: Permissions) -> Permissions:
     """What commands can really read: the shared folders, and the image's system."""
-    shared, environment = _shared(permissions), permissions.environment
+    p = narrowing.hiding_link_targets(permissions)
+    shared, environment = (*_named(p), *_conveniences(p)), p.environment
     # JAVA_HOME, SSL_CERT_FILE and the like would lead the image's programs to files that are not there.
     astray = [
         name
         for name, value in os.environ.items()
-        if os.path.isabs(value) and os.path.exists(value) and not depth(value, shared) and value != os.devnull
+        if os.path.isabs(value) and os.path.exists(value) and not depth(value, (*shared, os.devnull))
     ]
-    excluded = unique(
-        (*environment.exclude, "LC_*", *(name for name in astray if name not in environment.keep))
-    )
-    return permissions._replace(
-        readable=unique((*SYSTEM, *shared)), caches=(), environment=environment._replace(exclude=excluded)
+    excluded = (*environment.exclude, "LC_*", *(name for name in astray if name not in environment.keep))
+    return narrowing.without_overlays(p)._replace(
+        readable=unique((*SYSTEM, *shared)), environment=environment._replace(exclude=unique(excluded))
     )
 
 
-def _shared(permissions: Permissions) -> list[str]:
+def _named(permissions: Permissions) -> tuple[str, ...]:
+    return (permissions.workspace, *permissions.writable, *permissions.revealed)
+
+
+def _conveniences(permissions: Permissions) -> list[str]:
+    """What ordinary work reads outside the workspace, as far as the policy lets it."""
     p = permissions
+    wanted = [*p.caches, *(os.path.join(p.home, name) for name in _GIT_SETTINGS)]
     # With only part of its work tree in sight, git would take the rest as deleted.
-    checkout = p.workspace
-    while not os.path.lexists(f"{checkout}/.git") and not beneath(p.home, checkout):
-        checkout = os.path.dirname(checkout)
-    extras = [] if beneath(p.home, checkout) else [checkout]
-    extras += [os.path.join(p.home, name) for name in _GIT_SETTINGS]
-    return [p.workspace, *p.writable, *p.revealed, *(path for path in extras if not p.blocks_read(path))]
+    if (checkout := top_of(p.workspace)) and not beneath(p.home, checkout):
+        wanted.append(checkout)
+    # Older engines cannot make a mount inside a shared folder read-only.
+    points = mount_points()
+    plain = (path for path in wanted if not any(point.startswith(f"{path}/") for point in points))
+    return [path for path in plain if not p.blocks_read(path)]
 
 
 def make_plan(permissions: Permissions) -> Plan:
     """`permissions` has been through `narrow`."""
-    shared = _shared(permissions)
+    shared = [*_named(permissions), *(path for path in permissions.readable or () if path not in SYSTEM)]
     roots = outermost(shared)
     if "/" in roots:
         raise SandboxError("a container cannot share the whole of /. Name the folders that commands need")

@@ -5,10 +5,10 @@ import socket
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from policies.paths import depth
 from policies.permissions import Permissions
-from sandbox import caches, interpreter
+from sandbox import caches, interpreter, narrowing
 from sandbox.backend import Backend, Launcher
+from sandbox.broker.warm import warm
 from sandbox.seatbelt import profile, proof
 from sandbox.values import SandboxError
 
@@ -49,9 +49,7 @@ class SeatbeltBackend(Backend):
         return self._failures
 
     def narrow(self, permissions: Permissions) -> Permissions:
-        """With no overlay to take writes, the real caches are read-only."""
-        inside = (cache for cache in permissions.caches if depth(cache, permissions.writable))
-        return permissions._replace(protected=(*permissions.protected, *inside), caches=())
+        return narrowing.without_overlays(narrowing.hiding_link_targets(permissions))
 
     def launch(self, permissions: Permissions) -> Launcher:
         private, environment = self._caches(permissions)
@@ -67,7 +65,9 @@ class SeatbeltBackend(Backend):
         if permissions.mode != "workspace-write":
             return [], {}
         try:
-            self._layers = self._layers or caches.Layers(permissions)
+            if not self._layers:
+                self._layers = caches.Layers(permissions)
+                warm(permissions, self._layers.folder())
             folder, variables = self._layers.redirect(permissions)
         except OSError:  # our home is read-only or full
             return [], caches.variables(permissions, f"{self._temp}/.caches")
