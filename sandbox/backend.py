@@ -211,6 +211,10 @@ class Backend:
         """Starts one more launcher. Earlier ones keep running until they are closed."""
         raise SandboxError(f"the {self.name} backend starts no launcher")
 
+    def admits(self, address: tuple[str, int]) -> bool:
+        """Whether a client of one of its listeners is a command. Others are turned away."""
+        return True
+
     def gone(self) -> bool:
         """Whether it was killed from outside, so that the sandbox must start afresh."""
         return False

@@ -89,6 +89,8 @@ def variables(permissions: Permissions, folder: str, overlaid: Collection[str] =
             moved |= dict.fromkeys(names or [variable], os.path.join(folder, place.lstrip(".")))
     if not usable(os.path.join(permissions.home, ".m2")):
         moved["MAVEN_OPTS"] = f"{os.environ.get('MAVEN_OPTS', '')} -Dmaven.repo.local={folder}/m2".lstrip()
+    if "UV_LINK_MODE" not in os.environ:
+        moved["UV_LINK_MODE"] = "copy"  # the cache is on another mount, and uv warns when a link fails
     return moved
 
 

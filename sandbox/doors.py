@@ -18,10 +18,15 @@ if TYPE_CHECKING:
 class _Listener(_socket.socket):
     """Puts off importing `socket`, which is slow, until someone connects."""
 
+    admits: Callable[[Any], bool]
+
     def accept(self) -> tuple["socket", Any]:
         from socket import socket
 
         fd, address = self._accept()  # type: ignore[attr-defined]
+        if not self.admits(address):
+            os.close(fd)
+            raise ConnectionRefusedError
         connection = socket(fileno=fd)
         connection.setblocking(True)
         return connection, address
@@ -78,7 +83,9 @@ class Doors:
                 ) from None
             self._listening[place] = made.getsockname()[1] if made else port
             if made:
-                listener = cast("socket", _Listener(fileno=made.detach()))
+                guarded = _Listener(fileno=made.detach())
+                guarded.admits = self._backend.admits
+                listener = cast("socket", guarded)
                 self.gateway.serve_port(listener, port) if port else self.gateway.serve_proxy(listener)
         return self._listening[place]
 

@@ -17,6 +17,7 @@ from sandbox.values import SandboxError
 PACKAGE = os.path.dirname(os.path.realpath(__file__))
 PYTHON = os.path.realpath(getattr(sys, "_base_executable", None) or sys.executable)
 FLAGS = ("-I", "-S", "-X", "utf8")
+MOUNTER = "sandbox.linux.mounter"
 _START_SECONDS = 60
 
 # `sandbox` is a stub in there, so that none of the trusted side is imported. The control socket
@@ -42,7 +43,7 @@ except (OSError, EOFError) as error:
     sys.exit(str(error))
 """
 
-_spare: list[tuple[int, _socket.socket]] = []
+_spare: dict[str, tuple[int, _socket.socket]] = {}
 
 
 def command(
@@ -78,20 +79,21 @@ def spawn(argv: Sequence[str]) -> tuple[int, _socket.socket]:
 
 
 def prestart() -> None:
-    """Starts an interpreter now, for the next sandbox to use. An unused one exits when we do."""
-    if not _spare:
+    """Sets up namespaces for the next sandbox while the caller still imports. Unused, they end when we do."""
+    if sys.platform == "linux" and MOUNTER not in _spare:
+        from sandbox.linux.support import mounter_plan
+
         try:
-            _spare.append(spawn(command("sandbox.linux.mounter" if sys.platform == "linux" else "os")))
+            _spare[MOUNTER] = start(MOUNTER, mounter_plan())
         except SandboxError:
             pass  # the start that is needed reports it
 
 
 def start(entry: str, plan: object, *, wrapper: Sequence[str] = ()) -> tuple[int, _socket.socket]:
     """Calls `main(control, plan)` of the module `entry` in a fresh interpreter, which `wrapper` runs."""
-    try:
-        pid, control = spawn([*wrapper, *command(entry)]) if wrapper else _spare.pop()
-    except IndexError:
-        pid, control = spawn(command(entry))
+    if ready := _spare.pop(entry, None):
+        return ready
+    pid, control = spawn([*wrapper, *command(entry)])
     begin(control, entry, plan)
     return pid, control
 

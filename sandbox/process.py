@@ -1,6 +1,7 @@
 """A running command: its input, its output and its end."""
 
 import _signal  # type: ignore[import-not-found]
+import _socket
 import errno
 import os
 import select
@@ -50,25 +51,37 @@ class Process:
     def start(
         self, env: dict[str, str], ends: streams.Streams, drain: bool, on_exit: Callable[["Process"], None]
     ) -> None:
-        launcher = self._lease.generation.launcher
         self._streams, self._drains, self._on_exit = ends, drain, on_exit
         self._piped = 0 in ends.readers.values() or wire.TERMINAL in ends.stdio or not drain
-        script = isinstance(self.args, str)
-        for shell in _SHELLS:
-            argv = [shell, "-c", self.args] if isinstance(self.args, str) else self.args
-            request = ("spawn", self.tag, [*map(streams.neutral, argv)], env, streams.neutral(self._cwd))
-            self._channel = launcher.send((*request, ends.stdio, ends.size), ends.theirs)
-            try:
-                ends.started(launcher.receive(self._channel)[2])
-                break
-            except BaseException as error:
-                self._channel.close()
-                if not isinstance(error, OSError):
-                    self.kill()
-                absent = script and isinstance(error, FileNotFoundError) and error.filename == shell
-                if not absent or shell == _SHELLS[-1]:
-                    raise
+        if isinstance(self.args, str):
+            for shell in _SHELLS:
+                try:
+                    self._spawn((shell, "-c", self.args), env)
+                    break
+                except FileNotFoundError as error:
+                    if error.filename != shell or shell == _SHELLS[-1]:
+                        raise
+        else:
+            self._spawn(self.args, env)
         self._drain_in_background()
+
+    def _spawn(self, argv: tuple[str, ...], env: dict[str, str]) -> None:
+        launcher, ends = self._lease.generation.launcher, self._streams
+        request = ("spawn", self.tag, [*map(streams.neutral, argv)], env, streams.neutral(self._cwd))
+        self._channel = launcher.send((*request, ends.stdio, ends.size), ends.theirs)
+        try:
+            ends.started(launcher.receive(self._channel)[2])
+        except LauncherLost:
+            # The command may have run, and killed the launcher. It ends as killed, and is never repeated.
+            ends.started([])
+            self._channel.close()
+            self._channel, closed = _socket.socketpair()
+            closed.close()
+        except BaseException as error:
+            self._channel.close()
+            if not isinstance(error, OSError):
+                self.kill()
+            raise
 
     def collect(
         self, timeout: float | None = None, on_output: Sink | None = None, on_stderr: Sink | None = None

@@ -25,13 +25,7 @@ class LinuxBackend(Backend):
 
     def __init__(self, permissions: Permissions, **options: Any) -> None:
         super().__init__(permissions, **options)
-        half = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-        setup = {
-            "abi_cap": support.abi_cap(),
-            "cover_below": support.UNIX_SOCKETS_ABI,
-            "temp_size": min(half, permissions.limits.memory or half),  # the temp folders live in memory
-        }
-        pid, control = interpreter.start("sandbox.linux.mounter", setup)
+        pid, control = interpreter.start(interpreter.MOUNTER, support.mounter_plan())
         try:
             self.mounter = Launcher(control, pid=pid, temp="")
         except SandboxError as error:
@@ -52,13 +46,14 @@ class LinuxBackend(Backend):
         if permissions.mode == "workspace-write":
             inside = f"{plan.temp}/.caches"
             environment = caches.variables(permissions, inside, self.overlaid())
-            if plain and environment:
+            if plain:
                 plan.mounts[inside], sources[inside] = "write", plain
         request = {
             "mounts": [
                 (path, kind, plan.mounts[layout.enclosing(path, plan.mounts)], sources.get(path, path))
                 for path, kind in plan.mounts.items()
             ],
+            "temp_size": _temp_size(permissions),
             "pins": layout.pins(plan.mounts),
             "confine": {
                 "rules": landlock_rules(permissions, plan.mounts),
@@ -132,6 +127,12 @@ class LinuxBackend(Backend):
         if self.abi == 1:
             notes.append("On this kernel, renaming or linking across folders fails; `mv` copies instead.")
         return notes
+
+
+def _temp_size(permissions: Permissions) -> int:
+    """The temp folders live in memory."""
+    half = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    return min(half, permissions.limits.memory or half)
 
 
 class _Launcher(Launcher):

@@ -35,7 +35,7 @@ def main(control: _socket.socket, plan: dict[str, Any]) -> NoReturn:
         __import__("sandbox.broker.cover")  # while our code is still in sight
     own_users = _enter_namespaces()
     proc = os.open("/proc/self", os.O_PATH)
-    _set_stage(plan["temp_size"])
+    _set_stage()
     ours, theirs = _socket.socketpair()
     if (pid := os.fork()) == 0:
         ours.close()
@@ -72,10 +72,10 @@ def _enter_namespaces() -> bool:
     return own_users
 
 
-def _set_stage(temp_size: int) -> None:
+def _set_stage() -> None:
     """Moves into an empty root that holds the host's files, and what the launchers share."""
     mount("none", "/", None, view.MS_REC | view.MS_PRIVATE)  # nothing that we mount reaches the host
-    mount("tmpfs", "/dev", "tmpfs", PLAIN, f"mode=0755,size={temp_size}")
+    mount("tmpfs", "/dev", "tmpfs", PLAIN, "mode=0755")
     for folder in (HOST, VIEW, SHARED, "/proc", f"{SHARED}/pts"):
         os.mkdir("/dev" + folder)
     call("pivot_root", "/dev", "/dev" + HOST)
@@ -120,6 +120,7 @@ class _Mounter:
         mounts = [
             (path, kind, outer, _source(path, kind, real)) for path, kind, outer, real in plan["mounts"]
         ]
+        mount("tmpfs", "/", None, view.MS_REMOUNT | PLAIN, f"size={plan['temp_size']}")
         call("unshare", keeper.NEWNS)
         try:
             self.name_by_descriptor()

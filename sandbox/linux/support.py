@@ -16,6 +16,11 @@ def abi_cap() -> int | None:
     return int(text) if text else None
 
 
+def mounter_plan() -> dict[str, int | None]:
+    """It depends on no policy, so the mounter can start before there is one."""
+    return {"abi_cap": abi_cap(), "cover_below": UNIX_SOCKETS_ABI}
+
+
 def missing(abi: int, *, minimal: bool = False) -> dict[str, str]:
     """The protections that are lacking, each with its fix.
 

@@ -16,7 +16,7 @@ from sandbox.linux.syscalls import call, kernel_is_at_least
 
 HOST, VIEW, SHARED = "/host", "/view", "/shared"
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC = 1, 2, 4, 8  # the same bits as MOUNT_ATTR_*
-MS_BIND, MS_REC, MS_PRIVATE = 1 << 12, 1 << 14, 1 << 18
+MS_REMOUNT, MS_BIND, MS_REC, MS_PRIVATE = 1 << 5, 1 << 12, 1 << 14, 1 << 18
 _AT_EMPTY_PATH, _AT_RECURSIVE, _MNT_DETACH = 0x1000, 0x8000, 2
 
 PLAIN = MS_NOSUID | MS_NODEV
