@@ -24,6 +24,11 @@ SHARED_MEMORY = "/dev/shm"
 HOLDERS = frozenset({".git", *(name.partition("/")[0] for name in AUTO_RUN if "/" in name)})
 
 
+def _in_inner_git(names: list[str]) -> bool:
+    """Among the git folders of submodules and worktrees, where any folder may hold a `config`."""
+    return ".git" in names and not {"modules", "worktrees"}.isdisjoint(names[names.index(".git") :])
+
+
 class Access:
     def __init__(
         self,
@@ -131,7 +136,7 @@ class Access:
     def check_stand_in(self, place: str) -> None:
         """A symlink here would make a protected path lead to a file that commands can write."""
         names = place.lower().split("/")
-        holds = (names[-1] in HOLDERS and PACKAGE_FOLDERS.isdisjoint(names)) or ".git" in names
+        holds = (names[-1] in HOLDERS and PACKAGE_FOLDERS.isdisjoint(names)) or _in_inner_git(names)
         if (holds or place in self.pinned) and not depth(place, self.private):
             raise self._refusal("write", place, PROTECTED, os.path.dirname(place), "")
 

@@ -1,25 +1,23 @@
 """The `landlock` backend: Landlock, seccomp and a broker. It needs no namespace and no privilege."""
 
 import _socket
-import errno
-import marshal
 import os
 import select
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from policies.paths import depth
-from policies.permissions import Grant, Permissions, PolicyError
+from policies.paths import depth, unique
+from policies.permissions import Permissions
 from sandbox import caches, interpreter
 from sandbox.backend import Backend, Launcher
 from sandbox.broker import filters, warm
+from sandbox.broker.link import Link
 from sandbox.broker.owned import Owned
-from sandbox.broker.rights import DEVICES, Rights
+from sandbox.broker.rights import DEVICES, TEMP_PREFIX, Rights
 from sandbox.launcher import wire
-from sandbox.linux import landlock, support
+from sandbox.linux import access, landlock, support
 from sandbox.linux.filters import compiled
-from sandbox.values import Denial, SandboxError
+from sandbox.values import SandboxError
 
 NOTES = (
     "/tmp is not writable: use $TMPDIR.",
@@ -39,7 +37,8 @@ class LandlockBackend(Backend):
         self.abi = landlock.kernel_abi(support.abi_cap())
         if not self.abi:
             raise SandboxError(
-                "there is no Landlock: it needs Linux 5.14 or later, with `landlock` in the kernel's "
+                f"there is no Landlock ({access.why_no_landlock()}). "
+                "It needs Linux 5.14 or later, with `landlock` in the kernel's "
                 "lsm= list, and a container's seccomp profile must allow it"
             )
         try:
@@ -50,7 +49,25 @@ class LandlockBackend(Backend):
         self._folder = ""
         self._shared = select.epoll()
         self._locks = os.memfd_create("locks")
-        self.proxy = _ProxyListener(Owned(self._shared.fileno()))
+        self.proxy = _socket.socket(_socket.AF_INET, _socket.SOCK_STREAM)
+        self.proxy.bind(("127.0.0.1", 0))
+        self.proxy_port: int = self.proxy.getsockname()[1]
+
+    def admits(self, address: tuple[str, int]) -> bool:
+        """The proxy is on the host's loopback, where any user could connect."""
+        return address[0] == "127.0.0.1" and Owned(self._shared.fileno()).has("client", address[1])
+
+    def narrow(self, permissions: Permissions) -> Permissions:
+        """With no overlay, the real caches are read-only. A hidden path that is a link hides its target."""
+        roots = permissions.writable
+        links = [path for path in permissions.hidden if os.access(path, os.F_OK) and os.path.islink(path)]
+        targets = [os.path.realpath(path) for path in links if not depth(path, roots)]
+        exposed = [cache for cache in permissions.caches if depth(cache, roots)]
+        return permissions._replace(
+            hidden=unique((*permissions.hidden, *targets)),
+            protected=unique((*permissions.protected, *exposed)),
+            caches=(),
+        )
 
     def launch(self, permissions: Permissions) -> Launcher:
         try:
@@ -59,7 +76,6 @@ class LandlockBackend(Backend):
             raise SandboxError(f"cannot make a temp folder: {error}. Set TMPDIR to a writable one") from None
         cache, environment = self._caches(permissions, temp)
         private = (temp, shared_memory, cache)
-        permissions = _enforced(permissions)
         rights = Rights(permissions, private)
         plan = {
             "abi": self.abi,
@@ -69,7 +85,7 @@ class LandlockBackend(Backend):
             "shared_memory": shared_memory,
             "devices": (*DEVICES, "/dev/ptmx", "/dev/pts/ptmx"),
             "ports": permissions.network.ports,
-            "proxy": self.proxy.port,
+            "proxy": self.proxy_port,
             "broker_rights": rights.for_broker(),
             "command_rights": rights.for_commands(),
             "base_filter": compiled(filters.base_without_password(), permissions.agent_home),
@@ -82,12 +98,12 @@ class LandlockBackend(Backend):
         except OSError:
             pass  # It died already, and waiting for it says why.
         theirs.close()
-        link = _Link(ours, permissions, self.on_denial)
+        link = Link(ours, permissions, self.on_denial)
         return _Launcher(self, link, rights, control, pid=pid, temp=temp, environment=environment)
 
     def _private_folders(self) -> tuple[str, str]:
         if not self._folder:
-            name = f"agent-{os.urandom(5).hex()}"
+            name = f"{TEMP_PREFIX}{int.from_bytes(os.urandom(4))}"
             folder = os.path.join(os.path.realpath(os.environ.get("TMPDIR") or "/tmp"), name)
             os.mkdir(folder, 0o700)
             self._folder = folder
@@ -101,7 +117,7 @@ class LandlockBackend(Backend):
         java = f'{os.environ.get("JAVA_TOOL_OPTIONS", "")} "-Djava.io.tmpdir={temp}" -XX:-UsePerfData'
         environment = {"JAVA_TOOL_OPTIONS": java.lstrip()}
         if permissions.mode != "workspace-write":
-            return temp, environment
+            return temp, environment | {"GIT_OPTIONAL_LOCKS": "0"}  # or `git status` would count as a denial
         try:
             first = self._layers is None
             self._layers = self._layers or caches.Layers(permissions)
@@ -109,7 +125,7 @@ class LandlockBackend(Backend):
         except OSError:  # Our home is read-only or full.
             return temp, environment | caches.variables(permissions, f"{temp}/.caches")
         if first:
-            warm.warm(_enforced(permissions), folder)
+            warm.warm(permissions, folder)
         return folder, environment | caches.variables(permissions, folder)
 
     def close(self) -> None:
@@ -131,100 +147,11 @@ def _remove(folder: str) -> None:
             caches.remove_tree(folder)
 
 
-def _enforced(permissions: Permissions) -> Permissions:
-    """With no overlay, the real caches are read-only. A hidden path that is a link hides its target too."""
-    links = [path for path in permissions.hidden if os.access(path, os.F_OK) and os.path.islink(path)]
-    targets = [os.path.realpath(path) for path in links if not depth(path, permissions.writable)]
-    return permissions._replace(
-        hidden=(*permissions.hidden, *targets),
-        protected=(
-            *permissions.protected,
-            *(c for c in permissions.caches if depth(c, permissions.writable)),
-        ),
-        caches=(),
-    )
-
-
-class _ProxyListener(_socket.socket):
-    """On the host's loopback, where any user could connect. So it serves only what a broker connected."""
-
-    def __init__(self, owned: Owned) -> None:
-        super().__init__(_socket.AF_INET, _socket.SOCK_STREAM)
-        self._owned = owned
-        self.bind(("127.0.0.1", 0))
-        self.listen(1024)
-        self.port: int = self.getsockname()[1]
-
-    def accept(self) -> tuple[_socket.socket, object]:
-        import socket
-
-        fd, address = self._accept()  # type: ignore[attr-defined]
-        if address[0] != "127.0.0.1" or not self._owned.has("client", address[1]):
-            os.close(fd)
-            raise ConnectionRefusedError(errno.ECONNREFUSED, "not one of the sandbox's commands")
-        return socket.socket(fileno=fd), address
-
-
-class _Link:
-    """The agent's end of one broker: refusals come in, and paths that the host added go out."""
-
-    def __init__(
-        self, sock: _socket.socket, permissions: Permissions, on_denial: Callable[[Denial], None]
-    ) -> None:
-        sock.setblocking(False)
-        self.permissions = permissions
-        self._socket, self._on_denial = sock, on_denial
-        self._lock = threading.RLock()
-        threading.Thread(target=self._watch, name="broker", daemon=True).start()
-
-    def _watch(self) -> None:
-        poll = select.poll()
-        poll.register(self._socket, select.POLLIN)
-        while not poll.poll()[0][1] & select.POLLHUP:
-            self.drain()
-        with self._lock:
-            self._socket.close()
-
-    def drain(self) -> None:
-        with self._lock:
-            while message := self._next():
-                self._on_denial(self._denial(*os.fsdecode(message).split("\0")))
-
-    def _next(self) -> bytes:
-        try:
-            return self._socket.recv(1 << 15)
-        except OSError:
-            return b""
-
-    def _denial(self, kind: Any, target: str, rule: str, door: str) -> Denial:
-        from policies.grants import make_grant
-
-        try:
-            grant: Grant | None = make_grant(kind, door, self.permissions, "/") if door else None
-        except PolicyError:
-            grant = None  # No grant opens it, as with our own home.
-        return Denial(kind, target, rule, grant)
-
-    def tighten(self, hidden: list[str], protected: list[str]) -> bool:
-        try:
-            self._socket.send(marshal.dumps((hidden, protected)))
-        except OSError:
-            return False
-        old = self.permissions
-        self.permissions = old._replace(hidden=(*old.hidden, *hidden), protected=(*old.protected, *protected))
-        return True
-
-    def close(self) -> None:
-        with self._lock:
-            if self._socket.fileno() >= 0:
-                self._socket.shutdown(_socket.SHUT_RDWR)
-
-
 class _Launcher(Launcher):
     def __init__(
         self,
         backend: LandlockBackend,
-        link: _Link,
+        link: Link,
         rights: Rights,
         control: _socket.socket,
         *,
@@ -244,7 +171,7 @@ class _Launcher(Launcher):
 
     def repair(self, permissions: Permissions) -> bool:
         """The broker can refuse more at any time. What Landlock lets a running command read, it keeps."""
-        old, new = self._link.permissions, _enforced(permissions)
+        old, new = self._link.permissions, permissions
         hidden = sorted(set(new.hidden) - set(old.hidden))
         protected = sorted(set(new.protected) - set(old.protected))
         if any(map(self._rights.exposes, hidden)):

@@ -170,7 +170,7 @@ class Call:
         """Copies a descriptor into the caller, and returns its number there."""
         mode = os.O_CLOEXEC if descriptor.close_on_exec else 0
         request = bytearray(ADDITION.pack(self.id, 0, descriptor.fd, 0, mode))
-        return fcntl.ioctl(self._listener, ADD_FD, request)
+        return int(fcntl.ioctl(self._listener, ADD_FD, request))
 
     def answer(self, result: int | Descriptor | Continue | OSError) -> None:
         try:

@@ -108,7 +108,7 @@ def _become_launcher(control: _socket.socket, plan: dict[str, Any], broker: _soc
     serve.attach(plan["filter"], broker)
     wire.receive(broker, 1, [])
     broker.close()
-    os.listdir("/")  # proves that the broker can read our memory and answer
+    os.listdir("/proc/self")  # proves that the broker can read our memory and answer
     syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)
     launcher.serve(control, reaps_orphans=True)
 

@@ -4,13 +4,15 @@ import errno
 import os
 import stat
 
+from policies.permissions import PROTECTED
 from sandbox.broker.access import Access
-from sandbox.broker.call import Call, check, error
+from sandbox.broker.call import Call, check, error, read_whole
 from sandbox.broker.resolve import AT_FDCWD, handle, locate, pin, pin_parent, start
 from sandbox.linux.syscalls import libc
 
 AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, AT_EMPTY_PATH = 0x100, 0x200, 0x400, 0x1000
 RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
+MAX_COMPARED = 1 << 20
 NODES = (0, stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK)  # never a device
 
 
@@ -64,8 +66,15 @@ def make_symlink(access: Access, call: Call, text: int, path: int, folder: int =
 
 def remove(access: Access, call: Call, path: int, folder: int = AT_FDCWD, flags: int = 0) -> int:
     parent, name, place = entry(access, call, folder, path)
+    if flags == AT_REMOVEDIR and access.blocks_write(place) == PROTECTED and _has_entries(parent, name):
+        raise error(errno.ENOTEMPTY)  # Git tries this on each folder above a file that it removes.
     access.check_old(parent, name, place)
     return check(libc.unlinkat(parent, os.fsencode(name), flags))
+
+
+def _has_entries(parent: int, name: str) -> bool:
+    path = f"{handle(parent)}/{name.rstrip('/')}"
+    return not os.path.islink(path) and bool(os.listdir(path))
 
 
 def link(
@@ -105,9 +114,26 @@ def rename(
         raise error(errno.EINVAL)
     parent, name, place = entry(access, call, folder, path)
     new_parent, new_name, new_place = entry(access, call, new_folder, new_path)
+    if not flags and access.blocks_write(new_place) == PROTECTED and not access.blocks_write(place):
+        # `git branch -m` and `git submodule update` put a copy of the config in its place, unchanged.
+        contents = _contents(access, call, new_parent, new_name)
+        if contents is not None and contents == _contents(access, call, parent, name):
+            os.unlink(name, dir_fd=parent)
+            return 0
     access.check_move(parent, name, place, new_place)
     if flags & RENAME_EXCHANGE:
         access.check_move(new_parent, new_name, new_place, place)
     return access.reparent(
         lambda: check(libc.renameat2(parent, os.fsencode(name), new_parent, os.fsencode(new_name), flags))
     )
+
+
+def _contents(access: Access, call: Call, parent: int, name: str) -> bytes | None:
+    """Of a small regular file that commands may read."""
+    try:
+        fd, place = pin(call, parent, name, follow=False)
+        found = os.fstat(fd)
+        usable = stat.S_ISREG(found.st_mode) and found.st_size <= MAX_COMPARED
+        return read_whole(handle(fd)) if usable and not access.blocks_pinned(fd, place, False) else None
+    except OSError:
+        return None

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 from policies.paths import depth, entries
 from policies.permissions import Permissions
-from sandbox.linux import landlock
+from sandbox.linux.access import rights
 
 Rule = tuple[str, int]
 
 # All else in /dev is closed: the host's terminals, its shared memory, and for root the disks themselves.
 DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
+TEMP_PREFIX = "agent-sandbox-"
 TERMINALS = ("/dev/ptmx", "/dev/pts")  # The broker opens only the sandbox's own.
 
 
@@ -19,6 +20,7 @@ class Rights:
 
     def __init__(self, permissions: Permissions, private: Sequence[str]) -> None:
         self._permissions = permissions
+        self._bits = rights(permissions.agent_home)
         self._open = (*permissions.writable, *private)
         self._ways: dict[str, set[str]] = {}  # each folder above a closed path, and the entries that lead on
         for path in (*permissions.hidden, "/dev"):
@@ -54,17 +56,17 @@ class Rights:
 
     def for_commands(self) -> list[Rule]:
         """No right to change a file: each change is the broker's to make."""
-        reads = [(path, landlock.READ) for path in (*self._readable, *self._open)]
-        return reads + [(path, landlock.DEVICE) for path in DEVICES]
+        reads = [(path, self._bits["read"]) for path in (*self._readable, *self._open)]
+        return reads + [(path, self._bits["device"]) for path in DEVICES]
 
     def for_broker(self) -> list[Rule]:
         """No more than the policy's outline, so that a mistake in the broker stays inside it."""
         return [
             *self.for_commands(),
-            *((path, landlock.WRITE | landlock.IOCTL_DEV) for path in self._open),
-            *((path, landlock.DEVICE) for path in TERMINALS),
-            ("/", landlock.READ_DIR),
-            ("/proc", landlock.READ_FILE | landlock.WRITE_FILE),  # the commands' memory
+            *((path, self._bits["write"] | self._bits["device"]) for path in self._open),
+            *((path, self._bits["device"]) for path in TERMINALS),
+            ("/", self._bits["list"]),
+            ("/proc", self._bits["memory"]),  # the commands' memory
         ]
 
     def outdated(self) -> bool:
@@ -86,4 +88,10 @@ def _stamp(folder: str) -> int:
 
 
 def _listing(folder: str) -> tuple[int, set[tuple[str, int]]]:
-    return _stamp(folder), {(entry.path, entry.inode()) for entry in entries(folder)}
+    """Other sandboxes' temp folders come and go, and are not for this one to read."""
+    stamp, found = _stamp(folder), entries(folder)
+    return stamp, {(entry.path, entry.inode()) for entry in found if not _is_temp_folder(entry.name)}
+
+
+def _is_temp_folder(name: str) -> bool:
+    return name.startswith(TEMP_PREFIX) and name.removeprefix(TEMP_PREFIX).isdecimal()

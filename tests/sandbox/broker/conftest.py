@@ -1,0 +1,45 @@
+import contextlib
+import sys
+
+import pytest
+
+from policies import Permissions
+from sandbox import Sandbox
+from tests.conformance.steps import host, write
+from tests.support.needs import missing
+
+collect_ignore_glob = [] if sys.platform == "linux" else ["test_*.py"]
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def sandbox(stack, workspace):
+    from sandbox.linux.landlock import kernel_abi
+
+    if not kernel_abi():
+        missing("this kernel has no Landlock")
+
+    def start(backend="landlock", **options):
+        return stack.enter_context(
+            Sandbox(Permissions.workspace_write(workspace, **options), backend=backend)
+        )
+
+    return start
+
+
+@pytest.fixture
+def box(sandbox):
+    return sandbox()
+
+
+@pytest.fixture
+def guarded(workspace, sandbox):
+    """A repository with a hidden file, so that the broker opens every file."""
+    host("git init -q; mkdir -p .git/hooks", workspace)
+    write(workspace, {".env": "SECRET"})
+    return sandbox()
