@@ -3,7 +3,7 @@
 import os
 import zlib
 
-from policies.environment import command_environment
+from policies.environment import command_environment, git_stand_in
 from policies.permissions import Permissions
 from sandbox.backend import Launcher
 from sandbox.network import NODE_PRELOAD, proxy_environment
@@ -18,6 +18,8 @@ def environment(
     variables |= {name: launcher.temp for name in ("TMP", "TEMP", "XDG_RUNTIME_DIR") if name in variables}
     variables |= {"TMPDIR": launcher.temp} | launcher.environment
     variables |= proxy_environment(proxy_port, variables, _node_preload(permissions, launcher))
+    if (settings := git_stand_in(permissions, os.environ)) is not None:
+        variables["GIT_CONFIG_GLOBAL"] = _put(launcher, "gitconfig", settings) or os.devnull
     if ignore_rules and (path := _put(launcher, "gitignore", ignore_rules)):
         count = variables.get("GIT_CONFIG_COUNT", "")
         number = int(count) if count.isdecimal() else 0

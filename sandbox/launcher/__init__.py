@@ -1,4 +1,4 @@
 """The confined side: a small process that is confined once and then spawns every command.
 
-Standard library only, Python 3.9 or later, Linux and macOS. Everything is imported before confinement.
+Standard library only, on Linux and macOS. Everything is imported before confinement.
 """

@@ -8,6 +8,7 @@ from policies.paths import beneath, depth, entries
 from policies.permissions import Permissions
 from sandbox import interpreter, layout
 from sandbox.linux.access import rights
+from sandbox.narrowing import hiding_link_targets
 
 PRIVATE = ("/tmp", "/dev/shm")
 _OURS = {"/dev": "dev", "/proc": "proc"}
@@ -28,7 +29,7 @@ def make_plan(permissions: Permissions, overlaid: Collection[str]) -> Plan:
     private = {path: kind for path, kind in private.items() if path not in shared} or {"/dev/shm": "private"}
     tops = _host_folders(permissions, private)
     readable = [path for path in permissions.readable or () if depth(path, private)]
-    permissions = _hiding_link_targets(permissions)
+    permissions = hiding_link_targets(permissions)
     snapshot = layout.Snapshot([*layout.boundaries(permissions), *tops, *readable])
 
     mounts = {"/": layout.access(permissions, "/"), **_OURS, "/sys": "read", **private}
@@ -52,13 +53,6 @@ def make_plan(permissions: Permissions, overlaid: Collection[str]) -> Plan:
     # Masks are made from /dev and /proc, so these come first.
     ordered = {path: mounts[path] for path in ("/", *_OURS, *layout.in_order(mounts))}
     return Plan(ordered, next(iter(private)), snapshot)
-
-
-def _hiding_link_targets(permissions: Permissions) -> Permissions:
-    """The user may have made a hidden path a link since the policy was built. A command's do not count."""
-    links = [path for path in permissions.hidden if os.access(path, os.F_OK) and os.path.islink(path)]
-    targets = [os.path.realpath(path) for path in links if not depth(path, permissions.writable)]
-    return permissions._replace(hidden=(*permissions.hidden, *targets))
 
 
 def _host_folders(permissions: Permissions, private: Iterable[str]) -> set[str]:
