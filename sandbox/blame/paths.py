@@ -26,6 +26,7 @@ _NOT_A_NAME = re.compile(
 )
 # These change a folder's entries, so a grant of the file alone would not help.
 _CHANGES_FOLDER = re.compile(r"(?i)remov|renam|mov(?:e|ing)\b|unlink|delet|lock|replace| -> ")
+_CREATES = re.compile(r"(?i)(?:cannot|can't|could not|failed to|unable to) (?:touch|create|make|mkdir|write)")
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 _MAX_BASES = 8
 
@@ -94,7 +95,9 @@ def _check(name: str, line: ErrorLine, command: _Command) -> Denial | None:
         for path in paths:
             if (rule := command.permissions.blocks_read(path)) and os.access(path, os.R_OK):
                 return Denial("read", path, rule, _grant("read", path, command))
-    if line.cause == "missing" or (line.cause == "forbidden" and _has_plain_cause(name, paths, command)):
+    if line.cause == "missing":
+        paths = tuple(path for path in paths[:1] if _made_in_unseen_folder(name, path, line, command))
+    if line.cause == "forbidden" and _has_plain_cause(name, paths, command):
         return None
     for path in paths:
         rule = command.permissions.blocks_write(path)
@@ -102,6 +105,16 @@ def _check(name: str, line: ErrorLine, command: _Command) -> Denial | None:
         if rule and os.access(door, os.W_OK) and not _is_private(path, line, command):
             return Denial("write", path, rule, _grant("write", door, command))
     return None
+
+
+def _made_in_unseen_folder(name: str, path: str, line: ErrorLine, command: _Command) -> bool:
+    """In a container, a folder of the host's that is not mounted is simply not there."""
+    folder = os.path.dirname(path)
+    if not os.path.isdir(folder) or not command.permissions.blocks_read(folder):
+        return False
+    quoted = rf"""['"]?{re.escape(name)}['"]?"""
+    writes = re.search(rf""">\s*{quoted}|{quoted},\s*['"][wax]""", command.script)
+    return bool(writes or _CREATES.search(line.before.replace(name, "")))
 
 
 def _has_plain_cause(name: str, paths: tuple[str, ...], command: _Command) -> bool:

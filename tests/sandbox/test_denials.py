@@ -139,6 +139,23 @@ def test_going_round_the_proxy_is_a_denial_that_no_grant_lifts(output, command, 
     assert [(d.kind, d.target, d.grant) for d in explain(output, command)] == [("host", "example.com", None)]
 
 
+@pytest.mark.parametrize(
+    ("output", "script", "denied"),
+    [
+        ("touch: cannot touch 'OUT/new': No such file or directory", "x", True),
+        ("bash: line 1: OUT/new: No such file or directory", "echo x > OUT/new", True),
+        ("[Errno 2] No such file or directory: 'OUT/new'", "python -c \"open('OUT/new', 'w')\"", True),
+        ("cat: OUT/new: No such file or directory", "cat OUT/new", False),
+        ("touch: cannot touch 'OUT/a/new': No such file or directory", "x", False),
+    ],
+)
+def test_a_write_to_a_folder_that_a_container_lacks_is_a_denial(output, script, denied, workspace, outside):
+    permissions = Permissions.workspace_write(workspace)._replace(readable=("/usr",))
+    output, script = (text.replace("OUT", str(outside)) for text in (output, script))
+    found = denials.explain(output.encode(), permissions, str(workspace), script)
+    assert [denial.grant for denial in found] == [Grant("write", str(outside))] * denied
+
+
 def test_a_flood_of_errors_gives_few_denials_and_the_last_is_seen(explain):
     flood = "".join(f"touch: cannot touch 'OUT/{n}': Read-only file system\n" for n in range(20_000))
     assert [denial.kind for denial in explain(flood + "cat: HOME/.ssh/key: Permission denied")] == [
