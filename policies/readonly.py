@@ -100,10 +100,10 @@ _HARMLESS_VARIABLES = frozenset(
 )
 
 # A sed script that only prints, deletes and substitutes: no `w`, `e` or `r`.
-_PATTERN = r"(?:[^/\\\[\n]|\\[^\n]|\[\^?+[^\]/\\\[\n]+\])*+"
+_PATTERN = r"(?:[^/\\\[\n]|\\[^\n]|\[\^?[^\]^/\\\[\n]+\])*"
 _ADDRESS = rf"(?:\d+|\$|/{_PATTERN}/)"
-_SED_STEP = rf" *(?:{_ADDRESS}(?:,\+?{_ADDRESS})?)?!?(?:[pdq=]|s/{_PATTERN}/(?:[^/\\\n]|\\[^\n])*+/[gpI\d]*)"
-_SED_SCRIPT = rf"{_SED_STEP}(?:;{_SED_STEP})*+;?"
+_SED_STEP = rf" *(?:{_ADDRESS}(?:,\+?{_ADDRESS})?)?!?(?:[pdq=]|s/{_PATTERN}/(?:[^/\\\n]|\\[^\n])*/[gpI\d]*)"
+_SED_SCRIPT = rf"{_SED_STEP}(?:;{_SED_STEP})*;?"
 
 
 def is_harmless_variable(name: str) -> bool:

@@ -111,7 +111,21 @@ _TOKEN_PREFIXES = (
     "sk_live_",
 )
 _SWITCHES = frozenset({"", "true", "false", "yes", "no", "on", "off", "0", "1"})
-_HINTS = ("key", "pass", "pat=", "auth", "token", "secret", "cred", "@", "bundle_", *_TOKEN_PREFIXES)
+_HINTS = (
+    "key",
+    "pass",
+    "pat=",
+    "auth",
+    "token",
+    "secret",
+    "cred",
+    "user",
+    "webhook",
+    "pwd=",
+    "@",
+    "bundle_",
+    *_TOKEN_PREFIXES,
+)
 _MAX_SETTINGS = 1 << 20
 
 
@@ -164,31 +178,41 @@ def holds_credential(text: str) -> bool:
     """Whether a settings file (INI, TOML, YAML, XML or shell) spells out a credential."""
     lower = text.lower()
     hints = [hint for hint in _HINTS if hint in lower]
-    lines = (line for line in text.splitlines() if any(map(line.lower().__contains__, hints)))
-    return any(_sets_credential(line.strip()) for line in lines)
+    is_xml = text.lstrip().startswith("<")
+    pieces = text.split("<") if is_xml else text.splitlines()
+    for piece in (piece for piece in pieces if any(map(piece.lower().__contains__, hints))):
+        pairs = _xml_pairs(piece) if is_xml else _pairs(piece.strip())
+        if is_secret_value(piece) or any(_is_credential(name, value) for name, value in pairs):
+            return True
+    return False
 
 
-def _sets_credential(line: str) -> bool:
-    if is_secret_value(line):
-        return True
-    if "<" in line and ">" in line and ("</" in line or "/>" in line or line.startswith("<")):
-        tags = (tag.partition(">") for tag in line.split("<"))
-        return "cleartextpassword" in line.lower() or any(_is_pair(name, text) for name, _, text in tags)
+def _xml_pairs(element: str) -> Iterator[tuple[str, str]]:
+    tag, _, content = element.partition(">")
+    if not tag.startswith(("/", "!")):
+        yield tag, content
+    if 'key="' in tag:  # NuGet's <add key="Password" value="..."/>
+        yield tag.partition('key="')[2].partition('"')[0], tag.partition('value="')[2].partition('"')[0]
+
+
+def _pairs(line: str) -> Iterator[tuple[str, str]]:
+    """Each name and value that the line may be setting, whatever its syntax."""
     words = line.split()
-    if words[0] in ("set", "setenv") and len(words) > 2:
-        return _is_pair(words[-2], words[-1])
-    name, _, value = line.partition("=" if "=" in line else ": " if ": " in line else " ")
-    if name.startswith("BUNDLE_") and "__" in name and ":" in value and "://" not in value:
-        return True  # Bundler keeps `user:password` under the name of a host
-    return _is_pair(name.strip().rpartition(" ")[2].rpartition(":")[2], value)
+    for separator in ("=", ": "):
+        name, _, value = line.partition(separator)
+        yield name.strip().rpartition(" ")[2], value
+    yield from (word.partition("=")[::2] for word in words[1:])
+    if words[0] in ("set", "setenv") or (len(words) == 2 and "_" in words[0]):
+        yield words[-2:][0], words[-1]
 
 
-def _is_pair(name: str, value: str) -> bool:
-    value = value.strip(" \t\"'")
+def _is_credential(name: str, value: str) -> bool:
+    name, value = name.strip("\"'#;").rpartition(":")[2], value.strip().strip("\"'")
     if is_secret_value(value):
         return True
-    is_word = name[:1] != "/" and not value.startswith(("/", "~"))  # not a closing tag, nor a path
-    return is_word and _is_literal(value) and is_secret_name(name.strip("\"'#;"))
+    if name in ("user", "proxy-user") or (name.startswith("BUNDLE_") and "__" in name):
+        return ":" in value and "://" not in value  # curl and Bundler keep `user:password`
+    return is_secret_name(name) and _is_literal(value) and not value.startswith(("/", "~"))
 
 
 def read_settings(path: str) -> str:

@@ -104,10 +104,13 @@ def add_project(merged: Merged, home: str, project: str, cwd: str) -> None:
     from agent.config import trust
 
     layer = make("project", schema.check_layer(files.parse(content, path), path), os.path.dirname(path))
+    for key in layer.values.keys() & {"hide", "add_dirs", "allow_read"}:
+        layer.values[key] = [_from_root(entry, project, cwd) for entry in layer.values[key]]
     if trust.is_trusted(home, project, content):
-        if "model_instructions_file" in layer.values:
-            # Trust is in this file's content, not in where a link of the repository points.
-            resolve_opened(layer.values["model_instructions_file"], project)
+        # Trust is in this file's content, not in where a link of the repository points.
+        for entry in (*layer.values.get("add_dirs", ()), *layer.values.get("allow_read", ())):
+            resolve_opened(os.path.join(cwd, os.path.expanduser(entry)), project)
+        resolve_opened(layer.values.get("model_instructions_file", project), project)
         merged.add(layer)
         return
     kept = {key: value for key, value in layer.values.items() if _tightens(key, value, merged.values)}
@@ -121,6 +124,12 @@ def add_project(merged: Merged, home: str, project: str, cwd: str) -> None:
         merged.warnings.append(
             f"{path} {state}, so these are ignored: {', '.join(ignored)}. Read it, then run `agent trust`."
         )
+
+
+def _from_root(path: str, project: str, cwd: str) -> str:
+    """A project's relative paths start at its root, wherever in it the agent works."""
+    absolute = os.path.isabs(os.path.expanduser(path))
+    return path if absolute or project == cwd else os.path.relpath(os.path.join(project, path), cwd)
 
 
 def _tightens(key: str, value: Any, current: Mapping[str, Any]) -> bool:

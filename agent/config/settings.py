@@ -89,6 +89,13 @@ def load(
     project, limit = files.project_root(cwd), ceiling.load(requirements, cwd)
     merged = Merged(_defaults(command, cwd, limit))
     for layer in layers.from_home(home, profile):
+        # A standing choice of mode is made with projects in mind. Here it takes a profile or a flag.
+        if (
+            layer.name == "user"
+            and beneath(user_home(), cwd)
+            and layer.values.get("sandbox_mode") == "workspace-write"
+        ):
+            del layer.values["sandbox_mode"]
         merged.add(layer)
     layers.add_project(merged, home, project, cwd)
     given = layers.from_flags(flags, cwd)

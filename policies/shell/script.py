@@ -31,7 +31,7 @@ _PLAIN = frozenset(
 )
 # The harmless forms of syntax that can otherwise evaluate a variable's value as code.
 _PLAIN_FORMS = {
-    "expansion": re.compile(rb"\$\{#?\w+((:?-|%%?|##?)[\w./*-]*)?\}"),
+    "expansion": re.compile(rb"\s*\$\{#?\w+((:?-|%%?|##?)[\w./*-]*)?\}"),
     "test_command": re.compile(rb'\[\[? (! )?-[defLnrswxz] ([\w./-]+|"([\w./-]|\$\w|\$\{\w+\})*") \]\]?'),
 }
 _REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
@@ -43,6 +43,8 @@ _NOWHERE = ("/dev/null", "/dev/stdout", "/dev/stderr")
 _RESERVED = frozenset(
     {"if", "then", "elif", "else", "do", "while", "until", "!", "{", "coproc", "case", "for"}
 )
+
+_ASSIGNMENT = re.compile(r"\w+\+?=")
 
 
 class Command(NamedTuple):
@@ -97,6 +99,12 @@ class _Reader:
         """`fed` is the here-document or here-string on its standard input."""
         if place.depth > MAX_WRAPPERS:
             raise TooComplex(f"commands are nested more than {MAX_WRAPPERS} deep")
+        if words[0].text in _RESERVED or _ASSIGNMENT.match(words[0].head):
+            self.script.give_up()
+            rest = wrappers.assignments(words)[1] if "=" in words[0].head else words[1:]
+            if rest and len(rest) < len(words):
+                self.command(rest, place._replace(depth=place.depth + 1), fed)
+            return
         name, folder = program(words[0]), place.folder
         if name == "git":
             rest, folders, plain = wrappers.git(words[1:])
@@ -202,14 +210,9 @@ class _Walk:
         nodes = [*node.children, *self._redirects.pop(node.id, ())]
         lines = syntax.lines(self._source, _parts(nodes))
         for index, words in enumerate(lines):
-            rest: Sequence[Word] = words
-            while rest and (rest[0].text in _RESERVED or re.match(r"\w+\+?=", rest[0].head)):
-                self._script.give_up()
-                rest = rest[1:] if len(words) - len(rest) < MAX_WRAPPERS else ()
-            if rest:
-                fed = self._fed(nodes) if index == len(lines) - 1 else None
-                self._reader.command(rest, self._place._replace(folder=self._folder, group=group), fed)
-                self._follow(rest)
+            fed = self._fed(nodes) if index == len(lines) - 1 else None
+            self._reader.command(words, self._place._replace(folder=self._folder, group=group), fed)
+            self._follow(words)
 
     def _fed(self, nodes: "list[Node]") -> Word | None:
         for node in reversed(nodes):

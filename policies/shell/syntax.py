@@ -18,13 +18,15 @@ if TYPE_CHECKING:
     from tree_sitter import Language, Node
 
 _CHUNK = 4096
+_KEPT = 200
 _SECONDS = 1.0  # of this thread's processor time; the largest ordinary script needs a third of it
 _CONTINUATION = b"\\\n"
 
-_GAP = re.compile(rb"(?:[ \t\n]|\\\n)*+")
-_BARE = re.compile(r"\\(.)|(\{\}|[^\\*?\[{$`'\"(]+)|(.)", re.DOTALL)
+_GAP = re.compile(rb"(?:[ \t\n]|\\\n)*")
+_BARE = re.compile(r"\\(.)|([^\\*?\[{$`'\"(]+)|(.)", re.DOTALL)
 _IN_QUOTES = re.compile(r'\\([$`"\\])|\\\n')
 _SUBSTITUTION = re.compile(rb"\\.|(`|\$[(\[]|[<>]\()", re.DOTALL)
+_LITERAL_BRACES = re.compile(rb"[^{},]*\{\w*\}[^{},]*")  # `{}` and `HEAD@{1}` do not expand
 _ONE_WORD = ("ansi_c_string", "translated_string", "brace_expression", "process_substitution")
 
 
@@ -146,23 +148,29 @@ def _join(pieces: list[Word]) -> Word:
     return Word("".join(piece.text for piece in pieces), head, any(piece.splits for piece in pieces))
 
 
-def _pieces(source: bytes, node: "Node", start: int) -> Iterator[Word]:
-    kind = node.type
-    # Only the start of a substitution is kept: its text would be copied once for each level of nesting.
-    end = min(node.end_byte, start + 64) if kind.endswith(("substitution", "expansion")) else node.end_byte
-    if kind in ("command_name", "concatenation") and source[start:end] != b"{}":
+def _pieces(source: bytes, node: "Node", start: int, braces: str = "") -> Iterator[Word]:
+    kind, end = node.type, node.end_byte
+    if kind in ("command_name", "concatenation"):
+        braces = "{" if _LITERAL_BRACES.fullmatch(source, start, end) else ""
         for child in node.children:
-            yield from _pieces(source, child, max(start, child.start_byte))
+            yield from _pieces(source, child, max(start, child.start_byte), braces)
     elif kind == "string":
         yield from _quoted(source, node)
     elif kind == "raw_string" or (kind == "ansi_c_string" and b"\\" not in source[start:end]):
         value = text(source, start, end).removeprefix("$")[1:-1]
         yield Word(value, value)
-    elif kind in ("word", "number", "concatenation") or not node.is_named:
+    elif kind in ("word", "number") or not node.is_named:
         for escaped, plain, special in _BARE.findall(text(source, start, end).replace("\\\n", "")):
-            yield Word(escaped or plain or special, escaped or plain, splits=special in ("$", "`"))
+            known = escaped or plain or (special if special == braces else "")
+            yield Word(known or special, known, splits=special in ("$", "`"))
     else:
-        yield Word(text(source, start, min(end, start + 64)), "", splits=kind not in _ONE_WORD)
+        yield Word(_as_typed(source, node), "", splits=kind not in _ONE_WORD)
+
+
+def _as_typed(source: bytes, node: "Node") -> str:
+    """Only the start is kept: the text would otherwise be copied once for each level of nesting."""
+    typed = text(source, node.start_byte, min(node.end_byte, node.start_byte + _KEPT))
+    return typed if node.end_byte - node.start_byte <= _KEPT else f"{typed}$@"
 
 
 def _quoted(source: bytes, node: "Node") -> Iterator[Word]:
@@ -173,6 +181,6 @@ def _quoted(source: bytes, node: "Node") -> Iterator[Word]:
         value = _IN_QUOTES.sub(r"\1", value) if "\\" in value else value
         yield Word(value, value)
         if child:
-            typed = text(source, child.start_byte, min(child.end_byte, child.start_byte + 64))
+            typed = _as_typed(source, child)
             yield Word(typed, "", splits="@" in typed)  # "$@" and "${list[@]}" are many words
             position = child.end_byte
