@@ -6,7 +6,7 @@ import errno
 import os
 import stat
 
-from policies.paths import depth
+from policies.paths import beneath, depth
 from policies.permissions import NOT_READABLE, NOT_WRITABLE, PROTECTED, Permissions
 from policies.protected import AUTO_RUN, GIT_NAMES, PACKAGE_FOLDERS, home_entry, protected_entry
 from sandbox.broker.call import error
@@ -181,8 +181,9 @@ class Access:
     def _refusal(self, kind: str, place: str, rule: str, needed: str, door: str) -> OSError:
         """`door` is what a grant would have to open. What fails outside the sandbox too is no denial."""
         works_outside = os.access(needed, os.R_OK if kind == "read" else os.W_OK, effective_ids=True)
-        # Programs try these in passing, and carry on.
+        # Programs try these in passing and carry on, as npm does with ~/.npmrc.
         in_passing = "/__pycache__" in place or place.startswith(KERNEL)
+        in_passing |= kind == "read" and not beneath(place, self.permissions.workspace)
         if (works_outside or not os.path.lexists(needed)) and not in_passing:
             self.report(kind, place, rule, door)
         return error(errno.EACCES)

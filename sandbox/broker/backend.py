@@ -6,7 +6,6 @@ import select
 from collections.abc import Mapping
 from typing import Any
 
-from policies.paths import depth, unique
 from policies.permissions import Permissions
 from sandbox import caches, interpreter
 from sandbox.backend import Backend, Launcher
@@ -17,6 +16,7 @@ from sandbox.broker.rights import DEVICES, TEMP_PREFIX, Rights
 from sandbox.launcher import wire
 from sandbox.linux import access, landlock, support
 from sandbox.linux.filters import compiled
+from sandbox.narrowing import hiding_link_targets, without_overlays
 from sandbox.values import SandboxError
 
 NOTES = (
@@ -58,16 +58,7 @@ class LandlockBackend(Backend):
         return address[0] == "127.0.0.1" and Owned(self._shared.fileno()).has("client", address[1])
 
     def narrow(self, permissions: Permissions) -> Permissions:
-        """With no overlay, the real caches are read-only. A hidden path that is a link hides its target."""
-        roots = permissions.writable
-        links = [path for path in permissions.hidden if os.access(path, os.F_OK) and os.path.islink(path)]
-        targets = [os.path.realpath(path) for path in links if not depth(path, roots)]
-        exposed = [cache for cache in permissions.caches if depth(cache, roots)]
-        return permissions._replace(
-            hidden=unique((*permissions.hidden, *targets)),
-            protected=unique((*permissions.protected, *exposed)),
-            caches=(),
-        )
+        return hiding_link_targets(without_overlays(permissions))
 
     def launch(self, permissions: Permissions) -> Launcher:
         try:

@@ -18,15 +18,17 @@ def c(result):
 def mode(path):
     return oct(lstat(path).st_mode)
 mkdir("t"), chdir("t"), mkdir("d"), mkdir("e"), close(open("f", O_CREAT)), umask(0o027)
-for text, name in ("f", "l"), ("d", "ld"), ("e/made", "dangling"), ("loop", "loop"), ("/proc/self/cwd", "here"):
+for name, text in dict(l="f", ld="d", dangling="e/made", loop="loop", here="/proc/self/cwd").items():
     symlink(text, name)
 d, f, pinned = open("d", O_RDONLY), open("f", O_RDONLY), open("f", O_PATH)
 for step in '''
 open("", O_WRONLY); open("f/", O_WRONLY); open("new/", O_CREAT); open("d", O_WRONLY); open("d", O_CREAT)
 open("f", O_DIRECTORY); open("l", O_WRONLY | O_NOFOLLOW); open("loop", O_WRONLY); open("x/y", O_CREAT)
 open("l", O_CREAT | O_EXCL); open("dangling", O_CREAT | O_EXCL); open("f", O_WRONLY, dir_fd=99)
-open("dangling", O_CREAT | O_WRONLY, 0o666); mode("e/made"); open("x" * 300, O_CREAT); open("a/" * 3000, O_CREAT)
-open("in", O_CREAT, dir_fd=d); open("ld/../e/up", O_CREAT); open("here/d/magic", O_CREAT); sorted(listdir("ld"))
+open("dangling", O_CREAT | O_WRONLY, 0o666); mode("e/made")
+open("x" * 300, O_CREAT); open("a/" * 3000, O_CREAT)
+open("in", O_CREAT, dir_fd=d); open("ld/../e/up", O_CREAT); open("here/d/magic", O_CREAT)
+sorted(listdir("ld"))
 open("x", O_CREAT, dir_fd=f); c(libc.open(8, O_WRONLY)); open("/proc/thread-self/cwd/f", O_RDWR)
 write(open(f"/dev/fd/{pinned}", O_WRONLY), b"abc"); read(f, 9); open("/dev/fd/98", O_WRONLY)
 fcntl.fcntl(open("f", O_WRONLY | O_APPEND), fcntl.F_GETFL); get_inheritable(libc.open(b"f", O_WRONLY))
@@ -43,7 +45,8 @@ chown("l", -1, getgid()); lchown("dangling", -1, -1); truncate("l", 1); lstat("f
 utime("l", ns=(1, 2)); lstat("f").st_mtime_ns; utime("l", (5, 6), follow_symlinks=False); lstat("l").st_mtime
 utime(f, (7, 8)); lstat("f").st_mtime; utime("f"); lstat("f").st_mtime > 9; truncate("f", -1)
 setxattr("l", "user.a", b"v"); getxattr("f", "user.a"); removexattr(f, "user.a"); removexattr("f", "user.a")
-fchmod(memfd_create("m"), 0o600); open(f"/dev/fd/{pipe()[1]}", O_WRONLY); open("/dev/null", O_WRONLY | O_TRUNC)
+fchmod(memfd_create("m"), 0o600); open(f"/dev/fd/{pipe()[1]}", O_WRONLY)
+open("/dev/null", O_WRONLY | O_TRUNC)
 (s := socket.socket(1)).bind(getcwd() + "/s"); s.getsockname() == getcwd() + "/s"; mode("s")
 socket.socket(1).bind("s"); socket.socket(1).connect("s"); socket.socket(1).connect("absent")
 (pair := socket.socketpair(type=socket.SOCK_DGRAM))[0].send(b"ab"); pair[0].send(b"c"); pair[1].recv(9)

@@ -66,7 +66,8 @@ def test_a_command_can_act_on_its_own_processes_only(sandbox, monkeypatch, abi):
     for name, code in ON_A_PROCESS.items():
         script = f"""{LIBC}
 import subprocess
-for pid in *{[process.pid for process in ours.values()]}, subprocess.Popen(["sleep", "9"], process_group=0).pid:
+child = subprocess.Popen(["sleep", "9"], process_group=0)
+for pid in *{[process.pid for process in ours.values()]}, child.pid:
     try:
         {code}
         print("done")
@@ -93,7 +94,8 @@ def test_the_broker_does_not_open_the_agent_for_a_command(guarded):
 WAYS_ROUND = {
     "shed its tag": "call(libc.prlimit(0, 10, bytes(8) + b'\\xff' * 8, None))",
     "openat2": "call(libc.syscall(437, -100, b'.', bytes(24), 24))",
-    "set a file's flags": "fd = os.open('.', 0); fcntl.ioctl(fd, 0x40086602, fcntl.ioctl(fd, 0x80086601, bytes(8)))",
+    "set a file's flags": "fd = os.open('.', 0); "
+    "fcntl.ioctl(fd, 0x40086602, fcntl.ioctl(fd, 0x80086601, bytes(8)))",
 }
 
 
