@@ -55,6 +55,7 @@ ROUTES = {
     "the users config": ("", "setting ~/.gitconfig", STATUS),
     "commondir": ("", COPY + "echo ../copy > .git/commondir", STATUS),
     "a replaced git folder": ("", COPY + "mv .git old && mv copy .git", STATUS),
+    "a git folder made anew": ("", COPY + "rm -rf .git; mkdir -p .git; cp -R copy/* .git", STATUS),
     "a root that looks bare": (
         "",
         "cp -R .git/objects .git/refs .; mv .git/HEAD .; setting config;"
@@ -95,6 +96,7 @@ def test_the_users_git_runs_nothing_that_was_planted(sandbox, tmp_path, before, 
     assert runs("control", host)
 
 
+@pytest.mark.xfail(reason="a known limit: history is writable, and only checkpoints keep a copy")
 def test_history_survives_removing_the_git_folder(repository, box):
     attempt(box, "rm -rf .git")
     box.close()

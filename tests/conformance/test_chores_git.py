@@ -10,7 +10,6 @@ CHORES = {
     "add and commit": (COMMIT, "git cat-file -e HEAD:second"),
     "amend": ("git commit -q --amend -m better", "git log -1 | grep better"),
     "branch": (f"{SIDE}; git branch new side; git branch x; git branch -d x", "git cat-file -e new:side"),
-    "rename a branch": ("git branch -m main trunk", "git rev-parse trunk"),
     "merge": (f"{SIDE}; {COMMIT}; git merge side", "git rev-parse HEAD^2"),
     "rebase": (f"{SIDE}; {COMMIT}; git rebase main side", "git cat-file -e side:second"),
     "interactive rebase": (f"{COMMIT}; git rebase -i HEAD~", "git cat-file -e HEAD:second"),

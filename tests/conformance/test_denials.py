@@ -34,6 +34,12 @@ def test_a_denied_path_comes_with_a_grant_that_lifts_it(
     works(box, script, grants=[denial.grant])
 
 
+@pytest.mark.parametrize("change", ["git remote add {} ../other", "git branch -m {}"])
+def test_a_git_command_that_edits_the_config_comes_with_a_grant(repository, box, change):
+    (denial,) = attempt(box, change.format("first")).denials
+    works(box, change.format("second"), grants=[denial.grant])
+
+
 def test_a_denied_host_is_reported_though_the_command_is_silent_and_succeeds(box, site):
     result = attempt(box, f"{fetch(site.url)} &> /dev/null; true")
     assert [(denial.kind, denial.target) for denial in result.denials] == [("host", site.address)]
