@@ -69,7 +69,7 @@ spec:
             - |
               agent exec --json --sandbox workspace-write --read minimal --max-steps 200 --timeout 1800 \
                 - <"/tasks/prompts/$JOB_COMPLETION_INDEX"
-              agent sandbox -- 'git add --all && git --no-pager diff --cached --binary origin/HEAD'
+              agent sandbox -- 'git add --all && git --no-pager diff --cached --binary @{upstream}'
           env:
             - name: OPENAI_API_KEY
               valueFrom:

@@ -10,7 +10,7 @@ import pytest
 from policies import Permissions
 from sandbox import Sandbox, SandboxError, choose
 from sandbox.seatbelt import backend, proof
-from sandbox.seatbelt.profile import Profile
+from sandbox.seatbelt.profile import Profile, kernel_path
 from tests.conformance.steps import eventually, fetch, works, write
 from tests.sandbox.seatbelt.evaluator import Seatbelt
 from tests.support.servers import Site
@@ -83,8 +83,11 @@ def test_commands_run_under_a_profile_for_the_surveyed_workspace(sandbox_exec, w
         works(box, "mkdir -p $TMPDIR/a/b; chmod 0 $TMPDIR/a/b $TMPDIR/a")
     _, text, *parameters = json.loads(record.read_text())
     kernel = Seatbelt(Profile(text, dict(word[2:].split("=", 1) for word in parameters)))
-    assert not kernel.allows("file-read-data", f"{workspace}/deep/.env")
-    assert all(kernel.allows("file-write-create", f"{folder}/new") for folder in (workspace, temp, cache))
+    assert not kernel.allows("file-read-data", kernel_path(f"{workspace}/deep/.env"))
+    assert all(
+        kernel.allows("file-write-create", kernel_path(f"{folder}/new"))
+        for folder in (workspace, temp, cache)
+    )
     assert kernel.allows("network-outbound", f"localhost:{proxy}", side="remote")
     assert not os.path.exists(temp)
 
