@@ -1,6 +1,7 @@
 """Decides each connection and dials it. Every byte that leaves the sandbox leaves by a socket made here."""
 
 import socket
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Literal
 
@@ -30,6 +31,7 @@ class Access:
         self.network = network
         self.questions = Questions(ask_host)
         self._environ = environ
+        self._unresolved: deque[str] = deque(maxlen=256)
         self._on_host = on_host
         self._on_denial = on_denial
 
@@ -115,12 +117,16 @@ class Access:
 
     def _addresses(self, network: Network, host: str, port: int, *, required: bool) -> list[str]:
         """Resolves once. What is returned has been checked, and is dialled as it is."""
+        if not required and host in self._unresolved:
+            return []
         try:
             found = [str(entry[4][0]) for entry in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
         except OSError as error:
             if required:
                 raise Refusal(502, f"Cannot resolve {host}: {error.strerror}.") from None
-            return []  # behind a proxy, often only the proxy can resolve
+            # Behind a proxy, often only the proxy can resolve, and a lookup here takes seconds to fail.
+            self._unresolved.append(host)
+            return []
         allowed = [address for address in found if hosts.allows_address(network, host, port, address)]
         # A proxy picks among the addresses itself, so there all of them must pass.
         if not allowed or (not required and allowed != found):

@@ -12,13 +12,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from policies.permissions import Network
+from sandbox.values import Denial, SandboxError
 
 if TYPE_CHECKING:
     from socket import socket
 
     from sandbox.network.access import Access
     from sandbox.network.link import Link
-    from sandbox.values import Denial
 
     Handler = Callable[[Link, Access], None]
 
@@ -45,7 +45,7 @@ class Gateway:
         self._links: set[Link] = set()
         self._access: Access | None = None
         self._acceptor: threading.Thread | None = None
-        self._wake = -1
+        self._woken = self._wake = -1
         self._closed = threading.Event()
 
     def serve_proxy(self, listener: socket) -> None:
@@ -112,8 +112,10 @@ class Gateway:
             for listener, _ in list(self._listeners.values()):
                 self._drop(listener)
         if self._acceptor:
-            os.close(self._wake)
+            os.write(self._wake, b".")  # not by closing the pipe: a forked child may hold it too
             self._acceptor.join()
+            os.close(self._wake)
+            os.close(self._woken)
 
     def _listen(self, listener: socket, handle: Handler) -> None:
         with self._lock:
@@ -126,8 +128,8 @@ class Gateway:
             if self._acceptor:
                 os.write(self._wake, b".")
                 return
-            woken, self._wake = os.pipe()
-            self._acceptor = threading.Thread(target=self._watch, args=(woken,), name="gateway", daemon=True)
+            self._woken, self._wake = os.pipe()
+            self._acceptor = threading.Thread(target=self._watch, name="gateway", daemon=True)
             self._acceptor.start()
 
     def _drop(self, listener: socket) -> None:
@@ -135,16 +137,16 @@ class Gateway:
         listener.close()
         os.write(self._wake, b".")
 
-    def _watch(self, woken: int) -> None:
-        while True:
+    def _watch(self) -> None:
+        while not self._closed.is_set():
             poller = select.poll()
             with self._lock:
-                for descriptor in (woken, *self._listeners):
+                for descriptor in (self._woken, *self._listeners):
                     poller.register(descriptor, select.POLLIN)
             for descriptor, _ in poller.poll():
-                if descriptor == woken and not os.read(woken, 4096):
-                    os.close(woken)
-                    return
+                if descriptor == self._woken:
+                    os.read(descriptor, 4096)
+                    continue
                 try:
                     self._accept(descriptor)
                 except (BlockingIOError, ConnectionError):
@@ -164,17 +166,17 @@ class Gateway:
                 self._access = Access(self._network, self._environ, *self._callbacks)
             listener, handle = self._listeners[descriptor]
             link = Link(listener.accept()[0])
-            if len(self._links) >= MAX_CONNECTIONS:
-                link.close()
-                self._access.deny("limit", "connections", f"at most {MAX_CONNECTIONS} at once", None)
+            if len(self._links) < MAX_CONNECTIONS:
+                threading.Thread(target=self._serve, args=(link, handle, self._access), daemon=True).start()
+                self._links.add(link)
                 return
-            threading.Thread(target=self._serve, args=(link, handle, self._access), daemon=True).start()
-            self._links.add(link)
+        self._access.deny("limit", "connections", f"at most {MAX_CONNECTIONS} at once", None)
+        link.close()
 
     def _serve(self, link: Link, handle: Handler, access: Access) -> None:
         try:
             handle(link, access)
-        except OSError:
+        except (OSError, SandboxError):
             pass  # a peer went away or a forward was refused: closing says so
         finally:
             with self._lock:

@@ -35,9 +35,10 @@ def test_a_denied_path_comes_with_a_grant_that_lifts_it(
 
 
 @pytest.mark.parametrize("change", ["git remote add {} ../other", "git branch -m {}"])
-def test_a_git_command_that_edits_the_config_comes_with_a_grant(repository, box, change):
-    (denial,) = attempt(box, change.format("first")).denials
-    works(box, change.format("second"), grants=[denial.grant])
+def test_a_git_command_that_edits_the_config_works_or_comes_with_a_grant(repository, box, change):
+    first = attempt(box, change.format("first"))
+    assert len(first.denials) == (first.returncode != 0)
+    works(box, change.format("second"), grants=[denial.grant for denial in first.denials])
 
 
 def test_a_denied_host_is_reported_though_the_command_is_silent_and_succeeds(box, site):

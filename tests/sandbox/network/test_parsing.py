@@ -91,4 +91,4 @@ def test_an_endless_head_is_refused(rig, site):
 
 def test_a_silent_client_is_dropped(rig, monkeypatch):
     monkeypatch.setattr(proxy, "REQUEST_TIMEOUT", 0.05)
-    assert rig().connect(b"GET ").recv(1) == b""
+    assert rig().connect().recv(1) == b""

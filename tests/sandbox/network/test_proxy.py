@@ -215,6 +215,7 @@ def test_connections_past_the_limit_are_refused_at_once(rig, echoing, monkeypatc
     proxy = rig(echoing.address)
     proxy.tunnel(echoing.address), proxy.tunnel(echoing.address)
     assert proxy.connect().recv(1) == b""
+    assert [denial.kind for denial in proxy.denials] == ["limit"]
 
 
 @pytest.mark.parametrize("tunnelled", [False, True])

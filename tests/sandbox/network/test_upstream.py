@@ -44,6 +44,12 @@ def test_it_never_hears_of_what_is_denied(corporate, rig, dns):
     assert corporate.connections == 0
 
 
+def test_a_name_that_only_it_can_resolve_is_looked_up_here_once(corporate, rig, dns):
+    proxy = rig("app.example.com")
+    assert [proxy.get("http://app.example.com")[-5:] for _ in range(2)] == [b"hello"] * 2
+    assert dns.asked == ["app.example.com"]
+
+
 def test_its_refusal_is_explained_without_its_page(rig, stack, monkeypatch):
     page = f"HTTP/1.1 407 No\r\n\r\nYou sent {LOGIN}".encode()
     monkeypatch.setenv("all_proxy", f"me:p%40ss@{stack.enter_context(Server(answering(page))).address}")
