@@ -35,6 +35,8 @@ _WORDINGS: dict[bytes, Cause] = {
     b"ould not resolve host": "unreachable",
     b"EAI_AGAIN": "unreachable",
 }
+# After an error, this says that the work was done all the same: `git branch -d` only tidies the config.
+_HARMLESS = b"warning: update of config-file failed"
 
 
 class ErrorLine(NamedTuple):
@@ -94,7 +96,9 @@ def _error_lines(output: bytes) -> Iterator[ErrorLine]:
     places = {at: wording for wording in _WORDINGS for at in _places(output, wording)}
     for at, wording in sorted(places.items()):
         head = os.fsdecode(output[max(0, at - _MAX_LINE) : at]).split("\n")
-        tail = output[at + len(wording) : at + _MAX_LINE].partition(b"\n")[0]
+        tail, _, below = output[at + len(wording) : at + _MAX_LINE].partition(b"\n")
+        if below.lower().startswith(_HARMLESS):
+            continue
         before = head[-1][:-1].removesuffix("Device or ") if wording[:1].islower() else head[-1]
         yield ErrorLine(
             _WORDINGS[wording], before, os.fsdecode(tail).rstrip(), "\n".join(head[-1 - _CONTEXT : -1])
