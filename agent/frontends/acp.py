@@ -7,6 +7,7 @@ import asyncio
 import base64
 import os
 import signal
+import stat
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -44,6 +45,10 @@ COMMANDS: dict[str, tuple[str, Callable[[Session], str | None]]] = {
 
 
 def serve(flags: Mapping[str, Any], profile: str | None) -> int:
+    if any(stat.S_ISREG(os.fstat(descriptor).st_mode) for descriptor in (0, 1)):
+        raise PolicyError(
+            "`agent acp` is for an editor to start. Its stdin and stdout must be pipes, not files."
+        )
     return asyncio.run(Server(flags, profile).run())
 
 
@@ -232,6 +237,8 @@ class Server:
             asyncio.get_running_loop().add_signal_handler(number, stop, number)
         await asyncio.wait([serving])
         await asyncio.gather(*(conversation.close() for conversation in self._open.values()))
+        if not serving.cancelled():
+            serving.result()
         return self._code
 
     def on_connect(self, conn: acp.Client) -> None:

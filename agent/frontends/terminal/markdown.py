@@ -27,7 +27,9 @@ def _parser() -> "MarkdownIt":
     from markdown_it import MarkdownIt
 
     # No entities, HTML or images: what the model wrote is what is shown.
-    return MarkdownIt("zero").enable(["backticks", "emphasis", "strikethrough", "link", "escape"])
+    return MarkdownIt("zero", {"maxNesting": 4}).enable(
+        ["backticks", "emphasis", "strikethrough", "link", "escape"]
+    )
 
 
 def inline(source: str, style: str = "") -> Text:

@@ -76,7 +76,7 @@ class Screen:
         self._update(self.app)
 
     def start_line(self) -> None:
-        """Keeps the redrawn area off the top row, since erasing from there makes tmux copy it to the scrollback."""
+        """Keeps the redrawn area off the top row: tmux copies what is erased there to the scrollback."""
         self.app.output.write_raw("\n")
 
     def _layout(self) -> Layout:

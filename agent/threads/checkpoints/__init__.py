@@ -95,7 +95,7 @@ class Checkpoints:
             pending.dropped = True
             pending.hurry.set()
             if pending.turn_id:
-                return self._history().close_turn(pending.turn_id, pending.snapshot)
+                return self._history().close_turn(pending.turn_id)
         return []
 
     def close(self) -> None:

@@ -1,11 +1,13 @@
 """One thread's turns in a workspace's store: recording, undoing and comparing them."""
 
+import marshal
 import os
 import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
+from agent.threads.checkpoints.checkout import find_checkout
 from agent.threads.checkpoints.scan import Scan
 from agent.threads.checkpoints.store import DAY, KEEP_DAYS, Store, Turn, digest_of, encode, transaction
 from agent.threads.checkpoints.trees import (
@@ -14,6 +16,7 @@ from agent.threads.checkpoints.trees import (
     LEFT_OUT,
     LINK,
     Change,
+    CheckpointError,
     Conflict,
     UndoResult,
     is_git_object,
@@ -35,8 +38,11 @@ class History:
     def _open(self) -> AbstractContextManager[Store]:
         return transaction(self.path)
 
-    def _scan(self, store: Store, guide: bytes, *, thorough: bool = False) -> bytes:
-        return Scan(store, self._permissions, threading.Event(), thorough=thorough).take(guide)
+    def _scan(self, store: Store, turn: Turn, *, thorough: bool = False) -> bytes:
+        """What was hidden from the turn stays out, even if whoever undoes it was not told to hide it."""
+        hidden = (*self._permissions.hidden, *marshal.loads(turn.policy)[1])
+        permissions = self._permissions._replace(hidden=hidden)
+        return Scan(store, permissions, threading.Event(), thorough=thorough).take(turn.before)
 
     def snapshot(self, stop: threading.Event) -> bytes:
         with self._open() as store:
@@ -46,14 +52,25 @@ class History:
 
     def open_turn(self, title: str, baseline: bytes, before: bytes) -> int:
         title = title.encode(errors="replace").decode()
-        row = (self._thread, title, time.time(), baseline, encode(self._permissions.protected), before)
+        policy = encode((self._permissions.protected, self._permissions.hidden))
         with self._open() as store:
-            columns = "thread, title, time, baseline, protected, before"
+            row = (
+                self._thread,
+                title,
+                time.time(),
+                baseline if store.has(baseline) else before,
+                policy,
+                before,
+            )
+            columns = "thread, title, time, baseline, policy, before"
             return store.sql(f"INSERT INTO turns ({columns}) VALUES (?, ?, ?, ?, ?, ?)", row).lastrowid or 0
 
-    def close_turn(self, turn_id: int, before: bytes) -> list[str]:
+    def close_turn(self, turn_id: int) -> list[str]:
         with self._open() as store:
-            after = self._scan(store, before)
+            turn = next((turn for turn in store.turns(self._thread) if turn.id == turn_id), None)
+            if turn is None:
+                raise CheckpointError("This turn cannot be undone: its checkpoint was deleted while it ran.")
+            before, after = turn.before, self._scan(store, turn)
             store.sql("UPDATE turns SET after = ? WHERE id = ?", (after, turn_id))
             changed = [change.path for change in _changed_files(store, before, after)]
         with self._open() as store:
@@ -93,7 +110,7 @@ class History:
         with self._open() as store:
             shared = [root for root in store.tree(now) if root != "."]
             skipped |= Restorer(store, self._permissions.workspace, shared).apply(steps)
-            row = (turn.rescue or now, self._scan(store, turn.before, thorough=True), not redo, turn.id)
+            row = (turn.rescue or now, self._scan(store, turn, thorough=True), not redo, turn.id)
             store.sql("UPDATE turns SET before = ?, after = ?, undone = ?, rescue = NULL WHERE id = ?", row)
         done = [
             s for s in steps if s.path not in skipped and {kind_of(s.old), kind_of(s.new)} - {None, FOLDER}
@@ -111,21 +128,22 @@ class History:
                 undone = turn
             elif turn.rescue or _changed_files(store, turn.before, turn.after):
                 if not redo:
-                    return turn, self._scan(store, turn.before, thorough=True)
+                    return turn, self._scan(store, turn, thorough=True)
                 break
             elif not redo:
                 # It may still have moved a branch or damaged an object. One look serves a run of such turns.
-                now = now or self._scan(store, turn.before, thorough=True)
+                now = now or self._scan(store, turn, thorough=True)
                 steps, _, skipped = Planner(store, self._permissions, turn, now).plan()
-                if steps or skipped:
-                    return turn, self._scan(store, turn.before, thorough=True)
-        return (undone, self._scan(store, undone.before, thorough=True)) if redo and undone else None
+                if steps or any(store.lookup(turn.before, path) for path in skipped):
+                    return turn, self._scan(store, turn, thorough=True)
+        return (undone, self._scan(store, undone, thorough=True)) if redo and undone else None
 
     def patch(self, whole_thread: bool) -> bytes:
         from agent.threads.checkpoints.patch import render
 
+        lead = find_checkout(self._permissions.workspace).lead
         with self._open() as store:
-            return b"".join(render(store, self._changes(store, whole_thread)))
+            return b"".join(render(store, self._changes(store, whole_thread), lead))
 
     def changed_paths(self, whole_thread: bool) -> list[str]:
         with self._open() as store:
@@ -137,8 +155,8 @@ class History:
 
         merged: dict[str, Change] = {}
         for turn in reversed([turn for turn in store.turns(self._thread) if not turn.undone]):
-            unignored = Unignored(store, turn.before)
-            for change in _changed_files(store, turn.before, turn.after or self._scan(store, turn.before)):
+            unignored = Unignored(store, turn.before, find_checkout(self._permissions.workspace))
+            for change in _changed_files(store, turn.before, turn.after or self._scan(store, turn)):
                 if change.path in unignored:
                     merged[change.path] = change._replace(new=merged.get(change.path, change).new)
             if merged and not whole_thread:

@@ -32,33 +32,54 @@ def staged(index: bytes) -> list[tuple[bytes, bytes]] | None:
     return None
 
 
-class Index:
-    def __init__(self, store: Store, folder: str, entry: Entry | None) -> None:
-        self._store, self._prefix = store, "" if folder == "." else f"{folder}/"
-        self._digest = entry.digest if entry and entry.kind == FILE else b""
-        self.key = digest_of(os.fsencode(folder) + self._digest)
+class _Rules:
+    def __init__(self, store: Store, folder: str, digest: bytes, lead: str) -> None:
+        """They apply from `folder` down. `lead` is the way to the workspace, if they lie above it."""
+        self._store, self._digest, self._lead = store, digest, lead
+        self._prefix = "" if folder == "." else f"{folder}/"
+        self.key: bytes = digest_of(os.fsencode(f"{folder}\0{lead}\0") + digest)
+
+    def _relative(self, path: str) -> str:
+        return self._lead + path.removeprefix(self._prefix)
+
+
+class Index(_Rules):
+    def __init__(self, store: Store, folder: str, entry: Entry | None, lead: str = "") -> None:
+        super().__init__(store, folder, entry.digest if entry and entry.kind == FILE else b"", lead)
+        self._mentions: dict[bytes, bool] = {}
+
+    @cached_property
+    def _data(self) -> bytes:
+        return self._store.read(self._digest) if self._digest else b""
 
     @cached_property
     def _paths(self) -> list[bytes]:
-        found = staged(self._store.read(self._digest)) if self._digest else None
-        return [path for path, _ in found or ()]
+        return [path for path, _ in staged(self._data) or ()]
 
     def tracks(self, path: str) -> bool:
         """Whether `path`, or anything beneath it, is tracked."""
-        name = os.fsencode(path.removeprefix(self._prefix))
-        places = (bisect_left(self._paths, key) for key in (name, name + b"/"))
+        name = os.fsencode(self._relative(path))
+        if (last := os.path.basename(name)) not in self._mentions:
+            # Most ignored names occur nowhere in the index, which saves parsing it. Version 4 splits names.
+            whole = self._data[7:8] != b"\4"
+            self._mentions[last] = not whole or any(last + end in self._data for end in (b"/", b"\0"))
+        if not self._mentions[last]:
+            return False
+        places = [bisect_left(self._paths, key) for key in (name, name + b"/")]
         return any(
             (found + b"/").startswith(name + b"/") for at in places for found in self._paths[at : at + 1]
         )
 
 
-class Ignores:
+class Ignores(_Rules):
     """One `.gitignore`, and those of the folders above it."""
 
-    def __init__(self, store: Store, folder: str, digest: bytes, outer: "Ignores | None") -> None:
-        self._store, self._digest, self._outer = store, digest, outer
-        self._prefix = "" if folder == "." else f"{folder}/"
-        self.key: bytes = digest_of(os.fsencode(folder) + digest + (outer.key if outer else b""))
+    def __init__(
+        self, store: Store, folder: str, digest: bytes, outer: "Ignores | None", lead: str = ""
+    ) -> None:
+        super().__init__(store, folder, digest, lead)
+        self._outer = outer
+        self.key = digest_of(self.key + (outer.key if outer else b""))
 
     @cached_property
     def _patterns(self) -> "GitIgnoreSpec":
@@ -75,5 +96,5 @@ class Ignores:
 
     def match(self, path: str) -> bool:
         """A folder's path ends in a slash."""
-        verdict = self._patterns.check_file(path.removeprefix(self._prefix)).include
+        verdict = self._patterns.check_file(self._relative(path)).include
         return verdict if verdict is not None else bool(self._outer and self._outer.match(path))

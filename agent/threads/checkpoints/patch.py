@@ -8,6 +8,7 @@ import os
 import zlib
 from collections.abc import Iterable, Iterator
 
+from agent.threads.checkpoints.checkout import Checkout
 from agent.threads.checkpoints.ignores import Ignores, Index
 from agent.threads.checkpoints.store import Store
 from agent.threads.checkpoints.trees import FILE, LINK, Change, Entry, join, kind_of
@@ -20,9 +21,9 @@ LENGTHS = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"  # of a line o
 class Unignored:
     """The paths that git would show, by a snapshot's own `.gitignore` files and index."""
 
-    def __init__(self, store: Store, snapshot: bytes) -> None:
+    def __init__(self, store: Store, snapshot: bytes, checkout: Checkout) -> None:
         self._store, self._snapshot = store, snapshot
-        self._rules: dict[str, tuple[Ignores | None, Index]] = {"": (None, Index(store, ".", None))}
+        self._rules = {"": checkout.rules(store, snapshot)}
 
     def __contains__(self, path: str) -> bool:
         ignores, index = self._rules_in(os.path.dirname(path) or ".")
@@ -41,11 +42,12 @@ class Unignored:
         return self._rules[folder]
 
 
-def render(store: Store, changes: Iterable[Change]) -> Iterator[bytes]:
+def render(store: Store, changes: Iterable[Change], lead: str) -> Iterator[bytes]:
+    """Paths begin with `lead`: inside a repository, `git apply` takes them from its top."""
     for path, old, new in changes:
         retyped = old and new and kind_of(old) != kind_of(new)
         for one, other in ((old, None), (None, new)) if retyped else ((old, new),):
-            yield from _file(store, os.fsencode(path), one, other)
+            yield from _file(store, os.fsencode(lead + path), one, other)
 
 
 def _file(store: Store, path: bytes, old: Entry | None, new: Entry | None) -> Iterator[bytes]:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from agent.threads.checkpoints.checkout import find_checkout, state_of
 from agent.threads.checkpoints.ignores import staged
 from agent.threads.checkpoints.store import Store, Turn, digest_of
 from agent.threads.checkpoints.trees import (
@@ -41,13 +42,17 @@ def unit_of(path: str) -> str:
 class Planner:
     def __init__(self, store: Store, permissions: Permissions, turn: Turn, now: bytes) -> None:
         self._store, self._permissions, self._turn, self._now = store, permissions, turn, now
-        self._protected = (*marshal.loads(turn.protected), *permissions.protected)
+        self._protected = (*marshal.loads(turn.policy)[0], *permissions.protected)
         self._plan = Plan([], set(), {})
+        self._snapshots = (turn.before, turn.after or now)
+        git = find_checkout(permissions.workspace).git
+        self._own = state_of(store, self._snapshots, git) if git else []
+        self._others: dict[str, list[str]] = {}
 
     def plan(self) -> Plan:
         store, turn = self._store, self._turn
         for path, before, after in store.changes(turn.before, turn.after or self._now):
-            if not path.startswith("/") and not (is_git_object(path) and self._has_history(path)):
+            if self._is_ours(path):
                 self._revert(path, before, after)
         for step in self._repairs():
             self._add(*step)
@@ -57,14 +62,9 @@ class Planner:
                 self._plan.conflicts.add(unit)
         return self._plan
 
-    def _has_history(self, path: str) -> bool:
-        return not self._made(unit_of(path))
-
     def _made(self, path: str) -> bool:
-        turn = self._turn
-        return not self._store.lookup(turn.before, path) and bool(
-            self._store.lookup(turn.after or self._now, path)
-        )
+        before, after = (self._store.lookup(snapshot, path) for snapshot in self._snapshots)
+        return before is None and after is not None
 
     def _revert(self, path: str, before: Entry | None, after: Entry | None) -> None:
         now = self._store.lookup(self._now, path)
@@ -87,25 +87,40 @@ class Planner:
         first, second = (staged(self._store.read(entry.digest)) for entry in (one, other))
         return first is not None and first == second
 
-    def _repairs(self) -> Iterator[Change]:
-        """Git objects are put back and never taken away: later commits may rest on those that a turn added.
+    def _is_ours(self, path: str) -> bool:
+        """Whether the turn answers for this path. Other work trees write to a git folder at the same time."""
+        if path.startswith("/"):
+            return any(beneath(path, own) for own in self._own)
+        if not (unit := repository_of(path)) or self._made(unit):
+            return True
+        if unit not in self._others:
+            folders = (self._store.lookup(snapshot, f"{unit}/worktrees") for snapshot in self._snapshots)
+            names = {name for folder in folders for name in self._store.children(folder)}
+            self._others[unit] = [
+                p
+                for name in names
+                for p in state_of(self._store, self._snapshots, f"{unit}/worktrees/{name}")
+            ]
+        return not is_git_object(path) and not any(beneath(path, other) for other in self._others[unit])
 
-        Other worktrees write to a shared git folder, so there only what was destroyed is put back.
+    def _repairs(self) -> Iterator[Change]:
+        """What the turn does not answer for is put back if it was destroyed, and never taken away.
+
+        That includes git's objects: later commits may rest on those that the turn added.
         """
         changes = list(self._store.changes(self._turn.before, self._now))
         repacked = any(
-            c.path.startswith("/") and c.path.endswith("/packed-refs") and not _destroyed(c.new)
-            for c in changes
+            c.path.endswith("/packed-refs") and c.path[0] == "/" and not _destroyed(c.new) for c in changes
         )
         for path, before, now in changes:
-            if before is None or LEFT_OUT in (before.kind, kind_of(now)):
+            if before is None or LEFT_OUT in (before.kind, kind_of(now)) or self._is_ours(path):
                 continue
             if is_git_object(path):
-                if path.startswith("/") or self._still_wanted(path):
+                if self._still_wanted(path):
                     yield Change(path, now, before)
-            elif path.startswith("/") and _destroyed(now) and not (repacked and "/refs/" in path):
-                after = self._store.lookup(self._turn.after or self._now, path)
-                if _destroyed(after) and not path.endswith(".lock"):
+            elif _destroyed(now) and _destroyed(self._store.lookup(self._snapshots[1], path)):
+                tidied = path.endswith(".lock") or (repacked and "/refs/" in path)  # by git itself
+                if not tidied:
                     yield Change(path, now, before)
 
     def _still_wanted(self, path: str) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
+from agent.threads.checkpoints.checkout import find_checkout
 from agent.threads.checkpoints.folders import READ_FILE, READ_FOLDER, opened, parent_of, unlocked
 from agent.threads.checkpoints.ignores import Ignores, Index
 from agent.threads.checkpoints.store import CHUNK, Store, digest_of, encode
@@ -27,6 +28,7 @@ from agent.threads.checkpoints.trees import (
 from policies import Permissions
 from policies.paths import beneath, outermost
 from policies.secrets import is_env_file
+from sandbox.workspace.files import CLOCK_SLACK
 
 MAX_FILE = 64 << 20  # git's own files have no limit
 MAX_NEW_BYTES = 4 << 30
@@ -35,6 +37,7 @@ MAX_DEPTH = 100
 # A name that changed its kind, or lost its permissions, between being listed and being opened.
 UNREADABLE = (errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENOTDIR, errno.EINVAL, errno.ENXIO)
 CACHE_MARKS = ("CACHEDIR.TAG", "pyvenv.cfg")
+CACHE_NAMES = ("node_modules", "__pycache__")  # often named only in a global ignore file, or in none
 
 stamp_of = attrgetter("st_ctime_ns", "st_mtime_ns", "st_size", "st_ino", "st_mode")
 Listing = dict[str, os.stat_result]
@@ -74,25 +77,32 @@ class Scan:
 
     def take(self, guide: bytes | None = None) -> bytes:
         """A folder that `guide` holds is taken even if it is now ignored, so that the two compare."""
-        guides, roots = self._store.tree(guide) if guide else {}, {}
-        for path in guides or (".", *shared_git_folders(self._permissions)):
-            known = guides.get(path)
-            index = Index(self._store, ".", None)
-            place = Place(path, known.digest or None if known else None, index, in_git=path != ".")
-            try:
-                with parent_of(self._permissions.workspace if path == "." else path) as (folder, name):
-                    roots[path] = self._folder(folder, name, os.lstat(name, dir_fd=folder), place)
-            except (FileNotFoundError, NotADirectoryError):
-                roots[path] = Entry(FOLDER, 0o755, self._store.put_tree({}))
+        store, workspace = self._store, self._permissions.workspace
+        guides = store.tree(guide) if guide else {}
+        roots: Tree = {}
+        for path in guides.keys() - {"."} if guide else shared_git_folders(self._permissions):
+            roots[path] = self._root(
+                path, guides.get(path), Place(path, None, Index(store, ".", None), in_git=True)
+            )
+        ignores, index = find_checkout(workspace).rules(store, store.put_tree(roots))
+        roots["."] = self._root(workspace, guides.get("."), Place(".", None, index, ignores))
         if self._folders != self._known:
             self._store.set_note("folders", self._folders)
         if self._verdicts != self._known_verdicts:
             self._store.set_note("verdicts", self._verdicts)
         return self._store.put_tree(roots)
 
+    def _root(self, path: str, known: Entry | None, place: Place) -> Entry:
+        try:
+            with parent_of(path) as (folder, name):
+                place = place._replace(guide=known.digest if known else None)
+                return self._folder(folder, name, os.lstat(name, dir_fd=folder), place)
+        except (FileNotFoundError, NotADirectoryError):
+            return Entry(FOLDER, 0o755, self._store.put_tree({}))
+
     def _settled(self, changed_ns: int) -> bool:
         """Within one tick of the file system's clock, a file can change again and keep its times."""
-        return self._started - changed_ns > (20_000_000 if changed_ns % 1_000_000_000 else 2_000_000_000)
+        return self._started - changed_ns > (CLOCK_SLACK if changed_ns % 10**9 else 2 * 10**9)
 
     def _folder(self, outer: int, name: str, status: os.stat_result, place: Place) -> Entry:
         mode, (signature, digest) = stat.S_IMODE(status.st_mode), self._known.get(place.path, (b"", b""))
@@ -202,9 +212,9 @@ class Scan:
         return self._folder(folder, name, status, inner)
 
     def _ignored(self, place: Place, path: str) -> bool:
-        if not (ignores := place.ignores):
-            return False
-        return self._recall(ignores.key, f"{path}/", ignores.match) and not self._tracked(place, path)
+        ignores, is_cache = place.ignores, path.rpartition("/")[2] in CACHE_NAMES
+        named = is_cache or bool(ignores and self._recall(ignores.key, f"{path}/", ignores.match))
+        return named and not self._tracked(place, path)
 
     def _tracked(self, place: Place, path: str) -> bool:
         return self._recall(place.tracked.key, path, place.tracked.tracks)

@@ -37,7 +37,7 @@ SCHEMA = (
     # Snapshots that a running agent may yet hang a turn on.
     "CREATE TABLE pins (digest BLOB PRIMARY KEY, time REAL)",
     "CREATE TABLE turns (id INTEGER PRIMARY KEY AUTOINCREMENT, thread TEXT, title TEXT, time REAL,"
-    " baseline BLOB, protected BLOB, before BLOB, after BLOB, undone INTEGER DEFAULT 0, rescue BLOB)",
+    " baseline BLOB, policy BLOB, before BLOB, after BLOB, undone INTEGER DEFAULT 0, rescue BLOB)",
     f"PRAGMA user_version = {VERSION}",
 )
 
@@ -50,7 +50,7 @@ class Turn(NamedTuple):
     title: str
     time: float
     baseline: bytes  # the workspace before this agent's sandbox ran anything
-    protected: bytes  # the protected paths of the time, marshalled
+    policy: bytes  # the protected and the hidden paths of the time, marshalled
     before: bytes
     after: bytes | None  # None: the turn still runs, or its agent was killed
     undone: int
@@ -79,7 +79,8 @@ def transaction(path: str) -> Iterator["Store"]:
             yield Store(database, path)
             database.execute("COMMIT")
     except (OSError, sqlite3.OperationalError) as error:
-        raise CheckpointError(f"{error}. Check the free space and permissions of {path}.") from error
+        cause = f"{error} ({error.sqlite_errorname})" if isinstance(error, sqlite3.Error) else error
+        raise CheckpointError(f"{cause}. Check the free space and permissions of {path}.") from error
     except (sqlite3.DatabaseError, zlib.error) as error:
         raise CheckpointError(f"{path} is damaged ({error}). Delete it to start afresh.") from error
 
@@ -109,10 +110,10 @@ class Store:
         total = hashlib.sha256()
         for part, chunk in enumerate(chunks):
             total.update(chunk)
-            self.sql("INSERT INTO chunks VALUES (x'', ?, ?)", (part, b"\0" + chunk))
+            self.sql("INSERT INTO chunks VALUES (zeroblob(32), ?, ?)", (part, b"\0" + chunk))
         if self.has(digest := total.digest()):
-            self.sql("DELETE FROM chunks WHERE digest = x''")
-        self.sql("UPDATE chunks SET digest = ? WHERE digest = x''", (digest,))
+            self.sql("DELETE FROM chunks WHERE digest = zeroblob(32)")
+        self.sql("UPDATE chunks SET digest = ? WHERE digest = zeroblob(32)", (digest,))
         return digest
 
     def chunks(self, digest: bytes) -> Iterator[bytes]:
@@ -143,7 +144,7 @@ class Store:
     def lookup(self, snapshot: bytes, path: str) -> Entry | None:
         roots = self.tree(snapshot)
         root = next((root for root in roots if f"{path}/".startswith(f"{root}/")), ".")
-        entry = roots.get(root)
+        entry = None if root == "." and path.startswith("/") else roots.get(root)
         for name in filter(None, path.removeprefix(root if root != "." or path == "." else "").split("/")):
             if kind_of(entry) == LEFT_OUT:
                 return UNKNOWN
@@ -171,7 +172,7 @@ class Store:
         self.sql("REPLACE INTO notes VALUES (?, ?)", (name, encode(value)))
 
     def pin(self, snapshot: bytes) -> None:
-        self.sql("INSERT OR IGNORE INTO pins VALUES (?, ?)", (snapshot, time.time()))
+        self.sql("REPLACE INTO pins VALUES (?, ?)", (snapshot, time.time()))
 
     def turns(self, thread: str) -> list[Turn]:
         return [Turn(*row) for row in self.sql("SELECT * FROM turns WHERE thread = ? ORDER BY id", (thread,))]

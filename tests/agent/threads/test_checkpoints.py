@@ -18,6 +18,8 @@ from hypothesis import strategies as st
 
 from agent.threads.checkpoints import CheckpointError, Checkpoints, Conflict, scan, store
 from policies import Permissions
+from tests.support.driver import Driver, agent
+from tests.support.responses import call
 
 
 def checkpoints_for(workspace, thread="thread", **fields):
@@ -234,6 +236,53 @@ def test_a_linked_worktrees_history_is_repaired_and_other_worktrees_keep_their_c
         sh(repository, f"rm -f .git/refs/heads/side .git/objects/{tree[:2]}/{tree[2:]}")
     checkpoints.undo()
     assert sh(repository, "git fsck; git rev-parse -q --verify side >/dev/null; git rev-parse HEAD") == head
+
+
+@pytest.mark.parametrize("ours", ["main", "linked", "subfolder"])
+def test_undo_takes_back_this_worktrees_commit_and_no_other(repository, outside, ours):
+    sh(
+        repository,
+        f"mkdir sub; touch sub/a; git add sub; git commit -qm sub; git worktree add -q {outside}/linked",
+    )
+    folder = {"main": repository, "linked": outside / "linked", "subfolder": repository / "sub"}[ours]
+    other = repository if ours == "linked" else outside / "linked"
+    state = "git status -sb; git rev-parse HEAD"
+    checkpoints, before = (
+        checkpoints_for(folder, writable=(str(folder), str(repository / ".git"))),
+        sh(folder, state),
+    )
+    with turn(checkpoints):
+        sh(folder, "echo agent >>a; git commit -qam agent")
+        theirs = sh(other, f"echo other >>b; git commit -qam other; {state}")
+    checkpoints.undo()
+    assert (sh(folder, state), sh(other, state)) == (before, theirs)
+
+
+def test_in_a_subfolder_the_repositorys_ignore_files_and_index_apply(repository):
+    sh(
+        repository,
+        "mkdir -p sub/out sub/dist; printf '/sub/out/\\ndist\\n' >.gitignore; touch sub/{out,dist}/x",
+    )
+    sh(repository, "git add -f sub/dist/x")
+    folder = repository / "sub"
+    checkpoints = checkpoints_for(folder, writable=(str(folder), str(repository / ".git")))
+    run_turn(checkpoints, folder, "echo 1 | tee out/x dist/x")
+    assert checkpoints.changed_paths() == ["dist/x"]
+    subprocess.run(["git", "apply", "-R"], cwd=folder, input=checkpoints.diff(), check=True)
+    assert (folder / "dist/x").read_text() == ""
+
+
+def test_a_folder_that_a_repository_above_it_ignores_is_covered(repository):
+    sh(repository, "echo '*' >.gitignore; mkdir -p project/src; touch project/src/x")
+    checkpoints = checkpoints_for(repository / "project")
+    run_turn(checkpoints, repository, "rm project/src/x")
+    assert checkpoints.undo().restored == ("src/x",)
+
+
+def test_a_turn_that_only_filled_a_cache_is_passed_over(checkpoints, workspace):
+    run_turn(checkpoints, workspace, "touch a")
+    run_turn(checkpoints, workspace, "mkdir __pycache__; touch __pycache__/a.pyc")
+    assert checkpoints.undo().restored == ("a",)
 
 
 def test_a_checkpoint_changes_nothing_in_the_workspace_and_runs_nothing(checkpoints, repository, monkeypatch):
@@ -476,3 +525,15 @@ def test_a_newer_or_damaged_store_is_refused_with_the_fix(checkpoints, workspace
     stored(home).write_bytes(b"junk" * 2000)
     with pytest.raises(CheckpointError, match="Delete it"):
         checkpoints.undo()
+
+
+@pytest.mark.parametrize("mode", ["workspace-write", "danger-full-access"])
+def test_history_that_a_models_command_destroyed_comes_back_with_agent_undo(repository, mode):
+    state = "git fsck; git for-each-ref; git status -s; cat .git/config"
+    before = sh(repository, state)
+    with Driver(repository) as driver:
+        driver.open(sandbox_mode=mode)
+        driver.turn(call("shell", command="find . -mindepth 1 -delete"), answers=["once"])
+    assert not (repository / ".git/refs").exists()
+    assert "Restored: .git, a, b" in agent("undo", cwd=repository).stdout
+    assert sh(repository, state) == before
