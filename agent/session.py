@@ -270,6 +270,8 @@ class Session:
     def _record_policy(self) -> None:
         permissions = self.box.permissions
         resuming.remember(self._thread, self.settings)
+        if self.mcp:
+            self.mcp.follow(permissions.mode, self._approvals.policy)
         self._emit(
             e.PermissionsSet(
                 permissions.mode, self._approvals.policy, self.box.enforcement.backend, permissions.writable

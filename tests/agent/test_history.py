@@ -11,31 +11,9 @@ from hypothesis import strategies as st
 
 from agent import events
 from tests.support.driver import Driver, assert_each_call_has_one_output, envelope, extends
+from tests.support.growing_server import GROWING
 from tests.support.responses import call, patch, raw_call, reasoning, say
 
-# A server that gains a tool, and announces it, whenever one is called.
-GROWING = """
-import json, sys
-tools = ["grow"]
-def send(**fields):
-    print(json.dumps({"jsonrpc": "2.0", **fields}), flush=True)
-for request in map(json.loads, sys.stdin):
-    method = request.get("method")
-    if method == "initialize":
-        result = {"protocolVersion": request["params"]["protocolVersion"],
-                  "serverInfo": {"name": "s", "version": "1"},
-                  "capabilities": {"tools": {"listChanged": True}}}
-    elif method == "tools/list":
-        result = {"tools": [{"name": name, "inputSchema": {"type": "object"}} for name in tools]}
-    elif method == "tools/call":
-        tools.append(f"a{len(tools)}")
-        send(method="notifications/tools/list_changed")
-        result = {"content": [{"type": "text", "text": "grown"}]}
-    else:
-        "id" in request and send(id=request["id"], error={"code": -32601, "message": "unknown"})
-        continue
-    send(id=request["id"], result=result)
-"""
 numbers = itertools.count()
 CALLS = {
     "read": lambda outside: call("shell", command="ls"),
