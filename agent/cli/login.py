@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from agent.model.signin import Attempt
 
 SIGN_IN_TIMEOUT = 600  # seconds
+# Where the browser is looked for. The user's PATH may lead into a workspace, which commands can write.
+_SYSTEM_PATH = "/usr/bin:/bin:/usr/local/bin:/snap/bin:/run/current-system/sw/bin"
 _PLAN_NOTICE = (
     "You're using your ChatGPT plan. Eligible usage in this app uses your ChatGPT plan. "
     "Manage usage in your ChatGPT settings."
@@ -97,29 +99,40 @@ def _save_key(home: str) -> None:
 
 def _sign_in(home: str, browser: bool, new_account: bool) -> None:
     import threading
-    import webbrowser
     from queue import Empty, SimpleQueue
 
     from agent.model import ModelError, credentials, signin
-    from agent.model.callback import listening
+    from agent.model.callback import Listener
 
     first = new_account or not credentials.load(home).client_id
     addresses: SimpleQueue[str] = SimpleQueue()
-    with listening(lambda address: _offer(address, attempt, addresses)) as port:
-        attempt = signin.Attempt(home, port, issuer=signin.ISSUER, new_account=new_account)
+    with Listener() as listener:
+        attempt = signin.Attempt(home, listener.server_port, issuer=signin.ISSUER, new_account=new_account)
+        listener.offer = lambda address: _offer(address, attempt, addresses)
+        threading.Thread(target=listener.serve_forever, args=(0.05,), daemon=True).start()
         _say(f"Continue with ChatGPT:\n\n  {attempt.url}\n")
         _say("To save an API key instead, run: agent login --with-api-key")
         if sys.stdin.isatty():
             _say("If the browser is on another machine, paste the address that it ends at.")
             threading.Thread(target=_read_pasted, args=(attempt, addresses), daemon=True).start()
         if browser:
-            threading.Thread(target=webbrowser.open, args=(attempt.url,), daemon=True).start()
+            threading.Thread(target=_browse, args=(attempt.url,), daemon=True).start()
         try:
             attempt.finish(addresses.get(timeout=SIGN_IN_TIMEOUT))
         except Empty:
             raise ModelError(f"the browser did not come back in {SIGN_IN_TIMEOUT // 60} minutes.") from None
+        finally:
+            listener.shutdown()
     if first:
         _say(_PLAN_NOTICE)
+
+
+def _browse(url: str) -> None:
+    import webbrowser
+
+    os.environ["PATH"] = _SYSTEM_PATH
+    os.environ.pop("TERM", None)  # a text browser would take the terminal
+    webbrowser.open(url)
 
 
 def _offer(address: str, attempt: "Attempt", addresses: "SimpleQueue[str]") -> bool:

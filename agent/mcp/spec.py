@@ -1,11 +1,11 @@
-"""What one `[mcp_servers.NAME]` table gives its server. A server gets nothing of what commands were granted."""
+"""What one `[mcp_servers.NAME]` table gives its server. It gets none of the commands' grants."""
 
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from agent.model.credentials import MIN_SECRET, fits_header
-from policies import Permissions, PolicyError, toolchains
+from policies import Permissions, PolicyError
 from policies.environment import is_secret
 from policies.grants import check_openable, open_paths
 from policies.paths import depth, resolve, unique
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from agent.config import Settings
 
 Table = Mapping[str, Any]
+
+_RUNNER_CACHES = ("npm_config_cache", "UV_CACHE_DIR", "UV_TOOL_DIR", "BUN_INSTALL_CACHE_DIR")
 
 
 class Local(NamedTuple):
@@ -28,6 +30,13 @@ class Local(NamedTuple):
     def reaches_out(self) -> bool:
         network = self.permissions.network
         return bool(network.hosts or network.ports or network.public)
+
+    def caches(self, temp: str) -> dict[str, str]:
+        """npx, uvx and bunx run what is in their caches, so a server never shares one with commands."""
+        if self.permissions.mode == "danger-full-access":
+            return {}
+        chosen = (*dict(self.permissions.environment.set), *self.permissions.environment.keep)
+        return {name: f"{temp}/{name}" for name in _RUNNER_CACHES if name not in chosen}
 
 
 class Remote(NamedTuple):
@@ -104,7 +113,6 @@ def _permissions(table: Table, session: Permissions) -> Permissions:
         hidden=unique((*permissions.hidden, *session.hidden)),
         readable=session.readable,
         limits=permissions.limits if session.mode == "danger-full-access" else session.limits,
-        caches=toolchains.caches(session.home, os.environ) if session.readable is None else (),  # npx, uvx
     )
     reads, writes = (_paths(table, key, permissions) for key in ("allow_read", "add_dirs"))
     return open_paths(permissions, reads, writes)

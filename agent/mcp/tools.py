@@ -14,7 +14,7 @@ MAX_SCHEMA = 64_000
 MAX_TEXT = 40_000  # characters of one result
 MAX_IMAGES = 4
 MAX_IMAGE = 7_000_000  # characters of base64: 5 MB
-# How each kind of image that providers take begins, in base64. One that they refuse fails every later request.
+# How the images that providers take begin, in base64. Any other would fail every later request.
 _IMAGES = {"iVBORw0KGg": "png", "/9j/": "jpeg", "R0lGOD": "gif", "UklGR": "webp"}
 # Providers refuse these at the top of a function's schema. The server still checks its arguments.
 _NOT_AT_TOP = ("$schema", "anyOf", "oneOf", "allOf", "enum", "not")
@@ -35,7 +35,7 @@ class McpResult(NamedTuple):
 
 
 def names(pairs: Sequence[tuple[str, str]]) -> list[str]:
-    """A valid name for each (server, tool). One that is too long or not unique ends in a digest of the pair."""
+    """A valid name for each (server, tool). One that is too long or not unique ends in a digest."""
     plain = [re.sub(r"[^a-zA-Z0-9_-]", "_", f"mcp__{server}__{tool}") for server, tool in pairs]
     counts = Counter(plain)
     return [

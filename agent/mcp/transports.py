@@ -1,4 +1,4 @@
-"""The SDK's transports, with a stdio server inside a sandbox of its own, and with bounds on what either sends."""
+"""Transports for the SDK: a stdio server in a sandbox of its own, or HTTP. Both bound what is received."""
 
 import asyncio
 import os
@@ -20,6 +20,7 @@ MAX_MESSAGE = 16 << 20  # bytes
 MAX_UNASKED_BYTES = 64 << 20  # between two messages of ours
 MAX_UNASKED_LINES = 20_000
 KEPT_STDERR = 4096
+GRACE = 0.3  # seconds in which a server whose input has closed may save its state
 
 
 class Flood(Exception):
@@ -46,8 +47,10 @@ def sandboxed(local: Local, on_denial: Callable[[Denial], None]) -> Iterator[Pip
                 ours.append(stack.enter_context(open(write if mode == "wb" else read, mode, buffering=0)))
                 theirs.append(read if mode == "wb" else write)
                 lent.callback(os.close, theirs[-1])
-            box.spawn(local.argv, cwd=local.cwd, stdin=theirs[0], stdout=theirs[1], stderr=theirs[2])
+            env, (stdin, stdout, stderr) = local.caches(box.enforcement.temp), theirs
+            process = box.spawn(local.argv, cwd=local.cwd, env=env, stdin=stdin, stdout=stdout, stderr=stderr)
         yield Pipes(*ours)
+        process.wait(GRACE)
 
 
 class Stdio:

@@ -6,6 +6,7 @@ from urllib.parse import urlencode, urlsplit
 from agent.model.dialects import DIALECTS, Dialect
 
 OPENAI_URL = "https://api.openai.com/v1"
+DEFAULT_MODEL = "gpt-5.5"
 
 
 class Provider(NamedTuple):

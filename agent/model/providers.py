@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, urlsplit
 from agent.model import credentials, servers
 from agent.model.dialects import DIALECTS, for_model
 from agent.model.errors import NoModel
-from agent.model.provider import OPENAI_URL, Provider, origin
+from agent.model.provider import DEFAULT_MODEL, OPENAI_URL, Provider, origin
 from policies import PolicyError
 
 if TYPE_CHECKING:
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 Table = Mapping[str, Any]
 
-DEFAULT_MODEL = "gpt-5.5"
 
 # In the order in which local servers are looked for.
 BUILT_IN: dict[str, Table] = {
@@ -115,7 +114,9 @@ def _connect(name: str, table: Table, settings: "Settings", setting: str) -> Pro
         provider = provider._replace(why=", ".join(filter(None, [f"set by {setting}", provider.why])))
     if provider.dialect.freeform_patch or (provider.model and table.get("dialect") in ("generic", "local")):
         return provider
-    return servers.examine(provider, guess="dialect" not in table)
+    provider = servers.examine(provider, guess="dialect" not in table)
+    kind = BUILT_IN.get(provider.dialect.name, {})
+    return provider._replace(name=table.get("name") or kind.get("name") or provider.name)
 
 
 def _build(name: str, table: Table, model: str | None) -> Provider:

@@ -5,12 +5,12 @@ from typing import Any
 
 from agent.model.dialects import DIALECTS
 from agent.model.errors import ModelError, NoModel, Transient, redact
-from agent.model.provider import Provider
+from agent.model.provider import DEFAULT_MODEL, Provider
 from agent.model.request import encode
 from agent.model.stream import at
 from agent.model.transport import Transport
 
-PROBE_TIMEOUT = 3.0  # seconds
+PROBE_TIMEOUT = 5.0  # seconds
 MAX_LISTED = 12  # models named in a message
 _OWNERS = {"llamacpp": "llamacpp", "vllm": "vllm", "organization_owner": "lmstudio"}
 
@@ -42,7 +42,10 @@ def examine(provider: Provider, *, guess: bool, only_known: bool = False) -> Pro
     try:
         listed = _rows(server.ask("models"), "data")
         failure = server.failure
-        if guess and not (isinstance(failure, Transient) and not failure.status):
+        if guess and isinstance(failure, Transient):
+            # It may yet prove to be a server that loses developer messages.
+            provider = provider._replace(dialect=provider.dialect._replace(developer_role="user"))
+        elif guess:
             provider = provider._replace(dialect=DIALECTS[_identify(server, listed)])
         server.failure = failure
         if provider.dialect.name in KINDS:
@@ -70,8 +73,11 @@ def _count(*values: Any) -> int:
 def _listed(server: _Server, provider: Provider, listed: list[dict[str, Any]]) -> Provider:
     rows = {str(row["id"]): row for row in listed if row.get("id")}
     names = [name for name in rows if "embed" not in name.lower()]
+    if not provider.model and provider.id == "openai" and len(names) != 1 and not provider.dialect.small:
+        return provider._replace(model=DEFAULT_MODEL)  # a gateway in front of OpenAI
     if not provider.model and not names:
-        raise server.refusal("lists no model; load one, or name one with --model")
+        down = isinstance(server.failure, Transient)
+        raise server.refusal("does not answer" if down else "lists no model; name one with --model")
     if not provider.model and len(names) > 1 and not provider.dialect.small:  # they differ in price
         more = ", …" if len(names) > MAX_LISTED else ""
         raise server.refusal(

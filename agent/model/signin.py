@@ -1,4 +1,4 @@
-"""Sign in with ChatGPT: OpenAI's flow for open-source clients, which is OAuth with PKCE and a loopback redirect."""
+"""Sign in with ChatGPT: OpenAI's flow for open-source clients (OAuth, PKCE, a loopback redirect)."""
 
 import time
 from typing import Any
@@ -111,7 +111,7 @@ class Attempt:
 
 
 def access_token(home: str, *, refused: str = "") -> str:
-    """A live token. A refresh token works once, so of many processes one renews it and the rest read the result."""
+    """A refresh token works once, so of many processes one renews it, and the rest read the result."""
 
     def stale(saved: Saved) -> bool:
         if saved.method != "chatgpt":

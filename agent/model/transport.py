@@ -72,7 +72,7 @@ class Transport:
         """POST the body, or GET without one."""
         # The last reply's closing bytes may trail its last event. A server that withholds them is not
         # waited for twice.
-        if self._last and not self._last.finished.wait(self._patience):
+        if (last := self._last) and not last.finished.wait(self._patience):
             self._patience /= 10
             self.hang_up()
         exchange = self._last = Exchange()

@@ -142,7 +142,7 @@ class ResponsesServer:
     path to a JSON value, a `Json`, or a function from the request's bytes to either.
     """
 
-    def __init__(self, steps=(), *, compact=None, routes=None, port=0):
+    def __init__(self, steps=(), *, compact=None, routes=None, port=0, tls=None):
         self.steps = steps
         self.raw, self.times, self.headers, self.paths = [], [], [], []  # of each POST to /responses
         self.compactions = []  # parsed bodies
@@ -155,7 +155,9 @@ class ResponsesServer:
         self._http = _Server(("127.0.0.1", port), _Handler)
         self._http.script = self
         self.port = self._http.server_port
-        self.url = f"http://127.0.0.1:{self.port}/v1"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}/v1"
+        if tls:
+            self._http.socket = tls.wrap_socket(self._http.socket, server_side=True)
 
     @property
     def requests(self):

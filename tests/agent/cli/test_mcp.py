@@ -5,7 +5,8 @@ import pytest
 
 from tests.support.driver import agent, write_config
 
-MINE = '# my notes\r\nmodel = "x"  # why\r\n\r\n[mcp_servers.old]\r\ncommand = "false"\r\n\r\n[profiles.p]\r\noss = true\r\n'
+MINE = '# my notes\r\nmodel = "x"  # why\r\n\r\n'
+MINE += '[mcp_servers.old]\r\ncommand = "false"\r\n\r\n[profiles.p]\r\noss = true\r\n'
 
 
 def test_add_list_and_remove_keep_the_rest_of_the_file(home, workspace):

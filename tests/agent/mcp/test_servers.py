@@ -3,6 +3,7 @@ import json
 import os
 import re
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 from agent.mcp import tools, transports
 from policies import PolicyError
 from tests.support import mcp_server
+from tests.support.needs import need
 from tests.support.responses import Json, ResponsesServer, Stream
 
 FAKE = {"command": sys.executable, "args": ["-ISc", Path(mcp_server.__file__).read_text()]}
@@ -60,6 +62,25 @@ def test_a_server_writes_only_its_own_folders(start, workspace, outside):
     for folder in (workspace, theirs, mine):
         servers.use("run", code=f"open({str(folder / 'f')!r}, 'w').close()")
     assert [(folder / "f").exists() for folder in (workspace, theirs, mine)] == [False, False, True]
+
+
+def test_npx_can_install_and_run_a_server_without_touching_the_real_cache(start, workspace, home):
+    (workspace / "package.json").write_text('{"name": "tiny", "version": "1.0.0", "bin": "tiny"}')
+    (workspace / "tiny").write_text(f"#!{sys.executable}\n{FAKE['args'][1]}")
+    subprocess.run(["tar", "czf", "../tiny.tgz", "-C", "..", workspace.name], cwd=workspace, check=True)
+    archive = (workspace.parent / "tiny.tgz").rename(workspace / "tiny.tgz")
+    servers = start(s={"command": need("npx"), "args": ["--offline", "--yes", f"file:{archive}"], "cwd": "/"})
+    assert servers.use("echo") == ("echo", False)
+    assert not (home / ".npm").exists()
+
+
+def test_a_server_may_save_its_state_when_it_is_closed(start, outside):
+    script = ["-c", f'"$@"; echo saved > {outside}/state', "sh", FAKE["command"], *FAKE["args"]]
+    servers = start(s={"command": "sh", "args": script, "add_dirs": [str(outside)]})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(transports, "GRACE", 5)
+        servers.close()
+    assert (outside / "state").read_text() == "saved\n"
 
 
 @pytest.mark.parametrize("granted", [False, True])

@@ -1,5 +1,7 @@
 import itertools
 import socket
+import ssl
+import subprocess
 import threading
 import time
 from email.utils import formatdate
@@ -11,6 +13,7 @@ from agent.context.items import message
 from agent.model import Aborted, ContextOverflow, ModelError, transport
 from agent.model import client as client_module
 from agent.model.errors import classify
+from tests.support.needs import need
 from tests.support.responses import (
     Json,
     ResponsesServer,
@@ -204,6 +207,35 @@ def test_abort_hangs_up_so_that_the_server_stops_generating(connect):
             client.respond("", [], HELLO, on_delta=lambda *delta: client.abort())
         while server.connections[0].fileno() != -1:
             time.sleep(0.005)
+
+
+def test_tls_is_verified_and_can_be_aborted(connect, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key", tmp_path / "certificate"
+    options = [
+        "req",
+        "-x509",
+        "-newkey",
+        "ed25519",
+        "-nodes",
+        "-subj",
+        "/CN=test",
+        "-addext",
+        "subjectAltName=IP:127.0.0.1",
+    ]
+    subprocess.run([need("openssl"), *options, "-keyout", key, "-out", certificate], check=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    with ResponsesServer([stall([say("x")]), answer := say("ok")], tls=context) as server:
+        with pytest.raises(ModelError, match="SSL_CERT_FILE"):
+            connect(server).respond("", [], HELLO)
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        client = connect(server)
+        with pytest.raises(Aborted):
+            client.respond("", [], HELLO, on_delta=lambda *delta: client.abort())
+        while server.connections[0].fileno() != -1:
+            time.sleep(0.005)
+        client.reset()
+        assert client.respond("", [], HELLO).items == [answer]
 
 
 def test_one_connection_serves_many_requests(connect):

@@ -121,6 +121,18 @@ def test_no_key_follows_a_base_url_to_another_server(settings, monkeypatch, save
         assert server.headers[-1]["authorization"] == f"Bearer {KEY}"
 
 
+def test_a_server_that_cannot_say_what_it_is_gets_no_role_that_it_might_lose(settings):
+    with ResponsesServer([say("ok")], routes={"/v1/models": Json("loading", 503)}) as server:
+        ask(settings(base_url=server.url, model="m"), [message("developer", "rules")])
+    assert server.requests[0]["input"] == [message("user", "rules")]
+
+
+def test_a_gateway_in_front_of_openai_gets_the_default_model(settings, monkeypatch):
+    with ResponsesServer(routes=models("a", "b")) as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        assert resolve(settings()).model == "gpt-5.5"
+
+
 def test_a_provider_gets_its_key_headers_and_query(connect, monkeypatch):
     monkeypatch.setenv("MINE", KEY)
     monkeypatch.setenv("TEAM", "blue")

@@ -77,6 +77,8 @@ def service(monkeypatch):
     with Service() as service:
         monkeypatch.setattr(signin, "ISSUER", service.issuer)
         monkeypatch.setattr(webbrowser, "open", service.browse)
+        for name in ("PATH", "TERM"):  # signing in changes them, and this puts them back
+            monkeypatch.setenv(name, os.environ.get(name, ""))
         yield service
 
 

@@ -35,7 +35,7 @@ def test_every_recorded_stream_is_read(connect, shared_data):
     assert len(paths) > 40
     with ResponsesServer([]) as server:
         client = connect(server, stream_max_retries=0)
-        for path, found in ((path, found) for path in paths for found in recorded_responses(path)):
+        for path, found in [(each, one) for each in paths for one in recorded_responses(each)]:
             server.steps.append(streamed(found))
             if found[-1]["type"] == "response.failed":
                 with pytest.raises(ModelError, match="quota is spent"):
@@ -142,7 +142,8 @@ def test_events_survive_any_line_ending_and_any_chunking(texts, ending, size):
 
 
 KEYS = "type item response output content delta id call_id name arguments usage status error output_index"
-TYPES = "message function_call reasoning error response.completed response.output_item.done response.output_text.delta"
+TYPES = "message function_call reasoning error response.completed "
+TYPES += "response.output_item.done response.output_text.delta"
 JUNK = st.recursive(
     st.none() | st.integers(0, 3) | st.sampled_from(TYPES.split()),
     lambda inner: (
