@@ -133,7 +133,7 @@ def is_read_only(command: Command) -> bool:
         case "sed":
             return _sed_only_prints(arguments)
         case "git":
-            return _git_only_reads(arguments) and not _in_planted_repository(command.folder)
+            return _git_only_reads(arguments) and not _may_be_planted(command.folder)
     return False
 
 
@@ -153,15 +153,17 @@ def _git_only_reads(arguments: Sequence[Word]) -> bool:
     return texts[0] in _GIT_LISTS and set(texts[1:]) <= set(_GIT_LISTS[texts[0]].split())
 
 
-def _in_planted_repository(folder: str | None) -> bool:
+def _may_be_planted(folder: str | None) -> bool:
     """A checked-in folder can look like a bare repository, whose settings name programs for git to run."""
-    while folder and not os.path.lexists(os.path.join(folder, ".git")):
+    if not folder or not os.path.isdir(folder):
+        return True  # a `cd` that fails leaves git in another folder
+    while not os.path.lexists(os.path.join(folder, ".git")):
         if os.path.lexists(os.path.join(folder, "HEAD")):
             return True
         if folder == "/":
             return False
         folder = os.path.dirname(folder)
-    return folder is None
+    return False
 
 
 class Programs:

@@ -59,6 +59,10 @@ def parse_pattern(value: object, where: str) -> Pattern:
         raise PolicyError(
             f'{where}: give each word of {pattern[0][0]!r} its own string, as in ["git", "push"].'
         )
+    if any(word != word.strip() for choices in pattern for word in choices):
+        raise PolicyError(
+            f"{where}: a word has a space around it, so it would never match. Remove the space."
+        )
     if any(word.endswith("*") for choices in pattern for word in choices):
         raise PolicyError(f"{where}: `*` is not a wildcard. A pattern already matches whatever follows it.")
     return pattern
@@ -79,7 +83,7 @@ class RuleIndex:
                     self._allowing.setdefault((name, second), []).append(rule)
                 else:
                     by_second = self._strict.setdefault(name.rpartition("/")[2].lower(), {})
-                    by_second.setdefault("" if second.startswith("-") else second, []).append(rule)
+                    by_second.setdefault("" if second.startswith(("-", "+")) else second, []).append(rule)
 
     def allows(self, words: Sequence[Word]) -> bool:
         keys = {(words[0].text, second) for second in ("", *(word.text for word in words[1:2]))}
@@ -92,8 +96,9 @@ class RuleIndex:
             yield from ((rule, "maybe") for rule in self.strict[: not certain])
             return
         by_second = self._strict.get(name, {})
-        exact = certain or all(word.exact for word in arguments)
-        for second in dict.fromkeys(("", *(word.text for word in arguments))) if exact else by_second:
+        leading = list(_leading(arguments)) if by_second else []
+        exact = certain or all(word.exact for word in leading)
+        for second in dict.fromkeys(("", *(word.text for word in leading))) if exact else by_second:
             for rule in by_second.get(second, ()):
                 match = _resembles(rule.pattern, arguments)
                 if match == "yes" or (match == "maybe" and not certain):
@@ -124,6 +129,19 @@ def _resembles(pattern: Pattern, arguments: Sequence[Word]) -> Match:
     rest = [choices for choices in pattern[1:] if choices not in options]
     found = {_has_operands(rest, arguments), *(_has_option(choices, arguments) for choices in options)}
     return "no" if "no" in found else "maybe" if "maybe" in found else "yes"
+
+
+def _leading(arguments: Sequence[Word]) -> Iterator[Word]:
+    """The words that could be the first operand: one after an option may be that option's value instead."""
+    may_be_value = False
+    for word in arguments:
+        if word.head.startswith(("-", "+")):
+            may_be_value = "=" not in word.head
+            continue
+        yield word
+        if not may_be_value and not word.may_be_option:
+            return
+        may_be_value = False
 
 
 def _has_operands(wanted: list[tuple[str, ...]], arguments: Sequence[Word]) -> Match:

@@ -82,8 +82,22 @@ def parse(data: bytes, path: str) -> dict[str, Any]:
     except UnicodeError:
         raise PolicyError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except ValueError as error:
-        raise PolicyError(f"{path} is not valid TOML: {error}.") from None
+        raise PolicyError(f"{path} is not valid TOML: {error}.{_stray(text, str(error))}") from None
     except RecursionError:
         raise PolicyError(f"{path} is nested too deeply. Flatten it.") from None
     check_version(table.pop("version", VERSION), VERSION, path)
     return table
+
+
+def _stray(text: str, error: str) -> str:
+    """Names the character at which parsing stopped, if an editor would not show it for what it is."""
+    import re
+    import unicodedata
+
+    at = re.search(r"line (\d+), column (\d+)", error)
+    lines = text.replace("\r\n", "\n").split("\n")
+    found = lines[int(at[1]) - 1][int(at[2]) - 1 :][:1] if at else ""
+    if found == "\r":
+        return " Save it with LF or CRLF line endings."
+    plain = found.isascii() and found.isprintable()
+    return "" if plain else f" Replace the {unicodedata.name(found, 'control character').lower()} there."

@@ -42,8 +42,8 @@ def text(value: Any, key: str) -> str:
 
 def line(value: Any, key: str) -> str:
     value = text(value, key)
-    if not value.strip() or "\n" in value or "\r" in value:
-        raise PolicyError(f"{key} must be one line of text, and not empty.")
+    if not value or value != value.strip() or "\n" in value or "\r" in value:
+        raise PolicyError(f"{key} must be one line of text, not empty and with no space around it.")
     return str(value)
 
 

@@ -89,13 +89,6 @@ def load(
     project, limit = files.project_root(cwd), ceiling.load(requirements, cwd)
     merged = Merged(_defaults(command, cwd, limit))
     for layer in layers.from_home(home, profile):
-        # A standing choice of mode is made with projects in mind. Here it takes a profile or a flag.
-        if (
-            layer.name == "user"
-            and beneath(user_home(), cwd)
-            and layer.values.get("sandbox_mode") == "workspace-write"
-        ):
-            del layer.values["sandbox_mode"]
         merged.add(layer)
     layers.add_project(merged, home, project, cwd)
     given = layers.from_flags(flags, cwd)
@@ -103,7 +96,7 @@ def load(
     _check_servers(merged)
     _apply_ceiling(merged, limit, cwd)
     permissions = _permissions(merged, given, cwd)
-    permissions = permissions.with_grants(_stored_grants(merged, permissions, project, limit))
+    permissions = permissions.with_grants(_stored_grants(merged, given, permissions, project, limit))
     permissions = _reveal_instructions(permissions, project, merged.values)
     fields: dict[str, Any] = {name: merged.values.get(name) for name in Settings._fields}
     fields |= {name: fields[name] or {} for name in ("model_providers", "mcp_servers")}
@@ -176,13 +169,22 @@ def _present(merged: Merged, key: str, given: Layer, cwd: str) -> Iterator[str]:
     """A file's relative path is for the workspaces that have it. Any other must exist."""
     for path in merged.values[key]:
         relative = not os.path.isabs(os.path.expanduser(path))
-        if path in given.values.get(key, ()) or os.path.exists(resolve(path, cwd)):
+        if path in given.values.get(key, ()):
+            yield path
+        elif _hidden_by_flag(resolve(path, cwd), given, cwd):
+            continue
+        elif os.path.exists(resolve(path, cwd)):
             yield path
         elif not relative:
             source = merged.sources[key].removesuffix(f", {FLAGS}")
             raise PolicyError(
                 f"{key} (from {source}): {path!r} does not exist. Create it, or correct the path."
             )
+
+
+def _hidden_by_flag(path: str, given: Layer, cwd: str) -> bool:
+    """`--hide` is the user's latest word, so it closes what a file or a stored grant opened."""
+    return any(beneath(path, resolve(entry, cwd)) for entry in given.values.get("hide", ()))
 
 
 def _environment(merged: Merged, base: Environment) -> Environment:
@@ -202,9 +204,13 @@ def _environment(merged: Merged, base: Environment) -> Environment:
     )
 
 
-def _stored_grants(merged: Merged, permissions: Permissions, project: str, limit: Ceiling) -> Iterator[Grant]:
+def _stored_grants(
+    merged: Merged, given: Layer, permissions: Permissions, project: str, limit: Ceiling
+) -> Iterator[Grant]:
     for grant in grants.load(permissions.agent_home, project):
         if grant.kind == "write" and permissions.mode == "read-only":
+            continue
+        if _hidden_by_flag(grant.target, given, permissions.workspace):
             continue
         refusal = limit.refuses([grant])
         if grant.kind in ("read", "write") and os.path.realpath(grant.target) != grant.target:

@@ -258,17 +258,12 @@ def _parts(nodes: "Sequence[Node]") -> "list[tuple[Node, bool]]":
     parts = []
     for node in nodes:
         if node.type == "file_redirect":
-            targets = node.children_by_field_name("destination")
             closes = any(child.type in ("<&-", ">&-") for child in node.children)
-            parts += [
-                (child, child in targets and (closes or child != targets[0])) for child in node.children
-            ]
+            words = {child.id for child in node.children_by_field_name("destination")[0 if closes else 1 :]}
+            parts += [(child, child.id in words) for child in node.children]
         elif node.type == "heredoc_redirect":
-            parts.append((node.children[0], False))
-            for index, child in enumerate(node.children):
-                field = node.field_name_for_child(index)
-                if field in ("argument", "redirect"):
-                    parts += _parts([child])
+            inside = [*node.children_by_field_name("argument"), *node.children_by_field_name("redirect")]
+            parts += [(node.children[0], False), *_parts(sorted(inside, key=lambda child: child.start_byte))]
         else:
             parts.append((node, node.type not in _NOT_WORDS))
     return parts

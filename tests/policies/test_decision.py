@@ -28,6 +28,7 @@ def rules(**patterns):
 def judge(workspace, monkeypatch):
     monkeypatch.setenv("PATH", "/usr/bin:/bin")
     (workspace / ".git").mkdir()
+    (workspace / "sub").mkdir()
 
     def judge(command, policy="on-request", rules=(), mode="workspace-write", **more):
         return decide(

@@ -57,8 +57,8 @@ def test_settings_are_hidden_only_when_they_hold_a_credential(name, harmless, se
 
 @given(st.text(alphabet="<>/=: \n\"'@#tokenpasswrd"))
 def test_any_settings_text_is_judged(text):
-    assert holds_credential(f"{text}\ntoken=abc\n")
-    assert holds_credential(text) in (True, False)
+    assert holds_credential(f"[a]\n{text}\ntoken=abc\n")
+    assert holds_credential(f"<a>{text}<password>abc</password>")
 
 
 @pytest.mark.parametrize(

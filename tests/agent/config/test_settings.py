@@ -51,8 +51,10 @@ def test_each_command_has_its_defaults_and_home_is_read_only(load, home):
     assert start(cwd=home, flags={"sandbox_mode": "workspace-write"})[0] == "workspace-write"
 
 
-def test_a_standing_mode_does_not_make_home_writable(load, home):
-    assert load(user='sandbox_mode = "workspace-write"', cwd=home).permissions.mode == "read-only"
+def test_the_hide_flag_closes_what_a_file_or_a_stored_grant_opened(load, workspace, outside):
+    grants.add(load().home, str(workspace), [Grant("read", f"{outside}/a")])
+    permissions = load({"hide": [str(outside)]}, user=f'allow_read = ["{outside}"]').permissions
+    assert permissions.blocks_read(f"{outside}/a") == "hidden"
 
 
 def test_later_layers_win_and_each_value_names_its_layer(load):
@@ -124,6 +126,9 @@ def test_every_configured_credential_variable_is_kept_from_commands(load):
         ('base_url = "example.com"', "must be a URL"),
         ("version = 2\nfuture = 1", "Upgrade"),
         ("model = ", "not valid TOML"),
+        ('model =\xa0"x"', "no-break space"),
+        ('oss = true\rmodel = "x"', "line endings"),
+        ('hide = ["secrets "]', "no space around"),
         ("a = " + "[" * 5000, "nested"),
         ("a." * 5000 + "a = 1", "nested"),
         ('model = "x"'.encode("utf-16"), "UTF-8"),
