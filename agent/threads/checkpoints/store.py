@@ -75,6 +75,7 @@ def transaction(path: str) -> Iterator["Store"]:
         with closing(sqlite3.connect(path, timeout=600, isolation_level=None)) as database:
             if not os.path.getsize(path):
                 database.execute("PRAGMA auto_vacuum = FULL")
+            database.execute("PRAGMA synchronous = NORMAL")  # one flush fewer for each commit
             database.execute("BEGIN IMMEDIATE")
             yield Store(database, path)
             database.execute("COMMIT")
@@ -172,7 +173,9 @@ class Store:
         self.sql("REPLACE INTO notes VALUES (?, ?)", (name, encode(value)))
 
     def pin(self, snapshot: bytes) -> None:
-        self.sql("REPLACE INTO pins VALUES (?, ?)", (snapshot, time.time()))
+        fresh = (snapshot, time.time() - DAY / 2)
+        if not self.sql("SELECT 1 FROM pins WHERE digest = ? AND time > ?", fresh).fetchone():
+            self.sql("REPLACE INTO pins VALUES (?, ?)", (snapshot, time.time()))
 
     def turns(self, thread: str) -> list[Turn]:
         return [Turn(*row) for row in self.sql("SELECT * FROM turns WHERE thread = ? ORDER BY id", (thread,))]
