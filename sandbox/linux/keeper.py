@@ -8,6 +8,7 @@ import os
 import resource
 import select
 import sys
+import time
 
 from sandbox.launcher import serve, wire
 from sandbox.linux import landlock, seccomp, syscalls, view
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 NEWNS = 0x00020000
 _OWNED = 3  # the descriptor by which brokers share what the sandbox owns
+_LAST_SECONDS = 2
 _RESERVED_PIDS = 300  # the kernel never reuses a lower one
 
 
@@ -49,10 +51,22 @@ def main(mounter: _socket.socket, abi: int, own_users: bool) -> NoReturn:
                 plan, fds = wire.receive_request(mounter)
                 _limit_pids(plan["processes"], len(launchers) + 1)
                 launchers.add(_fork_launcher(plan, fds, abi, own_users, owned.fileno()))
+    except EOFError:
+        _await_launchers(launchers, child_changed)
     except OSError as error:
         os.write(2, f"{error}\n".encode(errors="replace"))
     finally:
         os._exit(0)
+
+
+def _await_launchers(launchers: set[int], child_changed: int) -> None:
+    """The host is gone. Each launcher sees that too, once it has finished any set of writes that it began."""
+    deadline = time.monotonic() + _LAST_SECONDS
+    while launchers and select.select([child_changed], [], [], max(deadline - time.monotonic(), 0))[0]:
+        os.read(child_changed, 4096)
+        _reap(launchers)
+        if time.monotonic() > deadline:
+            return
 
 
 def _prepare(abi: int) -> None:

@@ -1,13 +1,15 @@
 # ruff: noqa: F811
 import errno
 import os
+import subprocess
+import sys
 
 import pytest
 
 from policies import Grant, PolicyError
 from sandbox import FileWrite
 from sandbox.launcher.files import Transaction
-from tests.support.boxes import box, sh, start  # noqa: F401
+from tests.support.boxes import box, eventually, sh, start  # noqa: F401
 
 
 def test_reading_is_confined_bounded_and_never_waits(box, workspace, home):
@@ -95,3 +97,15 @@ def test_exact_writes_follow_no_link(workspace, outside, monkeypatch):
     assert os.listdir(outside) == []
     Transaction(exact=False).apply(changes)
     assert os.listdir(outside) == ["file"]
+
+
+def test_writes_that_have_begun_are_finished_when_the_caller_is_killed(start, workspace):
+    source = """
+from policies import Permissions
+from sandbox import FileWrite, Sandbox
+Sandbox(Permissions.workspace_write(".")).write_files([FileWrite(str(n), b"x", None) for n in range(500)])
+"""
+    with subprocess.Popen([sys.executable, "-c", source], cwd=workspace) as caller:
+        eventually((workspace / "0").exists)
+        caller.kill()
+    eventually((workspace / "499").exists)

@@ -15,7 +15,8 @@ MAIN = """
 import os, sys
 from policies import Permissions
 from sandbox import Sandbox, passthrough
-with Sandbox(Permissions.workspace_write("."), on_denial=lambda d: print("denied", d.kind, file=sys.stderr)) as box:
+tell = lambda denial: print("denied", denial.kind, file=sys.stderr)
+with Sandbox(Permissions.workspace_write("."), on_denial=tell) as box:
     argv = sys.argv[1:] if sys.argv[2:] else sys.argv[1]
     sys.exit(passthrough.run(box, argv, timeout=float(os.environ.get("LIMIT", 60))))
 """

@@ -84,7 +84,7 @@ def test_allowing_a_host_starts_no_launcher(box):
 def test_a_running_command_is_protected_again_when_the_host_replaces_files(start, workspace, home):
     subprocess.run("git init -q; mkdir app; echo old > .env", shell=True, cwd=workspace, check=True)
     box = start()
-    script = "cd app; echo; read; cat ../.env .env ~/.netrc; echo planted >> ../.git/config; mv ../app ../b; touch ok"
+    script = "cd app; echo; read; cat ../.env .env ~/.netrc; echo x >> ../.git/config; mv ../app ../b; >ok"
     waiting = box.spawn(script, stdin=PIPE, stderr=STDOUT)
     eventually(lambda: waiting.collect(0.01).stdout)
     sh(box, "true")
@@ -116,7 +116,8 @@ def test_a_killed_launcher_costs_only_that_command(box, attack):
 def test_the_launcher_shrugs_off_signals_limits_and_tracing(box):
     script = """
         for signal in INT TERM HUP STOP; do kill -$signal $PPID 1; done
-        ! ls /proc/$PPID/fd/0 /proc/1/root/ && ! grep -q python /proc/$PPID/cmdline && ! ulimit -x 5 && echo $PPID
+        ! ls /proc/$PPID/fd/0 /proc/1/root/ && ! grep -q python /proc/$PPID/cmdline &&
+            ! ulimit -x 5 && echo $PPID
     """
     launcher = sh(box, script).stdout.split()[-1]
     starve = f"import resource; resource.prlimit({launcher}, resource.RLIMIT_NOFILE, (0, 0))"

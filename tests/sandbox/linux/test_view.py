@@ -1,5 +1,5 @@
 # ruff: noqa: F811
-"""What a launcher sees. Here the workspace is under /tmp, the harder case; the conformance suite has the other."""
+"""What a launcher sees, with the workspace under /tmp. The conformance suite has it elsewhere."""
 
 import os
 import subprocess
