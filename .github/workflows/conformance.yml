@@ -16,8 +16,8 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { backend: seatbelt, os: macos-14 }
-          - { backend: seatbelt, os: macos-15 }
+          - { backend: seatbelt, os: macos-14, without: "host-loopback,host-sockets" }
+          - { backend: seatbelt, os: macos-15, without: "host-loopback,host-sockets" }
           - { backend: linux, os: ubuntu-22.04 }
           - { backend: landlock, os: ubuntu-24.04 }
           - { backend: docker, os: ubuntu-24.04 }
@@ -25,6 +25,8 @@ jobs:
     timeout-minutes: 20
     env:
       AGENT_TEST_BACKEND: ${{ matrix.backend }}
+      # The chores use random ports and sockets in the workspace, which macOS shares with the host.
+      AGENT_TEST_WITHOUT: ${{ matrix.without }}
     steps:
       - uses: actions/checkout@v4
         with:
@@ -33,6 +35,9 @@ jobs:
         with:
           python-version: "3.12"
       - run: python -m pip install ".[test]"
+      - if: runner.os == 'macOS'
+        run: sudo ifconfig lo0 alias 127.0.0.2 # the suite's stand-in for another host
       # Fails the job if the backend cannot start, so that a suite of skips never passes.
       - run: agent sandbox --backend "$AGENT_TEST_BACKEND" -- true
+      - run: agent doctor --backend "$AGENT_TEST_BACKEND" # with no waiver
       - run: python -m pytest -n 2 tests/conformance

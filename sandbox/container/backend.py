@@ -50,6 +50,10 @@ class DockerBackend(Backend):
     def narrow(self, permissions: Permissions) -> Permissions:
         return mounts.narrow(permissions)
 
+    def missing(self, permissions: Permissions) -> Mapping[str, str]:
+        """The waiver is the way out where the broker cannot start. It may still hold, but is not promised."""
+        return {"host-sockets": "it was waived"} if "host-sockets" in permissions.waived else {}
+
     def launch(self, permissions: Permissions) -> Launcher:
         self._launches += 1
         name = f"{self._name}-{self._launches}"
@@ -90,6 +94,7 @@ class DockerBackend(Backend):
         notes = (
             f"Commands run in a container of the image {self._image.name}, with its programs and system files.",
             "Of the host's files only the workspace and granted paths exist: ask to read any other.",
+            "A server that started before a grant stays reachable, but its process cannot be seen or killed.",
         )
         return _Container(
             self.engine.client, name, client, plan, control, temp=temp, environment=environment, notes=notes

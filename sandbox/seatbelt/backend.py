@@ -19,6 +19,11 @@ _NOTES = (
     "`git init` and `git clone` work only in $TMPDIR, and `git worktree add` nowhere.",
     "A program cannot start a sandbox of its own: give SwiftPM --disable-sandbox.",
 )
+# Unlike on Linux, waiving these opens them, because a command's own servers cannot be told from the host's.
+_SHARED_WITH_THE_HOST = {
+    "host-loopback": "it was waived, so that servers can use any port",
+    "host-sockets": "it was waived, so that servers can use sockets in the workspace",
+}
 _LOOPBACK_NOTE = (
     "The loopback is the host's: a server can listen, and be reached, only on a port that is granted."
 )
@@ -46,7 +51,8 @@ class SeatbeltBackend(Backend):
         self.proxy = socket.create_server(("127.0.0.1", 0), backlog=1024)  # a profile must name its port
 
     def missing(self, permissions: Permissions) -> Mapping[str, str]:
-        return self._failures
+        waived = {name: why for name, why in _SHARED_WITH_THE_HOST.items() if name in permissions.waived}
+        return waived | self._failures
 
     def narrow(self, permissions: Permissions) -> Permissions:
         return narrowing.without_overlays(narrowing.hiding_link_targets(permissions))

@@ -113,6 +113,14 @@ def test_a_server_and_the_temp_folder_outlast_a_grant(start, outside):
     assert works(box, f"touch {outside}/new; {fetch(url)} > /dev/null; cat /tmp/note") == "kept"
 
 
+def test_a_server_outlasts_what_commands_themselves_create(start):
+    box = start()
+    url = serve(box)
+    for step in ("git init -q", "echo A=1 > .env", "git init -q inner", "git commit -q --allow-empty -m x"):
+        works(box, step)
+        works(box, fetch(url))
+
+
 def test_a_killed_container_is_replaced_with_its_proxy(start, engine, home):
     box = start()
     engine("kill", f"{sandbox_name(home)}-1")

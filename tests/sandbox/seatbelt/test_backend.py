@@ -92,6 +92,13 @@ def test_commands_run_under_a_profile_for_the_surveyed_workspace(sandbox_exec, w
     assert not os.path.exists(temp)
 
 
+def test_a_waiver_that_opens_the_loopback_is_not_reported_as_kept(sandbox_exec, workspace, monkeypatch):
+    monkeypatch.setattr(proof, "failures", lambda wrap: {})
+    sandbox_exec(PASS_THROUGH)
+    with start(workspace, without=["host-loopback"]) as box:
+        assert {"host-loopback", "host-sockets"} & box.enforcement.protections == {"host-sockets"}
+
+
 def test_the_temp_folder_goes_when_its_owner_is_killed(tmp_path):
     folder = tmp_path / "private"
     owner = f"""
