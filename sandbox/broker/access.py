@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
+from functools import lru_cache
 
 from policies.paths import beneath, depth
 from policies.permissions import NOT_READABLE, NOT_WRITABLE, PROTECTED, Permissions
@@ -17,6 +18,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
+REMEMBERED = 4096
 DELETED = " (deleted)"
 KERNEL = ("/proc/", "/sys/")
 SHARED_MEMORY = "/dev/shm"
@@ -56,6 +58,9 @@ class Access:
         self.permissions = new = old._replace(
             hidden=(*old.hidden, *hidden), protected=(*old.protected, *protected)
         )
+        # A build asks about the same few places again and again.
+        self.blocks_read = lru_cache(REMEMBERED)(self._blocks_read)
+        self.blocks_write = lru_cache(REMEMBERED)(self._blocks_write)
         # Rules name paths, so to move a folder above one would carry a file out from under its rule.
         for path in (*new.hidden, *new.protected, *new.writable, *self.private):
             while path not in self.pinned:
@@ -69,7 +74,7 @@ class Access:
             return f"{self.shared_memory}/{name}"
         return self.shared_memory if path == SHARED_MEMORY else path
 
-    def blocks_read(self, place: str) -> str | None:
+    def _blocks_read(self, place: str) -> str | None:
         if depth(place, self.private):
             return None
         opened = (*self.permissions.writable, *self.permissions.revealed)
@@ -77,7 +82,7 @@ class Access:
             return NOT_READABLE
         return self.permissions.blocks_read(place)
 
-    def blocks_write(self, place: str) -> str | None:
+    def _blocks_write(self, place: str) -> str | None:
         if depth(place, self.private):
             return None
         if place.startswith(KERNEL):  # even if / is the workspace

@@ -23,7 +23,7 @@ class Rights:
         self._bits = rights(permissions.agent_home)
         self._open = (*permissions.writable, *private)
         self._ways: dict[str, set[str]] = {}  # each folder above a closed path, and the entries that lead on
-        for path in (*permissions.hidden, "/dev"):
+        for path in (*(path for path in permissions.hidden if not depth(path, self._open)), "/dev"):
             while path != "/":
                 path, child = os.path.dirname(path), path
                 self._ways.setdefault(path, set()).add(child)
