@@ -17,6 +17,7 @@ from sandbox.broker.resolve import handle
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
+    from typing import Any
 
 REMEMBERED = 4096
 DELETED = " (deleted)"
@@ -50,7 +51,7 @@ class Access:
         self.owned = owned
         self.report = report
         self.reparent = reparent  # runs a link or rename
-        self.pinned: set[str] = set()
+        self.pinned: set[str] = set()  # in lower case
         self.tighten((), ())
 
     def tighten(self, hidden: Sequence[str], protected: Sequence[str]) -> None:
@@ -58,11 +59,15 @@ class Access:
         self.permissions = new = old._replace(
             hidden=(*old.hidden, *hidden), protected=(*old.protected, *protected)
         )
+        # Some file systems ignore letter case, and report a name as it was asked for.
+        lists = ("writable", "protected", "unprotected", "hidden", "revealed")
+        folded: Any = {name: tuple(path.lower() for path in getattr(new, name)) for name in lists}
+        self._folded = new._replace(home=new.home.lower(), readable=None, **folded)
         # A build asks about the same few places again and again.
         self.blocks_read = lru_cache(REMEMBERED)(self._blocks_read)
         self.blocks_write = lru_cache(REMEMBERED)(self._blocks_write)
         # Rules name paths, so to move a folder above one would carry a file out from under its rule.
-        for path in (*new.hidden, *new.protected, *new.writable, *self.private):
+        for path in map(str.lower, (*new.hidden, *new.protected, *new.writable, *self.private)):
             while path not in self.pinned:
                 self.pinned.add(path)
                 path = os.path.dirname(path)
@@ -80,14 +85,14 @@ class Access:
         opened = (*self.permissions.writable, *self.permissions.revealed)
         if place.startswith(SHARED_MEMORY) and not depth(place, opened):
             return NOT_READABLE
-        return self.permissions.blocks_read(place)
+        return self.permissions.blocks_read(place) or self._folded.blocks_read(place.lower())
 
     def _blocks_write(self, place: str) -> str | None:
         if depth(place, self.private):
             return None
         if place.startswith(KERNEL):  # even if / is the workspace
             return NOT_WRITABLE
-        rule = self.permissions.blocks_write(place)
+        rule = self.permissions.blocks_write(place) or self._folded.blocks_write(place.lower())
         return None if rule == PROTECTED and self._in_new_repository(place) else rule
 
     def _in_new_repository(self, place: str) -> bool:
@@ -99,7 +104,8 @@ class Access:
         permissions = self.permissions
         if name != ".git" and ".git" not in folder.split("/"):
             return False  # another program's `hooks`
-        if (entry if name == ".git" else folder) in self.pinned or depth(place, permissions.protected):
+        git_folder = entry if name == ".git" else folder
+        if git_folder.lower() in self.pinned or depth(place.lower(), self._folded.protected):
             return False
         return home_entry(entry, permissions.home) is None and self.blocks_write(folder) is None
 
@@ -142,13 +148,13 @@ class Access:
         """A symlink here would make a protected path lead to a file that commands can write."""
         names = place.lower().split("/")
         holds = (names[-1] in HOLDERS and PACKAGE_FOLDERS.isdisjoint(names)) or _in_inner_git(names)
-        if (holds or place in self.pinned) and not depth(place, self.private):
+        if (holds or place.lower() in self.pinned) and not depth(place, self.private):
             raise self._refusal("write", place, PROTECTED, os.path.dirname(place), "")
 
     def check_move(self, parent: int, name: str, place: str, new_place: str) -> None:
         mode = os.lstat(name.rstrip("/"), dir_fd=parent).st_mode
         self.check_old(parent, name, place)
-        if place in self.pinned:
+        if place.lower() in self.pinned:
             raise self._refusal("write", place, PROTECTED, handle(parent), "")
         self._check_arrival(new_place, stat.S_ISLNK(mode))
         if not stat.S_ISDIR(mode) or not self._gives_new_meaning(place, new_place):
@@ -177,7 +183,7 @@ class Access:
         return bool(
             new_names[-1] in HOLDERS
             or ".git" in new_names
-            or new_place in self.pinned
+            or new_place.lower() in self.pinned
             or (PACKAGE_FOLDERS.isdisjoint(new_names) and not PACKAGE_FOLDERS.isdisjoint(names))
             or depth(place, (*self.private, *self.permissions.unprotected))
             or depth(place, self.permissions.writable) != depth(new_place, self.permissions.writable)

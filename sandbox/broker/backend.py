@@ -10,6 +10,7 @@ from policies.permissions import Permissions
 from sandbox import caches, interpreter
 from sandbox.backend import Backend, Launcher
 from sandbox.broker import filters, warm
+from sandbox.broker.call import read_whole
 from sandbox.broker.link import Link
 from sandbox.broker.owned import Owned
 from sandbox.broker.rights import DEVICES, TEMP_PREFIX, Rights
@@ -23,7 +24,7 @@ NOTES = (
     "/tmp is not writable: use $TMPDIR.",
     "Caches in ~ are read-only: XDG_CACHE_HOME, CARGO_HOME and the like name private ones.",
     "Servers share the host's loopback: a port may be taken, and the user's programs can reach them.",
-    "There is no UDP, no unix datagram server and no System V IPC.",
+    "There is no UDP, no unix datagram server, no SO_REUSEPORT and no System V IPC.",
 )
 _ABOUT_FILES = "mode workspace home agent_home writable protected unprotected hidden revealed readable"
 
@@ -75,6 +76,7 @@ class LandlockBackend(Backend):
             "temp": self._folder,
             "shared_memory": shared_memory,
             "devices": (*DEVICES, "/dev/ptmx", "/dev/pts/ptmx"),
+            "processes": permissions.limits.processes,
             "ports": permissions.network.ports,
             "proxy": self.proxy_port,
             "broker_rights": rights.for_broker(),
@@ -104,11 +106,9 @@ class LandlockBackend(Backend):
 
     def _caches(self, permissions: Permissions, temp: str) -> tuple[str, dict[str, str]]:
         """The folder that takes what tools cache, and the variables that lead them there."""
-        # Java takes no notice of TMPDIR, and this is the only variable that every JVM reads.
-        java = f'{os.environ.get("JAVA_TOOL_OPTIONS", "")} "-Djava.io.tmpdir={temp}" -XX:-UsePerfData'
-        environment = {"JAVA_TOOL_OPTIONS": java.lstrip()}
+        environment = _tool_settings(temp)
         if permissions.mode != "workspace-write":
-            return temp, environment | {"GIT_OPTIONAL_LOCKS": "0"}  # or `git status` would count as a denial
+            return temp, environment
         try:
             first = self._layers is None
             self._layers = self._layers or caches.Layers(permissions)
@@ -127,6 +127,21 @@ class LandlockBackend(Backend):
             self._layers.close()
         if self._folder:
             _remove(self._folder)
+
+
+def _tool_settings(temp: str) -> dict[str, str]:
+    # Java takes no notice of TMPDIR, and this is the only variable that every JVM reads.
+    added = {"JAVA_TOOL_OPTIONS": f'"-Djava.io.tmpdir={temp}" -XX:-UsePerfData'}
+    if not _has_ipv6_loopback():  # The C library finds that out by UDP, so it puts ::1 first all the same.
+        added["NODE_OPTIONS"] = "--dns-result-order=ipv4first"
+    return {name: f"{os.environ.get(name, '')} {value}".lstrip() for name, value in added.items()}
+
+
+def _has_ipv6_loopback() -> bool:
+    try:
+        return b"1".zfill(32) in read_whole("/proc/net/if_inet6")
+    except OSError:
+        return False
 
 
 def _remove(folder: str) -> None:

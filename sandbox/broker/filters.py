@@ -84,6 +84,11 @@ def all_rules(abi: int, every_open: bool) -> list[Rule]:
     # TCP Fast Open connects without `connect`.
     for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
         rules.append((name, fail(errno.EOPNOTSUPP), (has_bits(flags, _MSG_FASTOPEN),)))
+    rules.append(
+        ("setsockopt", fail(errno.EOPNOTSUPP), (equals(1, 6), equals(2, 30)))
+    )  # and its deferred form
+    # SO_REUSEPORT would take clients from a server of the host's. It pretends to work.
+    rules.append(("setsockopt", fail(0), (equals(1, 1), equals(2, 15))))
     return rules
 
 

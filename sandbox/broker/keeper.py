@@ -14,11 +14,12 @@ import _signal  # type: ignore[import-not-found]
 import _socket
 import fcntl
 import os
+import resource
 import select
 import sys
 
 from sandbox.broker import serve
-from sandbox.broker.call import field, status_of
+from sandbox.broker.call import field, read_whole, status_of
 from sandbox.launcher import serve as launcher
 from sandbox.launcher import trees, wire
 from sandbox.linux import landlock, seccomp, syscalls
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 KEEPERS = 1  # the byte of the shared file that each keeper locks; brokers take turns on byte 0
+ROOM_FOR_THE_HOST = 4096  # threads that the user may start meanwhile, outside
 GRACE_SECONDS = 2  # for the launcher to finish a change to files
 
 
@@ -38,6 +40,7 @@ def main(control: _socket.socket, plan: dict[str, Any]) -> NoReturn:
     fcntl.lockf(locks, fcntl.LOCK_SH, 1, KEEPERS)
     sys.modules["policies"] = policies = type(sys)("policies")  # This interpreter has no import path to it.
     policies.__path__ = [os.path.join(os.path.dirname(sys.modules["sandbox"].__path__[0]), "policies")]
+    _yield_to_the_host(plan["processes"])
     syscalls.drop_privileges(syscalls.FILE_CAPABILITIES)
     syscalls.rename_process(b"agent-sandbox")
     _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals())
@@ -57,6 +60,21 @@ def main(control: _socket.socket, plan: dict[str, Any]) -> NoReturn:
     if closed and select.select([agent], [], [], GRACE_SECONDS)[0]:
         _remove_if_last(plan["temp"], locks)
     os._exit(0)
+
+
+def _yield_to_the_host(processes: int | None) -> None:
+    """The agent enforces the limits, by looking. These hold the line between two looks."""
+    try:
+        with open("/proc/self/oom_score_adj", "w") as file:
+            file.write("500")
+    except OSError:
+        pass
+    if processes:
+        # The kernel counts all of the user's threads. The whole machine's are at least as many.
+        running = int(read_whole("/proc/loadavg").split()[3].partition(b"/")[2])
+        most = running + processes + ROOM_FOR_THE_HOST
+        if not 0 <= resource.getrlimit(resource.RLIMIT_NPROC)[0] <= most:
+            resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
 
 
 def _remove_if_last(temp: str, locks: int) -> None:

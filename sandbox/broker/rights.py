@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from policies.paths import depth, entries
 from policies.permissions import Permissions
+from sandbox.layout import Snapshot
 from sandbox.linux.access import rights
 
 Rule = tuple[str, int]
@@ -29,6 +30,7 @@ class Rights:
                 self._ways.setdefault(path, set()).add(child)
         self._listed: dict[str, tuple[int, set[tuple[str, int]]]] = {}
         self._readable: list[str] = []
+        self._roots = Snapshot((*permissions.writable, *permissions.revealed))
         for root in (*(permissions.readable or ("/",)), *permissions.revealed):
             self._allow(root)
 
@@ -77,7 +79,7 @@ class Rights:
                 if not now <= before:
                     return True
                 self._listed[folder] = stamp, now
-        return False
+        return self._roots.changed()
 
 
 def _stamp(folder: str) -> int:

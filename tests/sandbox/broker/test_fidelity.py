@@ -159,3 +159,10 @@ def test_git_may_rewrite_its_config_unchanged_but_not_change_it(guarded, workspa
     assert guarded.run("git config core.pager x").returncode != 0
     after = (workspace / ".git/config").stat()
     assert (after.st_ino, after.st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
+
+
+def test_a_writable_folder_that_the_host_makes_anew_stays_writable(sandbox, outside):
+    box = sandbox(add_dirs=[outside])
+    works(box, f"touch {outside}/a")
+    outside.rename(outside.with_name("old")), outside.mkdir()
+    works(box, f"touch {outside}/b")

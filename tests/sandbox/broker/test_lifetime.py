@@ -162,3 +162,10 @@ def test_a_running_command_never_reads_a_secret_that_the_host_adds(box, workspac
     (workspace / ".env").write_text("SECRET")
     works(box, "true")
     assert process.collect(timeout=30).returncode == -signal.SIGKILL
+
+
+def test_a_command_cannot_share_the_port_of_a_server_of_the_host(box, stack):
+    server = stack.enter_context(socket.create_server(("127.0.0.1", 0), reuse_port=True))
+    join = probe(f"socket.create_server({server.getsockname()}, reuse_port=True)")
+    refused(box, join)
+    assert subprocess.run(join, shell=True).returncode == 0

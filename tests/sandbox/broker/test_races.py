@@ -147,3 +147,9 @@ def test_a_pinned_secret_stays_closed_after_the_host_replaces_it(guarded, worksp
     write(workspace, {"new": "other"}), (workspace / "new").rename(workspace / ".env")
     process.write(b"\n")
     assert read_until(process, b"done").split() == [b"refused", b"done"]
+
+
+def test_another_letter_case_is_the_same_name(guarded, workspace):
+    """As on a folder that a container shares with macOS or Windows."""
+    write(workspace, {".ENV": "SECRET", ".other": "plain"})
+    assert attempt(guarded, "cat .ENV .other").stdout == "plain"
