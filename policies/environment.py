@@ -49,6 +49,8 @@ def command_environment(permissions: Permissions, environ: Mapping[str, str]) ->
         elif name.startswith(("GIT_CONFIG_KEY_", "GIT_CONFIG_VALUE_")):
             # git refuses to run if one of its counted settings is missing.
             result[name] = "agent.removed" if "_KEY_" in name else ""
+    if permissions.mode == "read-only":
+        result["GIT_OPTIONAL_LOCKS"] = "0"  # or `git status` tries to refresh the index, and is denied
     result |= UNATTENDED | dict(policy.set)
     if policy.include_only:
         wanted = (*policy.include_only, *UNATTENDED)

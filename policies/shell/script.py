@@ -38,6 +38,7 @@ _REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
 _NOT_WORDS = (*_REDIRECTS, "variable_assignment", "comment")
 _OWN_FOLDER = ("subshell", "command_substitution", "process_substitution")
 _MAY_HIDE = ("word", "regex", "extglob_pattern", "string_content", "heredoc_body")
+_UNBROKEN = ("simple_expansion", "variable_assignment", "concatenation")
 _NOWHERE = ("/dev/null", "/dev/stdout", "/dev/stderr")
 # As a program's name, one of these shows that the grammar lost its place.
 _RESERVED = frozenset(
@@ -167,6 +168,8 @@ class _Walk:
             and syntax.skips_text(source, node.start_byte, node.end_byte, children)
         ):
             self._script.give_up()
+        if kind in _UNBROKEN and syntax.is_spread(children):
+            self._script.give_up()
         match kind:
             case "command":
                 self._command(node, group)
@@ -208,6 +211,8 @@ class _Walk:
 
     def _command(self, node: "Node", group: int) -> None:
         nodes = [*node.children, *self._redirects.pop(node.id, ())]
+        if any(child.type == "regex" for child in nodes):
+            self._script.give_up()  # after `==`, the grammar reads on through pipes as if inside `[[ ]]`
         lines = syntax.lines(self._source, _parts(nodes))
         for index, words in enumerate(lines):
             fed = self._fed(nodes) if index == len(lines) - 1 else None
@@ -237,6 +242,8 @@ class _Walk:
         if not targets:
             return  # closes a descriptor
         target = syntax.word(self._source, targets[0])
+        if operator == ">&" and target.exact and re.search(r"[$`(]", target.text):
+            self._script.give_up()  # bash expands this word twice
         if operator == "<":
             harmless = target.exact and not target.text.startswith("/dev/")  # /dev/tcp connects
         else:
@@ -246,7 +253,7 @@ class _Walk:
     def _heredoc(self, children: "list[Node]") -> "list[Node]":
         parts = {child.type: child for child in children}
         start, body, end = (parts.get(f"heredoc_{name}") for name in ("start", "body", "end"))
-        if not (start and body and end and syntax.ends_as_in_bash(self._source, start, body, end)):
+        if not (start and body and end and syntax.spans_as_in_bash(self._source, start, body, end)):
             self._script.give_up()
         if start and syntax.is_quoted(self._source, start):
             return [child for child in children if child.type != "heredoc_body"]

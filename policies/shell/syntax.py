@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from policies.errors import PolicyError
@@ -20,9 +21,12 @@ if TYPE_CHECKING:
 _CHUNK = 4096
 _KEPT = 200
 _SECONDS = 1.0  # of this thread's processor time; the largest ordinary script needs a third of it
+# To bash, all beyond ASCII is part of a word, whatever the locale makes of it in the grammar's scanner.
+_ASCII = bytes(range(128)) + b"%" * 128
 _CONTINUATION = b"\\\n"
 
 _GAP = re.compile(rb"(?:[ \t\n]|\\\n)*")
+_LONE_DASH = re.compile(rb"(?<= )-(?= )")  # the grammar drops the one in `python - <<EOF`
 _BARE = re.compile(r"\\(.)|([^\\*?\[{$`'\"(]+)|(.)", re.DOTALL)
 _IN_QUOTES = re.compile(r'\\([$`"\\])|\\\n')
 _SUBSTITUTION = re.compile(rb"\\.|(`|\$[(\[]|[<>]\()", re.DOTALL)
@@ -56,8 +60,10 @@ class Budget:
 def tree(source: bytes, budget: Budget) -> "Node":
     from tree_sitter import Parser
 
+    masked = _LONE_DASH.sub(b"%", source.translate(_ASCII))
+
     def read(offset: int, _: object) -> bytes:
-        return b"" if budget.spent() else source[offset : offset + _CHUNK]
+        return b"" if budget.spent() else masked[offset : offset + _CHUNK]
 
     # A parser is not safe to share between threads, and costs microseconds to make.
     root = Parser(_language()).parse(read).root_node
@@ -81,6 +87,11 @@ def skips_text(source: bytes, start: int, end: int, children: "Sequence[Node]") 
     return start < end and not _GAP.fullmatch(source, start, end)
 
 
+def is_spread(children: "Sequence[Node]") -> bool:
+    """Whether there is space between parts that bash only joins when they touch."""
+    return any(left.end_byte != right.start_byte for left, right in pairwise(children))
+
+
 def _starts_word(source: bytes, at: int) -> bool:
     return source[at - 1] in b" \t\n;&|" and source[max(at - 2, 0) : at - 1] != b"\\"
 
@@ -98,11 +109,13 @@ def hides_substitution(source: bytes, node: "Node") -> bool:
     return bool(found - literal)
 
 
-def ends_as_in_bash(source: bytes, start: "Node", body: "Node", end: "Node") -> bool:
-    """Whether a here-document ends at the first line that is its delimiter and nothing else."""
+def spans_as_in_bash(source: bytes, start: "Node", body: "Node", end: "Node") -> bool:
+    """Whether a here-document runs from the next line to the first that is its delimiter alone."""
     spelt = re.fullmatch(rb"""\\?(['"]?)([\w.!@%+-]+)\1""", source[start.start_byte : start.end_byte])
     if not spelt or source[end.end_byte : end.end_byte + 1] not in (b"", b"\n"):
         return False
+    if b"\n" in source[start.end_byte : body.start_byte].replace(_CONTINUATION, b"").rstrip():
+        return False  # a first line that starts with a backslash is taken for arguments
     document = source[source.rfind(b"\n", 0, body.start_byte) + 1 : end.end_byte]
     lines = (document if is_quoted(source, start) else document.replace(_CONTINUATION, b"")).split(b"\n")
     if source[max(start.start_byte - 8, 0) : start.start_byte].rstrip(b" \t").endswith(b"-"):

@@ -86,6 +86,8 @@ cat </dev/tcp/example.com/80
 [ a > b ]
 cat <<E⏎`rm x`⏎E
 cat <<-E⏎	$(rm x)⏎	E
+cat <<E⏎\echo '$(rm x)'⏎E
+x=$⏎rm ls
 echo ${x:-`rm x`}
 echo "${x@P}"
 echo $((x))
@@ -244,6 +246,8 @@ echo git pull | sh
 git -c alias.p=pull p
 bash -c "$X"
 git pull 'x
+echo >&'$(git pull)'
+echo ==>/dev/null | git pull ; }
 """),
 )
 def test_what_could_match_a_rule_is_not_approved_without_asking(script, judge):
@@ -257,6 +261,7 @@ def test_what_could_match_a_rule_is_not_approved_without_asking(script, judge):
     [
         'git commit -m "$M" pull',
         "git stash pull",
+        "python - <<'E'\nx = 1\nE",
         "echo git pull",
         "for f in *; do git add $f; done",
         "$V/bin/pip x",
@@ -333,6 +338,11 @@ def test_grants_patches_and_tools_ask_only_for_what_is_closed(workspace, outside
 )
 def test_a_huge_or_deep_script_is_decided_or_refused(script, decision, judge):
     assert judge(script).decision == decision
+
+
+def test_any_character_is_only_part_of_a_word(judge):
+    words = " ".join(f"{{1..{chr(code)}}}" for code in range(0x10000, 0x110000, 4099))
+    assert judge(f"echo é\u2003x {words}; git push").decision == "ask"
 
 
 def test_threads_decide_at_once(judge):
