@@ -28,7 +28,7 @@ def prompt(inputs: dict[str, str]) -> bytes:
         raise ValueError("give exactly one of `prompt` and `prompt-file`")
     if inputs.get("prompt"):
         return inputs["prompt"].encode()
-    # This read is not sandboxed, so a link in a pull request could send any of the runner's files to the model.
+    # This read is not sandboxed, so a link in a pull request could send a runner's file to the model.
     named = os.path.abspath(inputs["prompt-file"])
     if os.path.commonpath([named, os.getcwd()]) == os.getcwd() and os.path.realpath(named) != named:
         raise ValueError(

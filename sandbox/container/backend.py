@@ -92,9 +92,9 @@ class DockerBackend(Backend):
         except OSError:
             pass  # it died already, and waiting for it says why
         notes = (
-            f"Commands run in a container of the image {self._image.name}, with its programs and system files.",
+            f"Commands run in a container: programs and system files are the image {self._image.name}'s.",
             "Of the host's files only the workspace and granted paths exist: ask to read any other.",
-            "A server that started before a grant stays reachable, but its process cannot be seen or killed.",
+            "A server from before a grant stays reachable, but its process cannot be seen or killed.",
         )
         return _Container(
             self.engine.client, name, client, plan, control, temp=temp, environment=environment, notes=notes

@@ -82,7 +82,8 @@ def make_plan(permissions: Permissions) -> Plan:
 def binds(kinds: Mapping[str, str], masks: str) -> list[Bind]:
     """Makes a stand-in for each hidden path in the new folder `masks`. No command can open or list one."""
     os.mkdir(masks, 0o700)
-    found, stand_ins = [], {}
+    found = []
+    stand_ins: dict[str, str] = {}
     for path, kind in kinds.items():
         outer = layout.enclosing(path, kinds)
         if outer in stand_ins:  # a revealed path inside a hidden folder needs a mount point there

@@ -16,7 +16,6 @@ SANDBOX_EXEC = "/usr/bin/sandbox-exec"  # never from PATH
 
 _NOTES = (
     "/tmp is not writable: use $TMPDIR, which is also the only place for unix sockets.",
-    "`git init` and `git clone` work only in $TMPDIR, and `git worktree add` nowhere.",
     "A program cannot start a sandbox of its own: give SwiftPM --disable-sandbox.",
 )
 # Unlike on Linux, waiving these opens them, because a command's own servers cannot be told from the host's.

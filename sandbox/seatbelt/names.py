@@ -31,32 +31,22 @@ def _below(folder: str, pattern: str) -> str:
     return f'(regex (string-append "^" (regex-quote {folder}) "/{pattern}"))'
 
 
-def protected_names(below: str | None) -> str:
-    """Matches what is protected by its name; with `below`, a parameter, only by a name deeper than that."""
+def auto_run(below: str | None) -> str:
+    """Matches what editors and agents run unasked; with `below`, a parameter, only by a deeper name."""
 
     def match(pattern: str) -> str:
         return _below(below, _FOLDERS + pattern) if below else f'(regex "/{pattern}")'
 
-    def unless(exception: str, patterns: Iterable[str]) -> str:
-        return f"(require-all (require-not {match(exception)}) {_any(map(match, patterns))})"
+    package, spelt = _one_of(protected.PACKAGE_FOLDERS), [_spelt(name) for name in protected.AUTO_RUN]
+    anywhere = _any(match(name + _AND_BENEATH) for name in spelt)
+    # A package folder lifts the protection of names inside it, and never of a name above it.
+    above_a_package = (match(f"{name}/{_FOLDERS}{package}/") for name in spelt)
+    return _any([f"(require-all (require-not {match(package + '/')}) {anywhere})", *above_a_package])
 
-    git, hooks = _spelt(".git"), _spelt("hooks")
-    inner_git = f"{git}/{_one_of(('modules', 'worktrees'))}/[^/]+/{_FOLDERS}"
-    data, package = _one_of(protected.GIT_DATA), _one_of(protected.PACKAGE_FOLDERS)
-    auto_run = [_spelt(name) for name in protected.AUTO_RUN]
-    return _any(
-        [
-            match(f"{git}$"),
-            match(f"{git}/{_one_of(protected.GIT_NAMES)}{_AND_BENEATH}"),
-            unless(
-                f"{inner_git}{data}/", [f"{inner_git}{_one_of(protected.GIT_NAMES)}$", f"{inner_git}{hooks}/"]
-            ),
-            unless(f"{package}/", [name + _AND_BENEATH for name in auto_run]),
-            # An exception's name further down does not lift a protection above it.
-            match(f"{inner_git}{hooks}/{_FOLDERS}{data}/"),
-            *(match(f"{name}/{_FOLDERS}{package}/") for name in auto_run),
-        ]
-    )
+
+def git_entries(git_folder: str) -> str:
+    """Matches the hooks, settings and redirections in the parameter `git_folder`."""
+    return _below(git_folder, _one_of(protected.GIT_NAMES) + _AND_BENEATH)
 
 
 def home_entries(home: str) -> str:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from policies.paths import beneath, depth
 from policies.permissions import Permissions
-from policies.protected import protected_entry
+from policies.protected import GIT_NAMES, protected_entry
 from sandbox.seatbelt import names
 
 _READ, _WRITE = "file-read*", "file-write* file-link"  # a hard link would give a file a second, open name
@@ -102,6 +102,11 @@ class _Rules:
     def __init__(self, permissions: Permissions) -> None:
         self.permissions = permissions
         self.parameters: dict[str, str] = {}
+        # Only those that the survey found: `git init` must work, and the workspace's watch inspects its work.
+        entries = (path for path in permissions.protected if protected_entry(path) == path)
+        self.git_folders = _shallowest_first(
+            os.path.dirname(path) for path in entries if os.path.basename(path) in GIT_NAMES
+        )
 
     def name(self, path: str) -> str:
         key = self.parameters.setdefault(path, f"P{len(self.parameters)}")
@@ -130,7 +135,8 @@ class _Rules:
     def protect_names(self, folder: str) -> Iterator[str]:
         # A protected name at or above an open folder was opened on purpose. Those further down were not.
         opened = protected_entry(folder + _ANY_CHILD)
-        filters = [names.protected_names(self.name(opened) if opened else None)]
+        filters = [names.auto_run(self.name(opened) if opened else None)]
+        filters += [names.git_entries(self.name(git)) for git in self.git_folders if beneath(git, folder)]
         if beneath(self.permissions.home, folder):
             filters.append(names.home_entries(self.name(self.permissions.home)))
         for matched in filters:
@@ -165,9 +171,9 @@ class _Rules:
             ports = ["*"]
         yield f'(allow network-outbound (remote tcp "localhost:{proxy_port:d}"))'
         yield '(allow network-bind (local ip "localhost:*")) ; finds a free port; listening is `inbound`'
-        for port in ports:
+        for port in ports:  # outbound with a `local` filter would open every host
             yield f'(allow network-inbound (local ip "localhost:{port}"))'
-            yield f'(allow network-outbound (remote ip "localhost:{port}"))'  # a `local` filter would open all
+            yield f'(allow network-outbound (remote ip "localhost:{port}"))'
         # The host listens in the workspace too (git's file monitor does), but never in the private folder.
         for folder in (temp, *(p.writable if "host-sockets" in p.waived else ())):
             yield f"(allow network-bind network-inbound (local unix-socket (subpath {self.name(folder)})))"

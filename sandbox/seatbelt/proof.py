@@ -69,6 +69,7 @@ def failures(wrap: Wrap) -> dict[str, str]:
             home=f"{folder}/home",
             agent_home=f"{folder}/home/.agent",
             writable=(laid.workspace,),
+            protected=(f"{laid.workspace}/.git/config",),  # as the survey would add it
             hidden=(laid.key, f"{laid.workspace}/.env"),
         )
         programs = [decoys.program(probe, laid) for _, probe in PROBES]

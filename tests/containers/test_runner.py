@@ -26,7 +26,7 @@ exec "$@"
 @pytest.mark.skipif(not IMAGE, reason="needs the runner image: run scripts/engine runner")
 def test_a_task_of_the_job_runs_confined_and_prints_its_patch(tmp_path, workspace, outside):
     host(
-        f"git init -q; touch file; git add .; git commit -qm first; git bundle create {outside}/project HEAD main",
+        f"git init -q; git commit --allow-empty -qm first; git bundle create {outside}/project HEAD main",
         workspace,
     )
     script = "echo made > new; echo x > .git/hooks/pre-commit; echo key=$OPENAI_API_KEY >> new"

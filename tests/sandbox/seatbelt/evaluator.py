@@ -51,7 +51,7 @@ class Seatbelt:
             self.rules.append((verdict == "allow", operations, [f for f in rest if isinstance(f, list)]))
 
     def allows(self, operation, target, /, **facts):
-        """Sources differ on whether an operation's own rules beat its family's. Ours must not depend on it."""
+        """Sources differ on whether an operation's rules beat its family's. Ours must not depend on it."""
         own, either = [], []
         for allowed, operations, filters in self.rules:
             family = any(name.endswith("*") and operation.startswith(name[:-1]) for name in operations)

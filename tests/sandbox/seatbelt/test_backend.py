@@ -1,4 +1,4 @@
-"""The backend around the profile. A script stands in for sandbox-exec, so nothing here shows that it confines."""
+"""The backend around the profile. A script stands in for sandbox-exec, so this shows no confinement."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from policies import Permissions
 from sandbox import Sandbox, SandboxError, choose
 from sandbox.seatbelt import backend, proof
 from sandbox.seatbelt.profile import Profile, kernel_path
-from tests.conformance.steps import eventually, fetch, works, write
+from tests.conformance.steps import eventually, fetch, host, works, write
 from tests.sandbox.seatbelt.evaluator import Seatbelt
 from tests.support.servers import Site
 
@@ -77,6 +77,7 @@ def test_commands_run_under_a_profile_for_the_surveyed_workspace(sandbox_exec, w
     monkeypatch.setattr(proof, "failures", lambda wrap: {})
     record = sandbox_exec(PASS_THROUGH).with_suffix(".json")
     write(workspace, {"deep/.env": "secret"})
+    host("git init -q", workspace)
     with Site() as site, start(workspace, allow_hosts=[site.address]) as box:
         assert works(box, fetch(site.url)) == "hello"
         temp, proxy, cache = works(box, "echo $TMPDIR ${https_proxy##*:} $XDG_CACHE_HOME").split()
@@ -84,6 +85,7 @@ def test_commands_run_under_a_profile_for_the_surveyed_workspace(sandbox_exec, w
     _, text, *parameters = json.loads(record.read_text())
     kernel = Seatbelt(Profile(text, dict(word[2:].split("=", 1) for word in parameters)))
     assert not kernel.allows("file-read-data", kernel_path(f"{workspace}/deep/.env"))
+    assert not kernel.allows("file-write-create", kernel_path(f"{workspace}/.git/commondir"))
     assert all(
         kernel.allows("file-write-create", kernel_path(f"{folder}/new"))
         for folder in (workspace, temp, cache)
@@ -116,11 +118,13 @@ os.kill(os.getpid(), signal.SIGKILL)
 
 
 AS_ON_A_MAC = """
-import fcntl, importlib, os, pkgutil, resource, select, sys, _socket, socket, psutil, ctypes, asyncio, urllib.request
+import fcntl, importlib, os, pkgutil, resource, select, sys, _socket, socket
+import asyncio, ctypes, psutil, urllib.request  # these choose their code by the real system
 for module, names in {
     os: "O_PATH O_TMPFILE memfd_create pidfd_open eventfd pipe2 listxattr getxattr sched_getaffinity splice",
     select: "epoll POLLRDHUP", resource: "prlimit", fcntl: "F_SETPIPE_SZ",
-    socket: "SOCK_CLOEXEC SOCK_NONBLOCK SO_PEERCRED MSG_CMSG_CLOEXEC", _socket: "SOCK_CLOEXEC MSG_CMSG_CLOEXEC",
+    socket: "SOCK_CLOEXEC SOCK_NONBLOCK SO_PEERCRED MSG_CMSG_CLOEXEC",
+    _socket: "SOCK_CLOEXEC MSG_CMSG_CLOEXEC",
 }.items():
     for name in names.split():
         vars(module).pop(name, None)
@@ -128,7 +132,8 @@ sys.platform = "darwin"
 sys.modules.update(pyseccomp=None, landlock=None)
 for package in map(importlib.import_module, ("agent", "policies", "sandbox")):
     for found in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
-        if not found.name.startswith(("sandbox.linux.", "sandbox.broker.", "sandbox.container.")) and "__main__" not in found.name:
+        linux_only = found.name.startswith(("sandbox.linux.", "sandbox.broker.", "sandbox.container."))
+        if not linux_only and "__main__" not in found.name:
             importlib.import_module(found.name)
 from policies import Permissions
 from sandbox import Sandbox, SandboxError

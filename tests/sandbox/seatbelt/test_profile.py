@@ -3,7 +3,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from policies import protected
-
 from policies.permissions import Network, Permissions
 from sandbox.seatbelt.profile import generate, kernel_path
 from tests.sandbox.seatbelt.evaluator import Seatbelt
@@ -48,11 +47,21 @@ def policies(draw, names):
         pool.append(draw(st.sampled_from(pool)) + draw(tails(names, 2)))
     some = st.lists(st.sampled_from(pool), max_size=3).map(tuple)
     fields = {name: draw(some) for name in ("writable", "protected", "unprotected", "hidden", "revealed")}
+    repositories = draw(some)
+    fields["protected"] += tuple(f"{folder}/.git/config" for folder in repositories)
+    pool += [f"{folder}/.git" for folder in repositories]
     paths = st.tuples(st.sampled_from(pool), tails(names, 4)).map("".join)
     return BASE._replace(**fields, readable=draw(st.none() | some)), [
         *pool,
         *draw(st.lists(paths, min_size=20, max_size=20)),
     ]
+
+
+def left_to_the_watch(permissions, path):
+    """A name of git's in a repository that the survey has not listed, which `git init` may be making."""
+    folder, _, name = (protected.protected_entry(path) or "").rpartition("/")
+    known = any(f"{folder}/{entry}" in permissions.protected for entry in protected.GIT_NAMES)
+    return name.lower() == ".git" or (name.lower() in protected.GIT_NAMES and not known)
 
 
 @settings(max_examples=60)
@@ -62,8 +71,9 @@ def test_the_profile_decides_as_the_permissions_do(case):
     kernel = Seatbelt(generate(permissions, temp=TEMP, proxy_port=4000))
     for path in paths:
         assert kernel.allows("file-read-data", path) == (not permissions.blocks_read(path)), path
-        for operation in ("file-write-data", "file-write-mode", "file-link"):
-            assert kernel.allows(operation, path) == (not permissions.blocks_write(path)), path
+        if not left_to_the_watch(permissions, path):
+            for operation in ("file-write-data", "file-write-mode", "file-link"):
+                assert kernel.allows(operation, path) == (not permissions.blocks_write(path)), path
 
 
 @settings(max_examples=60)
@@ -72,21 +82,33 @@ def test_no_mix_of_names_and_exceptions_opens_what_the_permissions_block(case):
     permissions, paths = case
     kernel = Seatbelt(generate(permissions, temp=TEMP, proxy_port=4000))
     for path in filter(permissions.blocks_write, paths):
-        assert not kernel.allows("file-write-create", path), path
+        assert left_to_the_watch(permissions, path) or not kernel.allows("file-write-create", path), path
 
 
-NAMES = [
-    *protected.AUTO_RUN,
-    *(f"{git}/{name}" for git in (".git", ".git/modules/a/b") for name in protected.GIT_NAMES),
-]
+SURVEYED = (f"{PROJECT}/.git/config", f"{PROJECT}/.git/modules/a/hooks")
 
 
-def test_every_protected_name_is_denied_at_any_depth_in_any_case_before_it_exists():
+def spellings(name):
+    return name, name.upper(), name.replace("s", "\u017f")
+
+
+def test_every_auto_run_name_is_denied_at_any_depth_in_any_case_before_it_exists():
     kernel = seatbelt()
-    for name in NAMES:
-        for spelling in (name, name.upper(), name.replace("s", "\u017f"), f"deep/er/{name}"):
+    for name in protected.AUTO_RUN:
+        for spelling in (*spellings(name), f"deep/er/{name}"):
             assert not kernel.allows("file-write-create", f"{PROJECT}/{spelling}"), spelling
         assert kernel.allows("file-write-create", f"{PROJECT}/{name}x")
+
+
+def test_gits_names_are_denied_in_each_repository_that_exists_and_a_new_one_can_be_made():
+    kernel = seatbelt(protected=SURVEYED)
+    for name in protected.GIT_NAMES:
+        for folder in (".git", ".git/modules/a"):
+            assert not any(
+                kernel.allows("file-write-create", f"{PROJECT}/{folder}/{s}") for s in spellings(name)
+            )
+        assert kernel.allows("file-write-create", f"{PROJECT}/new/.git/{name}")
+    assert not kernel.allows("file-write-unlink", f"{PROJECT}/.git", vnode_type="DIRECTORY")
 
 
 @pytest.mark.parametrize(
@@ -100,19 +122,20 @@ def test_every_protected_name_is_denied_at_any_depth_in_any_case_before_it_exist
     ],
 )
 def test_ordinary_files_with_like_names_stay_writable(name):
-    assert seatbelt().allows("file-write-create", f"{PROJECT}/{name}")
+    assert seatbelt(protected=SURVEYED).allows("file-write-create", f"{PROJECT}/{name}")
 
 
 @pytest.mark.parametrize("name", [".opencode/node_modules/p/index.js", ".git/modules/a/hooks/refs/x"])
 def test_an_exception_below_a_protected_name_lifts_nothing(name):
-    assert not seatbelt().allows("file-write-create", f"{PROJECT}/{name}")
+    assert not seatbelt(protected=SURVEYED).allows("file-write-create", f"{PROJECT}/{name}")
 
 
 def test_a_workspace_below_a_protected_name_works_and_keeps_its_own_protected_names():
     root = f"{HOME}/.codex/work (1)"
-    kernel = seatbelt(writable=(root,))
+    kernel = seatbelt(writable=(root,), protected=(f"{root}/.git/hooks",))
     assert kernel.allows("file-write-data", f"{root}/main.py")
     assert not kernel.allows("file-write-data", f"{root}/.git/config")
+    assert not kernel.allows("file-write-data", f"{root}/.envrc")
 
 
 @pytest.mark.parametrize("name", ODD)
