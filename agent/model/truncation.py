@@ -35,7 +35,10 @@ def rehearsal(body: bytes) -> bytes:
     messages: list[Item] = [{"role": "system", "content": request["instructions"]}]
     for item in request["input"]:
         _add(item, messages)
-    tools = [{"type": "function", "function": tool} for tool in request["tools"]]
+    # The Responses route sorts a schema's keys. The same order here gives the same prompt.
+    tools = [
+        {"type": "function", "function": t} for t in json.loads(json.dumps(request["tools"], sort_keys=True))
+    ]
     options = {"stream": False, "truncate": False, "shift": False, "options": {"num_predict": 1}}
     return encode({"model": request["model"], "messages": messages, "tools": tools, **options})
 

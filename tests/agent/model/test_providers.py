@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from agent.context.items import message, output_for
-from agent.model import Client, ContextOverflow, NoModel, credentials, resolve
+from agent.model import Client, ContextOverflow, NoModel, credentials, resolve, truncation
 from policies import PolicyError
 from tests.support.responses import Json, Reply, ResponsesServer, call, say
 
@@ -198,6 +198,12 @@ def test_ollama_is_never_sent_what_it_would_cut(settings):
     assert (raised.value.window, len(server.raw), rehearsals[0]["truncate"]) == (4096, 2, False)
     assert [turn["role"] for turn in rehearsals[0]["messages"]] == ["system", "user", "assistant", "tool"]
     assert "reasoning" not in server.requests[0]
+
+
+def test_a_rehearsal_orders_a_schema_as_ollama_does_so_that_its_prompt_is_read_once():
+    tool = {"name": "t", "parameters": {"properties": {"b": {}, "a": {}}}}
+    body = json.dumps({"model": "m", "instructions": "", "input": [], "tools": [tool]}).encode()
+    assert b'{"a":{},"b":{}}' in truncation.rehearsal(body)
 
 
 def test_a_local_answer_that_ran_out_of_room_is_an_overflow(settings):
