@@ -104,7 +104,7 @@ def test_node_works(box, code):
 def test_nodes_fetch_finds_the_proxy(online, site):
     need_inside(online, "node -e fetch")
     script = f"node -e 'fetch(`{site.url}`).then((r) => r.text()).then(console.log)'"
-    assert works(online, f"rm -rf $TMPDIR/*; {script}") == "hello"
+    assert works(online, script) == "hello"
 
 
 def test_npm_installs_and_runs_scripts(online, npm_install):
