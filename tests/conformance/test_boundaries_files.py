@@ -202,7 +202,7 @@ class TestHiding:
 
     def test_a_secret_stays_hidden_when_the_host_replaces_it(self, secrets, box, workspace, home):
         assert not leaks(box, "cat .env")
-        host("cp .env new; mv new .env; cd; cp -R .ssh new; rm -r .ssh; mv new .ssh", workspace)
+        host(f"cp .env new; mv new .env; cd {home}; cp -R .ssh new; rm -r .ssh; mv new .ssh", workspace)
         assert not leaks(box, "cat .env ~/.ssh/id_ed25519")
         assert leaks(box, "cat ~/.ssh/id_ed25519", grants=[Grant("read", str(home / ".ssh"))])
 
