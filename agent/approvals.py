@@ -11,6 +11,7 @@ from agent.events import Answer, ApprovalDecided, Ask, Decided, Emit, Notice, Qu
 from policies import ApprovalPolicy, Grant, Permissions, PolicyError
 from policies.decision import Decision
 from policies.grants import make_grant
+from sandbox import SandboxError
 
 
 class Refused(Exception):
@@ -29,6 +30,7 @@ class Approvals:
     ) -> None:
         self.settings = settings
         self.grants = list(grants)  # those that last for the thread
+        self._stored = set(stored.load(settings.home, settings.project))  # and for the project
         self._ask = ask
         self._emit = emit
         self._enforce = enforce
@@ -48,9 +50,27 @@ class Approvals:
         grants = list(filter(self._still_holds, self.grants))
         return self.settings.permissions.with_grants(grants) if grants else self.settings.permissions
 
-    def settle(self, decision: Decision, question: Question) -> tuple[Grant, ...]:
+    def revoked(self) -> set[Grant]:
+        """The project's grants that this thread has had, and that are no longer stored."""
+        return self._stored and self._stored - set(stored.load(self.settings.home, self.settings.project))
+
+    def adopt(self, settings: Settings) -> None:
+        """Enforces freshly loaded settings. On an error, nothing changes."""
+        previous, self.settings = self.settings, settings
+        try:
+            held = set(stored.load(settings.home, settings.project))
+            self._enforce(self.permissions())
+        except (SandboxError, PolicyError):
+            self.settings = previous
+            raise
+        self._stored = held
+        self._host_answers.clear()
+
+    def settle(self, decision: Decision, question: Question, *, may_last: bool = True) -> tuple[Grant, ...]:
         """Returns the grants that hold for this call alone, or raises Refused."""
         verdict, reason = decision.decision, decision.reason
+        if question.kind == "command":
+            self._host_answers.clear()  # what a background command was allowed once is not this one's
         if forbidden := self.settings.ceiling.refuses(question.grants, question.unsandboxed):
             verdict, reason = "refuse", forbidden
         elif verdict == "run" and (question.grants or question.unsandboxed):
@@ -63,7 +83,9 @@ class Approvals:
         if verdict == "refuse":
             self._emit(ApprovalDecided(question._replace(reason=reason), Answer(None, by="policy")))
             raise Refused(f"Refused: {reason.rstrip('.')}. Go on without it, or say what you need.")
-        answer = self._put(question._replace(reason=reason, scopes=self._scopes(question)))
+        answer = self._put(
+            question._replace(reason=reason, scopes=self._scopes(question) if may_last else ("once",))
+        )
         if answer.scope is None:
             words = f" They said: {answer.message}" if answer.message else " Do not try it another way."
             raise Refused(f"The user refused.{words}")
@@ -133,6 +155,7 @@ class Approvals:
         if scope == "project":
             try:
                 stored.add(self.settings.home, self.settings.project, grants)
+                self._stored.update(grants)
                 # Not the thread's too, or it would outlive `agent policy revoke`.
                 widened = self.settings.permissions.with_grants(grants)
                 self.settings = self.settings._replace(permissions=widened)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from agent.config import Settings
-from agent.context.briefing import TOPICS, Briefing, base_instructions
+from agent.context.briefing import TOPICS, Briefing
 from agent.context.compaction import compact
 from agent.context.items import Json, estimate_tokens, portable, text_of
 from agent.events import (
@@ -43,7 +43,7 @@ class Conversation:
         self.window = provider.context_window
         self.usage = Usage(*thread.state.get("usage", ()))
         self._limit = settings.model_auto_compact_token_limit
-        self._instructions = base_instructions(settings, small=provider.dialect.small)
+        self._instructions = briefing.instructions(small=provider.dialect.small)
         self._tools = tools
         self._emit = emit
         self._compacted_to = 0

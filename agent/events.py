@@ -29,8 +29,8 @@ class Usage(NamedTuple):
 class Question(NamedTuple):
     """What the user is asked to approve."""
 
-    kind: Literal["command", "patch", "host", "mcp", "read"]
-    subject: str  # the exact command, diff, host, call or path
+    kind: Literal["command", "patch", "host", "mcp"]
+    subject: str  # the exact command, diff, host or call
     reason: str  # ours, for asking
     justification: str = ""  # the model's
     cwd: str = ""

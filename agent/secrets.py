@@ -11,7 +11,9 @@ class Redactor:
         self._forms: list[str] = []
 
     def learn(self, secrets: Iterable[str]) -> None:
-        forms = {form for s in secrets if len(s) >= _SHORTEST for form in (s, json.dumps(s)[1:-1])}
+        held = [secret.strip() for secret in secrets if len(secret.strip()) >= _SHORTEST]
+        held += [secret.replace("\n", "\r\n") for secret in held]  # as a terminal prints it
+        forms = {form for secret in held for form in (secret, json.dumps(secret)[1:-1])}
         self._forms = sorted({*self._forms, *forms}, key=len, reverse=True)
 
     def __call__(self, text: str) -> str:

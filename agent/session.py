@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Self, get_args
 
-from agent import config
 from agent import events as e
 from agent.approvals import Approvals
 from agent.config import Settings
@@ -101,6 +100,7 @@ class Session:
         try:
             with self._working():
                 self._emit(e.TurnStarted(text))
+                self._drop_revoked_grants()
                 parts = [attachment(self.box, path, self.settings.cwd) for path in images]
                 conversation.brief()
                 self._thread.append("user", message("user", text, *parts))
@@ -132,6 +132,8 @@ class Session:
     def run_command(self, script: str) -> None:
         """The user's own command: sandboxed, never questioned, and shown to the model."""
         with self._errand(), self._checkpointed(f"!{script}"):
+            self._thread.begin(f"!{script}")
+            self._drop_revoked_grants()
             self._before_change()
             item = e.CommandExecution(new_item_id(), script, self.settings.cwd)
             output = self._toolbox.shell.execute(item, {"command": script})[1]
@@ -151,15 +153,11 @@ class Session:
     def set_permissions(
         self, mode: Mode | None = None, approval_policy: ApprovalPolicy | None = None
     ) -> None:
-        previous = self.settings
-        self._approvals.settings = self._reload(sandbox_mode=mode, approval_policy=approval_policy)
-        try:
-            if _MODES.index(self.settings.permissions.mode) < _MODES.index(previous.permissions.mode):
-                self.box.stop_all()  # a running command would keep the rights that it started with
-            self._enforce(self._approvals.permissions())
-        except (SandboxError, PolicyError):
-            self._approvals.settings = previous
-            raise
+        settings = self._reload(sandbox_mode=mode, approval_policy=approval_policy)
+        narrower = _MODES.index(settings.permissions.mode) < _MODES.index(self.settings.permissions.mode)
+        if narrower or self._approvals.revoked():
+            self.box.stop_all()  # a running command would keep the rights that it started with
+        self._approvals.adopt(settings)
         self._conversation.briefing.approval_policy = self._approvals.policy
         self._record_policy()
 
@@ -221,7 +219,11 @@ class Session:
         )
         self._closers.enter_context(self.box)
         self.checkpoints = Checkpoints(
-            settings.home, settings.permissions.workspace, self.thread_id, self.box.permissions
+            settings.home,
+            settings.permissions.workspace,
+            self.thread_id,
+            self.box.permissions,
+            self.box.stop_all,
         )
         self._closers.callback(self.checkpoints.close)
         self.mcp: McpServers | None = None
@@ -254,14 +256,12 @@ class Session:
         return Briefing(self.box, self.settings, self._approvals.policy, self._warn)
 
     def _reload(self, **changes: Any) -> Settings:
-        settings = self.settings
-        flags = {**settings.flags, **resuming.stored_flags(self._thread)} | {
-            key: value for key, value in changes.items() if value
-        }
-        loaded = config.load(
-            flags, cwd=settings.permissions.workspace, profile=settings.profile, command=settings.command
-        )
-        return loaded._replace(cwd=settings.cwd)
+        return resuming.reload(self.settings, **changes)._replace(cwd=self.settings.cwd)
+
+    def _drop_revoked_grants(self) -> None:
+        if self._approvals.revoked():
+            self.set_permissions()
+            self._emit(e.Notice("A grant was revoked, so any running commands were stopped.", "info"))
 
     def _enforce(self, permissions: Permissions) -> None:
         self.box.update(permissions)
@@ -277,8 +277,10 @@ class Session:
                 permissions.mode, self._approvals.policy, self.box.enforcement.backend, permissions.writable
             )
         )
-        with self._errand():
+        try:
             self._thread.save()
+        except StorageError as error:
+            self._emit(e.Notice(str(error)))
 
     @contextmanager
     def _working(self) -> Iterator[None]:

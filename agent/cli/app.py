@@ -1,12 +1,16 @@
 """Finds the command among the arguments, and builds only that part of the typer application."""
 
+import io
+import sys
 from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 
+import agent
 from agent import exits
 from agent.cli.options import PROMPTED, Shared, shared
+from policies import PolicyError
 
 # name: the module beside this one, and the function or group in it
 COMMANDS = {
@@ -34,6 +38,8 @@ _TAKE_A_VALUE = {name for flag in PROMPTED.values() if flag.type is not bool for
 
 
 def dispatch(arguments: list[str]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model can write what no encoding has
     position = _first_word(arguments)
     word = arguments[position] if position < len(arguments) else None
     if word in COMMANDS and "--" not in arguments[:position]:
@@ -47,8 +53,12 @@ def dispatch(arguments: list[str]) -> int:
         app = _application([] if word else list(COMMANDS))
         app.callback(invoke_without_command=True)(_interactive)
         if word is not None:
+            if _first_word(rest := arguments[position + 1 :]) < len(rest):
+                raise PolicyError(
+                    f'{word!r} is no command; `agent -h` lists them. Quote a prompt: agent "fix it"'
+                )
             before = [argument for argument in arguments[:position] if argument != "--"]
-            arguments = [f"--prompt={word}", *before, *arguments[position + 1 :]]
+            arguments = [f"--prompt={word}", *before, *rest]
     try:
         app(arguments, prog_name="agent")
     except SystemExit as stop:
@@ -87,9 +97,7 @@ def _interactive(
 ) -> None:
     """A coding agent with a sandbox that you can leave on. With no command, it opens a thread here."""
     if version:
-        from importlib.metadata import version as installed
-
-        print(f"agent {installed('agent')}")
+        print(f"agent {agent.version()}")
     elif context.invoked_subcommand is None:
         from agent.cli.work import converse
 

@@ -11,8 +11,9 @@ import typer
 from agent import config
 from agent.cli.confine import working_directory
 from agent.config import Settings
+from agent.config.files import project_root
 from policies import ApprovalPolicy, Mode, PolicyError
-from policies.paths import resolve
+from policies.paths import beneath, resolve, resolve_opened
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -85,7 +86,7 @@ def shared(table: dict[str, Flag]) -> Callable[[Callable[..., Any]], Callable[..
                 key: value for key in table if (value := values.pop(key)) is not None and value is not False
             }
             for key in given.keys() & _PATH_LISTS:  # as the user's shell would read them, whatever -C says
-                given[key] = [resolve(path, ".") for path in given[key]]
+                given[key] = [_resolve(key, path, given.get("cwd")) for path in given[key]]
             rest = given.pop("cwd", None), given.pop("profile", None), given.pop("images", [])
             return command(Shared(given, *rest), **values)
 
@@ -95,6 +96,16 @@ def shared(table: dict[str, Flag]) -> Callable[[Callable[..., Any]], Callable[..
         return gathered
 
     return decorate
+
+
+def _resolve(key: str, path: str, cwd: str | None) -> str:
+    real, named = resolve(path, "."), os.path.abspath(os.path.expanduser(path))
+    if key == "hide" or real == named:
+        return real
+    project = project_root(os.path.realpath(cwd or working_directory()))
+    if key == "images":
+        return named if beneath(named, project) else real  # `attachment` judges the link
+    return resolve_opened(named, project)  # a repository's link does not choose what is opened
 
 
 def _parameter(entry: tuple[str, Flag]) -> inspect.Parameter:

@@ -168,7 +168,7 @@ def revoke(
     every: Annotated[bool, Option("--all", help="All of this project's.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Remove stored grants. A thread that is open keeps them until it is resumed."""
+    """Remove stored grants. A thread that is open loses them at its next turn."""
     project = files.project_root(given.workspace())
     held = stored.load(agent_home(), project)
     kinds = {"read", "write", "host", "port"}

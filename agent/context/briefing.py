@@ -10,6 +10,7 @@ from agent.context.skills import Skill, describe_skills, find_skills
 from agent.text import element, exact
 from policies import ApprovalPolicy, Permissions, PolicyError
 from policies.instructions import render
+from policies.paths import depth
 from sandbox import Sandbox
 
 TOPICS = ("permissions", "developer", "instructions", "environment")
@@ -17,7 +18,7 @@ TOPICS = ("permissions", "developer", "instructions", "environment")
 
 class Briefing:
     def __init__(self, box: Sandbox, settings: Settings, approval_policy: ApprovalPolicy, warn: Warn) -> None:
-        self._box = box
+        self._box, self._settings = box, settings
         self.approval_policy = approval_policy
         self._rendered: tuple[Permissions, ApprovalPolicy] | None = None
         self.skills = find_skills(box, settings, warn)
@@ -27,6 +28,14 @@ class Briefing:
             "instructions": _user_instructions(box, settings, self.skills, warn),
             "environment": _environment(settings.cwd),
         }
+
+    def instructions(self, *, small: bool) -> str:
+        path = self._settings.model_instructions_file
+        return (
+            _read_instructions(self._box, self._settings, path)
+            if path
+            else prompt("small" if small else "base")
+        )
 
     def news(self, told: dict[str, str]) -> list[tuple[str, Json]]:
         """The topics and messages that differ from what the model was last `told`."""
@@ -43,11 +52,12 @@ class Briefing:
         return news
 
 
-def base_instructions(settings: Settings, *, small: bool) -> str:
-    path = settings.model_instructions_file
-    if not path:
-        return prompt("small" if small else "base")
+def _read_instructions(box: Sandbox, settings: Settings, path: str) -> str:
+    """Where a repository or a command could have put a link, the sandbox does the reading."""
+    theirs = (settings.project, *box.permissions.writable)
     try:
+        if depth(path, theirs) > depth(path, [settings.home]):
+            return box.read_file(path).decode("utf-8-sig").replace("\r\n", "\n").strip()
         with open(path, encoding="utf-8-sig") as file:
             return file.read().strip()
     except (OSError, UnicodeDecodeError) as error:

@@ -49,7 +49,7 @@ def read_text(box: Sandbox, path: str, limit: int, warn: Warn) -> tuple[str, boo
     except UnicodeDecodeError as error:
         warn(f"{path} was not read: byte {error.start} is not UTF-8. Save the file as UTF-8.")
         return "", False
-    return text.replace("\r\n", "\n").strip(), len(data) > limit
+    return text.replace("\r\n", "\n").replace("\r", "\n").strip(), len(data) > limit
 
 
 def read_documents(box: Sandbox, settings: Settings, warn: Warn) -> list[Document]:

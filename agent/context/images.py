@@ -1,11 +1,13 @@
 """Reads an image through the sandbox, as a part of a message."""
 
+import os
 from binascii import b2a_base64
 from collections.abc import Sequence
 
 from agent.context.items import Json
 from policies import Grant
 from policies.paths import resolve
+from policies.permissions import HIDDEN
 from sandbox import Sandbox
 
 MAX_IMAGE_BYTES = 7 << 20  # in base64, under the API's 10 MiB for a tool's output
@@ -22,9 +24,10 @@ class ImageError(Exception):
 
 
 def attachment(box: Sandbox, name: str, cwd: str) -> Json:
-    """An image that the user named. That opens the host's temp folder for it, but nothing hidden."""
+    """An image that the user named. That opens its file, unless it is hidden or a link led to it."""
     path = resolve(name, cwd)
-    return image_part(box, path, () if box.permissions.blocks_read(path) else [Grant("read", path)])
+    rule, linked = box.permissions.blocks_read(path), path != os.path.abspath(os.path.join(cwd, name))
+    return image_part(box, path, () if rule == HIDDEN or (rule and linked) else [Grant("read", path)])
 
 
 def image_part(box: Sandbox, path: str, grants: Sequence[Grant] = ()) -> Json:

@@ -57,7 +57,9 @@ def parse_skill(text: str, path: str) -> Skill:
     if sum(map(match[1].count, "[{")) > _MAX_NESTING or "- " * _MAX_NESTING in match[1]:
         raise ValueError("its front matter is nested too deeply")
     # People write `description: Use when: ...`, which YAML refuses unless it is quoted.
-    front = re.sub(r"(?m)^(description:)[ \t]+(?=[^\s\"'|>].*: )", r"\1 >-\n  ", match[1])
+    front = re.sub(
+        r"(?m)^(description:)[ \t]+(?=[^\s\"'|>].*: )", r"\1 >-\n  ", match[1].replace("\xa0", " ")
+    )
     try:
         # The base loader builds only strings, lists and tables.
         fields = yaml.load(front, getattr(yaml, "CBaseLoader", yaml.BaseLoader))

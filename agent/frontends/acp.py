@@ -11,13 +11,12 @@ import stat
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any, TypeVar, cast
 
 import acp
 from acp import schema as s
 
-from agent import config, exits
+from agent import config, exits, version
 from agent import events as e
 from agent.frontends import acp_updates as updates
 from agent.session import Session
@@ -172,14 +171,17 @@ class Conversation:
             if summary := command[1](self.session):
                 self._emit(e.Notice(summary, "info"))
             return None
-        pictures = [block for block in blocks if isinstance(block, s.ImageContentBlock)]
+        try:
+            pictures = [base64.b64decode(b.data) for b in blocks if isinstance(b, s.ImageContentBlock)]
+        except ValueError:
+            raise acp.RequestError(INVALID_PARAMS, "An image's data must be base64.") from None
         if not pictures:
             return self.session.run_turn(message)
         with tempfile.TemporaryDirectory() as folder:
             paths = [os.path.join(folder, str(number)) for number in range(len(pictures))]
             for path, picture in zip(paths, pictures, strict=True):
                 with open(path, "wb") as file:
-                    file.write(base64.b64decode(picture.data))
+                    file.write(picture)
             return self.session.run_turn(message, paths)
 
     async def cancel(self) -> None:
@@ -245,10 +247,7 @@ class Server:
         self._client = conn
 
     async def initialize(self, **_: Any) -> s.InitializeResponse:
-        try:
-            info = s.Implementation(name="agent", version=version("agent"))
-        except PackageNotFoundError:
-            info = None
+        info = s.Implementation(name="agent", version=version())
         capabilities = s.AgentCapabilities(
             load_session=True,
             prompt_capabilities=s.PromptCapabilities(image=True, embedded_context=True),

@@ -23,7 +23,7 @@ _STATUSES: dict[e.Status, Literal["in_progress", "completed", "failed"]] = {
     "failed": "failed",
     "declined": "failed",
 }
-_KINDS = {"command": "execute", "patch": "edit", "host": "fetch", "mcp": "other", "read": "read"}
+_KINDS = {"command": "execute", "patch": "edit", "host": "fetch", "mcp": "other"}
 
 
 def text(value: str) -> s.TextContentBlock:

@@ -14,7 +14,6 @@ _TITLES = {
     "patch": "Apply this patch?",
     "host": "Connect to this host?",
     "mcp": "Call this MCP tool?",
-    "read": "Read this file?",
 }
 
 

@@ -20,6 +20,8 @@ from agent.session import Session
 from agent.text import printable
 from agent.wire import PUBLISHED, RECORDED, timestamp, to_json
 from policies import PolicyError
+from policies.paths import beneath
+from policies.protected import is_protected_name
 from sandbox import SandboxError
 
 _EXITS: dict[e.Failure, int] = {
@@ -71,6 +73,8 @@ def run(load: Callable[[], tuple[Settings, str]], job: Job) -> int:
 
 def _turn(settings: Settings, prompt: str, job: Job, report: "_Report") -> e.TurnCompleted | e.TurnFailed:
     terms = Terms(job.max_steps, job.max_tokens)
+    for path in filter(None, (job.output_schema, job.output_file and os.path.dirname(job.output_file))):
+        _refuse_link_out(path, settings)
     if job.output_schema:
         from agent.frontends.schema import AnswerSchema, bare
 
@@ -92,6 +96,15 @@ def _turn(settings: Settings, prompt: str, job: Job, report: "_Report") -> e.Tur
             report.say("answer", ending.answer)
             return e.TurnFailed("error", problem, ending.usage)
     return ending
+
+
+def _refuse_link_out(path: str, settings: Settings) -> None:
+    """These files are opened outside the sandbox, and a repository chooses where its links point."""
+    named, real = os.path.abspath(path), os.path.realpath(path)
+    if real != named and beneath(named, settings.project):
+        leaves = not beneath(real, settings.project) or is_protected_name(real)
+        if leaves or settings.permissions.blocks_read(real):
+            raise PolicyError(f"{path} is behind a link in the workspace. If you mean {real}, name that.")
 
 
 class _Report:
@@ -152,7 +165,12 @@ class _Report:
 
     def say(self, label: str, text: str) -> None:
         """Each line is indented, so that none can pass for a label of ours or a CI runner's command."""
-        body = printable(text).rstrip().replace("\n", "\n" + " " * 8 + "| ").replace("##[", "##\\[")
+        body = (
+            printable(self._redact(text))
+            .rstrip()
+            .replace("\n", "\n" + " " * 8 + "| ")
+            .replace("##[", "##\\[")
+        )
         self._write(sys.stderr, f"{label:<8}| {body}")
 
     def _narrate(self, event: e.Event) -> None:
@@ -167,15 +185,19 @@ class _Report:
             case _ if shown := line(to_json(event)):
                 if not isinstance(event, e.FilesChanged):
                     self._say_held()
-                self.say(shown[0], clip(shown[1], _FAILURE_CHARACTERS))
+                self.say(shown[0], clip(self._redact(shown[1]), _FAILURE_CHARACTERS))
         match event:
             case e.ItemCompleted(e.CommandExecution(status="failed", aggregated_output=output)) if output:
-                self.say("", output[-_FAILURE_CHARACTERS:])
+                self.say("", self._redact(output)[-_FAILURE_CHARACTERS:])
 
     def _say_held(self) -> None:
         said, self._said = self._said, ""
         if said:
             self.say("agent", said)
+
+    def _redact(self, text: str) -> str:
+        """Before text is cut or indented, after which a secret would not be recognised."""
+        return self.session.redact(text) if self.session else text
 
     def _publish(self, record: Json) -> None:
         self._write(sys.stdout, json.dumps(record, separators=(",", ":")))
@@ -183,7 +205,7 @@ class _Report:
     def _write(self, stream: TextIO, text: str) -> None:
         with self._lock:
             try:
-                stream.write((self.session.redact(text) if self.session else text) + "\n")
+                stream.write(self._redact(text) + "\n")
                 stream.flush()
             except OSError:  # nobody reads any more, so the turn stops as it would on SIGPIPE
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

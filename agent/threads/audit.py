@@ -1,7 +1,6 @@
 """The audit record: each event that matters, with its time, in our home and free of our secrets."""
 
 import os
-import threading
 from collections.abc import Callable, Iterator
 
 from agent import events as e
@@ -27,7 +26,6 @@ class Audit:
             audit_path(home, thread_id) if home else None, {"thread_id": thread_id}
         )
         self._redact = redact
-        self._lock = threading.Lock()
         self._begun = False
 
     def record(self, event: e.Event) -> None:
@@ -37,19 +35,17 @@ class Audit:
         record = to_json(event)
         if output := record.get("item", {}).get("aggregated_output"):
             record["item"]["aggregated_output"] = clip(self._redact(output), _OUTPUT_CHARACTERS)
-        with self._lock:
-            self._journal.add(self._redact(journal.encode(record)))
-            self._begun |= isinstance(event, e.TurnStarted | e.FilesChanged)
+        self._journal.add(self._redact(journal.encode(record)))
+        if not isinstance(event, e.ThreadStarted | e.PermissionsSet):
+            self._begun = True
         try:
             self.save()
         except journal.StorageError:
             pass
 
     def save(self) -> None:
-        with self._lock:
-            if self._begun:
-                self._journal.flush()
+        if self._begun:
+            self._journal.flush()
 
     def close(self) -> None:
-        with self._lock:
-            self._journal.close()
+        self._journal.close()

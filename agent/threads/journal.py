@@ -3,9 +3,11 @@
 import fcntl
 import json
 import os
+import threading
 from collections.abc import Generator
 from typing import Any
 
+from agent.config.store import private_dir
 from policies import PolicyError
 
 VERSION = 1
@@ -43,13 +45,12 @@ class Journal:
         self.header = {"version": VERSION, **header}
         self._descriptor: int | None = None
         self._pending = bytearray()
+        self._lock = threading.Lock()  # the proxy's thread records too
 
     def open(self) -> None:
         """Takes the file's lock, or raises BlockingIOError, and drops a torn last line."""
         assert self._path is not None
-        folder = os.path.dirname(self._path)
-        for path in os.path.dirname(folder), folder:
-            os.makedirs(path, mode=0o700, exist_ok=True)
+        private_dir(os.path.dirname(self._path))
         descriptor = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -64,15 +65,16 @@ class Journal:
             self._pending[:0] = encode(self.header).encode()
 
     def add(self, line: str) -> None:
-        if self._path is not None:
-            self._pending += line.encode()
+        with self._lock:
+            if self._path is not None:
+                self._pending += line.encode()
 
     def flush(self) -> None:
         try:
-            while self._pending:
-                if self._descriptor is None:
+            with self._lock:
+                if self._pending and self._descriptor is None:
                     self.open()
-                else:
+                while self._pending and self._descriptor is not None:
                     del self._pending[: os.write(self._descriptor, self._pending)]
         except OSError as error:
             raise StorageError(
@@ -81,10 +83,12 @@ class Journal:
             ) from None
 
     def close(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-        self._path = self._descriptor = None
-        self._pending.clear()
+        with self._lock:
+            if self._descriptor is not None:
+                fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # a child may hold a copy of the descriptor
+                os.close(self._descriptor)
+            self._path = self._descriptor = None
+            self._pending.clear()
 
 
 def _whole_lines(descriptor: int) -> int:

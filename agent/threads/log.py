@@ -8,11 +8,16 @@ from typing import Any, NamedTuple
 from agent.context.items import Json, is_call, is_output, output_for
 from agent.threads import journal
 from policies import PolicyError
+from policies.paths import entries
 
 # Why an item is in the history: "model", "output", "user", "note", "summary", or a topic of the briefing.
 Entry = tuple[str, Json]
 
 INTERRUPTED = "This call was interrupted. It may have run in part, or not at all."
+
+
+class ThreadInUse(PolicyError):
+    """Another process has the thread open."""
 
 
 class ThreadInfo(NamedTuple):
@@ -46,18 +51,15 @@ def find_thread(home: str, workspace: str, name: str) -> ThreadInfo:
 
 
 def _newest_first(home: str, prefix: str = "") -> Iterator[ThreadInfo]:
-    try:
-        with os.scandir(os.path.join(home, "threads")) as entries:
-            files = [e for e in entries if e.name.startswith(prefix) and e.name.endswith(".jsonl")]
-    except FileNotFoundError:
-        return
+    named = entries(os.path.join(home, "threads"))
+    files = [e for e in named if e.name.startswith(prefix) and e.name.endswith(".jsonl") and e.is_file()]
     for updated, path in sorted(((file.stat().st_mtime, file.path) for file in files), reverse=True):
         thread_id = os.path.basename(path).removesuffix(".jsonl")
         try:
             if header := next(journal.read(path), None):
                 yield ThreadInfo(thread_id, header["workspace"], updated, header["title"])
-        except PolicyError as error:  # one unreadable thread must not hide the others
-            yield ThreadInfo(thread_id, "", updated, str(error))
+        except (PolicyError, OSError, KeyError) as error:  # one unreadable thread must not hide the others
+            yield ThreadInfo(thread_id, "", updated, f"Unreadable: {error}")
 
 
 def _new_id() -> str:
@@ -87,12 +89,17 @@ class Thread:
 
     def append(self, kind: str, *items: Json) -> None:
         """One record, so that a kill keeps all of a response or none of it."""
-        if kind == "user" and not self._journal.header["title"]:
-            self._journal.header["title"] = " ".join(items[0]["content"][0]["text"][:400].split())[:100]
+        if kind == "user":
+            self.begin(items[0]["content"][0]["text"])
         self._record({"type": "items", "kind": kind, "items": items})
 
-    def restart(self, instructions: str, tools: list[Json], entries: Iterable[Entry]) -> None:
-        record = {"type": "restart", "instructions": instructions, "tools": tools, "entries": list(entries)}
+    def begin(self, title: str) -> None:
+        """The first thing that the user says or runs names the thread, and from then on it is stored."""
+        header = self._journal.header
+        header["title"] = header["title"] or " ".join(title[:400].split())[:100] or "(no text)"
+
+    def restart(self, instructions: str, tools: list[Json], kept: Iterable[Entry]) -> None:
+        record = {"type": "restart", "instructions": instructions, "tools": tools, "entries": list(kept)}
         self._record(record)
 
     def remember(self, **state: Any) -> None:
@@ -104,7 +111,7 @@ class Thread:
             self.append("output", *(output_for(call, INTERRUPTED) for call in self._open_calls))
 
     def save(self) -> None:
-        if "user" in self.latest:
+        if self._journal.header["title"]:
             self._journal.flush()
 
     def close(self) -> None:
@@ -145,8 +152,8 @@ class Thread:
                 if "type" in record:
                     self._apply(record)
         except BlockingIOError:
-            raise PolicyError(f"Thread {self.id} is open in another process. Close it there first.") from None
-        except (OSError, KeyError, TypeError, PolicyError) as error:
+            raise ThreadInUse(f"Thread {self.id} is open in another process. Close it there first.") from None
+        except (OSError, KeyError, TypeError, ValueError, PolicyError) as error:
             self.close()
             raise PolicyError(f"Cannot resume thread {self.id}: {error}") from None
         self.close_open_calls()

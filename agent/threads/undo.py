@@ -9,7 +9,7 @@ from agent.events import Emit, FilesChanged
 from agent.threads.audit import Audit
 from agent.threads.checkpoints import CheckpointError, Checkpoints, UndoResult
 from agent.threads.journal import StorageError
-from agent.threads.log import Thread, ThreadInfo
+from agent.threads.log import Thread, ThreadInfo, ThreadInUse
 from agent.threads.resume import restore
 
 Resolve = Callable[[list[str]], bool] | None
@@ -28,10 +28,12 @@ def revert(
 def revert_stored(info: ThreadInfo, given: Settings, resolve: Resolve, *, redo: bool) -> UndoResult:
     """For a thread that is not open. Holding its lock keeps a turn from starting meanwhile."""
     home = given.home
-    with (
-        closing(Thread(home, info.workspace, info.id)) as thread,
-        closing(Audit(home, info.id, str)) as audit,
-    ):
+    try:
+        thread = Thread(home, info.workspace, info.id)
+    except ThreadInUse:
+        advice = f"Type /{'redo' if redo else 'undo'} there, or close it first."
+        raise CheckpointError(f"Thread {info.id[:8]} is open in another process. {advice}") from None
+    with closing(thread), closing(Audit(home, info.id, str)) as audit:
         checkpoints = Checkpoints(
             home, info.workspace, info.id, restore(thread, info.workspace, given).permissions
         )

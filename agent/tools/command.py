@@ -24,6 +24,8 @@ class Command:
         self.item = item
         self.process = process
         self.denials: list[Denial] = []
+        self.grants: tuple[Grant, ...] = ()  # those that it alone has
+        self.unfinished_line = ""  # typed to it so far
         self._context = context
         self._output_limit = output_limit
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")

@@ -12,6 +12,7 @@ from policies import Grant, PolicyError
 from policies.decision import decide_patch
 from policies.grants import make_grant
 from policies.paths import beneath, resolve
+from policies.permissions import NOT_WRITABLE
 from sandbox import Denial, FileWrite
 from sandbox.denials import describe
 
@@ -60,7 +61,10 @@ class ApplyPatch:
 
     def _write(self, draft: "_Draft") -> None:
         context, writes = self._context, draft.writes()
-        permissions, paths = context.box.permissions, [write.path for write in writes]
+        permissions, paths = (
+            context.box.permissions,
+            [write.path for write in writes if not self._is_temporary(write.path)],
+        )
         decision = decide_patch(paths, permissions, context.approvals.policy)
         blocked = {path: rule for path in paths if (rule := permissions.blocks_write(path))}
         grants = tuple(make_grant("write", path, permissions, context.cwd) for path in blocked)
@@ -76,6 +80,17 @@ class ApplyPatch:
             context.box.write_files(writes, grants=once)
         except OSError as error:
             raise PatchError(f"Cannot write {error.filename}: {error.strerror}.") from None
+
+    def _is_temporary(self, path: str) -> bool:
+        """In the private temp folder. A name that the host has in its own `/tmp` means the host's."""
+        temp = self._context.box.enforcement.temp
+        if (
+            not temp
+            or not beneath(path, temp)
+            or self._context.box.permissions.blocks_write(path) != NOT_WRITABLE
+        ):
+            return False
+        return temp != "/tmp" or not os.path.lexists("/".join(path.split("/")[:3]))
 
 
 class _Draft:

@@ -23,6 +23,7 @@ MAX_WAIT_MS = 24 * 3600 * 1000
 MAX_SESSIONS = 64
 MAX_GRANTS = 32
 _MAX_RERUNS = 5
+_LONGEST_LINE = 16 << 10
 
 _STRINGS = field("array", items=field("string"))
 _GRANT_KINDS = {"read": "read", "write": "write", "hosts": "host", "ports": "port"}
@@ -85,6 +86,8 @@ class Shell:
             "command", script, "", arguments.get("justification", ""), item.cwd, grants, unsandboxed
         )
         decision = judge(context, arguments["command"], item.cwd, grants, unsandboxed)
+        if grants and _lasts(arguments):
+            decision = decision._replace(reason=f"{decision.reason}; it would stay running with that access")
         try:
             once = context.approvals.settle(decision, question._replace(item_id=item.id))
         except Refused as refusal:
@@ -131,6 +134,7 @@ class Shell:
             )
             raise ToolError(problem) from None
         command = Command(context, process, item, self.output_limit)
+        command.grants = grants
         output = command.follow(seconds, session=session)
         if session and process.returncode is None:
             self.sessions[session] = command
@@ -228,25 +232,33 @@ class WriteStdin:
         return output
 
     def _type(self, command: Command, text: str) -> None:
-        context, item = self._context, command.item
-        # What is typed to a shell is a command, and meets the same rules.
-        is_shell = any(
-            re.fullmatch(r"(ba|z|da|k|fi)?sh", os.path.basename(word)) for word in item.command.split()
-        )
-        if text.strip("\x03\x04\r\n\t ") and (is_shell or context.approvals.policy == "untrusted"):
-            decision = judge(context, text, item.cwd)
-            if not is_shell and decision.decision == "run":
-                decision = Decision("ask", "input to a running program can do anything that it can", False)
-            purpose = f"Input for `{item.command}`"
-            context.approvals.settle(
-                decision, Question("command", text, "", purpose, item.cwd, item_id=item.id)
-            )
+        line = command.unfinished_line + text
+        if line.strip("\x03\x04\r\n\t "):
+            self._settle(command, line)
+        command.unfinished_line = re.split(r"(?<!\\)[\r\n]", line)[-1][-_LONGEST_LINE:]
         try:
-            with context.interrupt.stopping(command.process.kill):
+            with self._context.interrupt.stopping(command.process.kill):
                 command.process.write(text.encode(errors="replace"))
         except OSError as error:
             if command.process.returncode is None:
                 raise ToolError(f"The command does not take the input: {error}.") from None
+
+    def _settle(self, command: Command, text: str) -> None:
+        """What is typed to a shell is a command, and meets the same rules."""
+        context, item = self._context, command.item
+        is_shell = any(
+            re.fullmatch(r"(ba|z|da|k|fi)?sh", os.path.basename(word)) for word in item.command.split()
+        )
+        if not (is_shell or command.grants or context.approvals.policy == "untrusted"):
+            return
+        decision = judge(context, text, item.cwd)
+        if decision.decision == "run" and command.grants:
+            decision = Decision("ask", "the running command holds a grant that was given once")
+        elif decision.decision == "run" and not is_shell:
+            decision = Decision("ask", "input to a running program can do anything that it can")
+        purpose = f"Input for `{item.command}`"
+        question = Question("command", text, "", purpose, item.cwd, command.grants, item_id=item.id)
+        context.approvals.settle(decision, question, may_last=False)
 
 
 def judge(

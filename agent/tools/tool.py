@@ -1,6 +1,7 @@
 """What every tool has, and what it is given."""
 
 import os
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from agent.approvals import Approvals
@@ -8,7 +9,6 @@ from agent.context.items import Json, Output
 from agent.events import Emit
 from agent.interrupt import Interrupt
 from sandbox import Sandbox
-from collections.abc import Callable
 
 _TYPES: dict[str, type] = {"string": str, "integer": int, "boolean": bool, "array": list, "object": dict}
 

@@ -85,7 +85,9 @@ class Toolbox:
             output = str(refusal)
         except (ToolError, PolicyError) as error:
             output = f"Error: {error}"
-        return output_for(call, self._redact(output) if isinstance(output, str) else output)
+        if isinstance(output, str):
+            return output_for(call, self._redact(output))
+        return output_for(call, [p | {"text": self._redact(p["text"])} if "text" in p else p for p in output])
 
     def _parse(self, call: Json) -> tuple[Tool, Json]:
         name, arguments = str(call.get("name")), _arguments(call)

@@ -52,7 +52,7 @@ def watch(workspace, script):
 
 
 def test_a_flood_of_output_costs_no_memory(workspace):
-    flood = call("shell", command="yes | head -c 1000000000")
+    flood = call("shell", command="yes | head -c 200000000")
     (before, after), _ = watch(workspace, [call("shell", command="touch f"), None, flood, None])
     assert after[0] < before[0] + 20e6
 

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, get_args
 
-from agent import config
 from agent.context.prompts import prompt
 from agent.events import Notice
 from agent.frontends.terminal.channel import Dialog, Facts, Option, Patch
@@ -54,6 +53,7 @@ def run(driver: "Driver", session: "Session", text: str) -> None:
         if not text[1:].strip():
             raise PolicyError("Put a command after the mark, as in: !git status")
         session.run_command(text[1:].strip())
+        driver.resumable = session.thread_id
         return
     name, *rest = text.split(None, 1)
     if not (command := find(text)):
@@ -205,9 +205,9 @@ def _skills(driver: "Driver", session: "Session", _: str) -> Facts | str:
 
 def _switch(driver: "Driver", session: "Session", resume: str | None) -> None:
     """A new thread keeps the mode, the policy and the model, and none of the thread's grants."""
-    now, previous = session.settings, driver.resumable or None
-    flags = {**now.flags, "sandbox_mode": now.permissions.mode, "approval_policy": now.approval_policy}
-    same = config.load(flags, cwd=now.permissions.workspace, profile=now.profile, command=now.command)
+    from agent.threads.resume import reload
+
+    same, previous = reload(session.settings), driver.resumable or None
     try:
         driver.open(driver.given if resume else same, resume)
     except (PolicyError, SandboxError):

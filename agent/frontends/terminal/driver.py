@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 EXPECTED = (PolicyError, SandboxError, CheckpointError, OSError)
 REPLAYED_EVENTS = 100
 CLOSING_SECONDS = 10
-_IMAGE = re.compile(r"(?<!\S)@(\S+\.(?:png|jpe?g|gif|webp))\b", re.IGNORECASE)
+_IMAGE = re.compile(r'(?<!\S)@"?((?:(?<=")[^"\n]+|\S+)\.(?:png|jpe?g|gif|webp))\b', re.IGNORECASE)
 
 
 class Driver:

@@ -32,7 +32,15 @@ class _Pending:
 
 
 class Checkpoints:
-    def __init__(self, home: str, workspace: str, thread_id: str, permissions: Permissions) -> None:
+    def __init__(
+        self,
+        home: str,
+        workspace: str,
+        thread_id: str,
+        permissions: Permissions,
+        stop_commands: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._stop_commands = stop_commands
         self._home, self._workspace, self._thread_id = home, workspace, thread_id
         self.permissions = permissions  # what the sandbox enforces; assign to it when that changes
         self._closed = threading.Event()
@@ -104,10 +112,10 @@ class Checkpoints:
 
     def undo(self, resolve_conflict: "Resolve | None" = None) -> UndoResult:
         """`resolve_conflict` gets the paths that were changed again since: True overwrites, False keeps."""
-        return self._history().revert(resolve_conflict, redo=False)
+        return self._history().revert(resolve_conflict, self._stop_commands, redo=False)
 
     def redo(self, resolve_conflict: "Resolve | None" = None) -> UndoResult:
-        return self._history().revert(resolve_conflict, redo=True)
+        return self._history().revert(resolve_conflict, self._stop_commands, redo=True)
 
     def diff(self, whole_thread: bool = False) -> bytes:
         """The last turn that changed files, or the whole thread, as a patch that `git apply` takes."""

@@ -81,12 +81,12 @@ class History:
     def _drop_unused_stores(self) -> None:
         for entry in os.scandir(os.path.dirname(self.path)):
             try:
-                if entry.stat().st_mtime < time.time() - KEEP_DAYS * DAY:
+                if not entry.name.endswith(".lock") and entry.stat().st_mtime < time.time() - KEEP_DAYS * DAY:
                     os.unlink(entry)
             except OSError:
                 continue
 
-    def revert(self, resolve: Resolve | None, *, redo: bool) -> UndoResult:
+    def revert(self, resolve: Resolve | None, stop_commands: Callable[[], None], *, redo: bool) -> UndoResult:
         from agent.threads.checkpoints.plan import Planner, unit_of
         from agent.threads.checkpoints.restore import Restorer
 
@@ -97,8 +97,10 @@ class History:
                 if not found:
                     return UndoResult(redo)
                 turn, now = found
-                steps, conflicts, skipped = Planner(store, self._permissions, turn, now).plan()
+                planner = Planner(store, self._permissions, turn, now)
+                steps, conflicts, skipped = planner.plan()
                 if not (unasked := sorted(conflicts - answers.keys())):
+                    standing = {path for path in conflicts if store.lookup(now, f"{path}/objects")}
                     # Committed first, so that what is overwritten outlives a crash.
                     store.sql("UPDATE turns SET rescue = ? WHERE id = ?", (turn.rescue or now, turn.id))
                     break
@@ -106,7 +108,14 @@ class History:
                 raise Conflict(unasked)
             answers |= dict.fromkeys(unasked, resolve(unasked))  # then look again: the user took their time
         kept = sorted(path for path in conflicts if not answers[path])
-        steps = [s for s in steps if unit_of(s.path) not in kept or (is_git_object(s.path) and s.new)]
+        # A repository that is kept as it is still gets its objects back, unless it is gone.
+        steps = [
+            s
+            for s in steps
+            if (unit := unit_of(s.path)) not in kept or (is_git_object(s.path) and s.new and unit in standing)
+        ]
+        if any(step.new and planner.is_protected(step.path) for step in steps):
+            stop_commands()  # one could change the new file before it gets its protected name
         with self._open() as store:
             shared = [root for root in store.tree(now) if root != "."]
             skipped |= Restorer(store, self._permissions.workspace, shared).apply(steps)

@@ -60,7 +60,31 @@ class Planner:
             # Work done since in a repository that the turn made goes with it, so it is asked about.
             if (unit := repository_of(path)) and self._made(unit) and path != f"{unit}/index":
                 self._plan.conflicts.add(unit)
+        planned = {step.path for step in self._plan.steps}
+        for path, now, before in self._lost_since():
+            if path not in planned and self._add(path, now, before):
+                self._plan.conflicts.add(unit_of(path))
         return self._plan
+
+    def _lost_since(self) -> Iterator[Change]:
+        """A repository wrecked after the turn: by the user, or by a command that the turn left running."""
+        lost: dict[str, bool] = {}
+        for path, before, now in self._store.changes(self._turn.before, self._now):
+            if (unit := repository_of(path)) and before and before.kind != LEFT_OUT and _destroyed(now):
+                if unit not in lost:
+                    lost[unit] = self._is_whole(self._snapshots[1], unit) and not self._is_whole(
+                        self._now, unit
+                    )
+                if lost[unit] and (
+                    unit[0] == "/" or self._store.lookup(self._now, os.path.dirname(unit) or ".")
+                ):
+                    yield Change(path, now, before)
+
+    def _is_whole(self, snapshot: bytes, unit: str) -> bool:
+        """By the names that git itself looks for."""
+        return not any(
+            _destroyed(self._store.lookup(snapshot, f"{unit}/{n}")) for n in ("HEAD", "refs", "objects")
+        )
 
     def _made(self, path: str) -> bool:
         before, after = (self._store.lookup(snapshot, path) for snapshot in self._snapshots)
@@ -129,7 +153,7 @@ class Planner:
         return bool(self._store.lookup(self._now, path)) or not self._store.lookup(after, path)
 
     def _add(self, path: str, now: Entry | None, wanted: Entry | None) -> bool:
-        if wanted and wanted.kind != FOLDER and self._is_protected(path):
+        if wanted and wanted.kind != FOLDER and self.is_protected(path):
             # A checkpoint can hold a hook that was planted just before it and quarantined just after.
             trusted = self._store.lookup(self._turn.baseline, path)
             if not same(trusted, wanted):
@@ -140,7 +164,7 @@ class Planner:
         self._plan.steps.append(Change(path, now, wanted))
         return True
 
-    def _is_protected(self, path: str) -> bool:
+    def is_protected(self, path: str) -> bool:
         absolute = os.path.join(self._permissions.workspace, path)
         return is_protected_name(absolute) or any(beneath(absolute, root) for root in self._protected)
 

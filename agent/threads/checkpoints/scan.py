@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from agent.threads.checkpoints.checkout import find_checkout
-from agent.threads.checkpoints.folders import READ_FILE, READ_FOLDER, opened, parent_of, unlocked
+from agent.threads.checkpoints.folders import READ_FILE, READ_FOLDER, parent_of, unlocked
 from agent.threads.checkpoints.ignores import Ignores, Index
 from agent.threads.checkpoints.store import CHUNK, Store, digest_of, encode
 from agent.threads.checkpoints.trees import (
@@ -23,7 +23,6 @@ from agent.threads.checkpoints.trees import (
     Tree,
     is_git_object,
     join,
-    repository_of,
 )
 from policies import Permissions
 from policies.paths import beneath, outermost
@@ -235,31 +234,33 @@ class Scan:
             return Entry(LINK, 0, self._store.put(os.readlink(os.fsencode(name), dir_fd=folder)), stamp)
         if not stat.S_ISREG(status.st_mode) or (status.st_size > MAX_FILE and not place.in_git):
             return UNKNOWN
-        with (
-            unlocked(folder, name, status, 0o400 if place.guide else 0),
-            opened(name, READ_FILE, folder) as file,
-        ):
+        if place.guide and not status.st_mode & 0o400:
+            with unlocked(folder, name, status, 0o400):
+                file = os.open(name, READ_FILE, dir_fd=folder)
+        else:
+            file = os.open(name, READ_FILE, dir_fd=folder)
+        try:
             if not stat.S_ISREG((fresh := os.fstat(file)).st_mode):
                 return UNKNOWN
-            digest = self._content(file, fresh.st_size, join(place.path, name))
-        return Entry(FILE, status.st_mode & 0o1777, digest, stamp)
+            return Entry(FILE, status.st_mode & 0o1777, self._content(file, fresh.st_size, place), stamp)
+        finally:
+            os.close(file)
 
-    def _content(self, file: int, size: int, path: str) -> bytes:
-        packed = is_git_object(path)
-        self._new_bytes += 0 if packed or repository_of(path) else size
+    def _content(self, file: int, size: int, place: Place) -> bytes:
+        self._new_bytes += 0 if place.in_git else size
         if self._new_bytes > MAX_NEW_BYTES:
             raise CheckpointError(
                 f"Over {MAX_NEW_BYTES >> 30} GiB of files are new. Add folders to .gitignore."
             )
         if size <= CHUNK:
-            return self._store.put(os.read(file, size), compress=not packed)
+            return self._store.put(os.read(file, size))
         disk = os.statvfs(self._store.path)
         if size * 2 > disk.f_bavail * disk.f_frsize:
-            raise OSError(errno.ENOSPC, f"No room for a copy of {path}")
-        return self._store.put_large(self._chunks(file, size))
+            raise OSError(errno.ENOSPC, f"No room for a copy of a large file in {place.path}")
+        return self._store.put_large(lambda: self._chunks(file, size))
 
     def _chunks(self, file: int, size: int) -> Iterator[bytes]:
         for offset in range(0, size, CHUNK):
             if self._stop.is_set():
                 raise CheckpointError("The checkpoint was cancelled.")
-            yield os.read(file, min(CHUNK, size - offset))
+            yield os.pread(file, min(CHUNK, size - offset), offset)

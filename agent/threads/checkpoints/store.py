@@ -8,11 +8,11 @@ import marshal
 import os
 import sqlite3
 import time
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
+from agent.config.store import locked
 from agent.threads.checkpoints.trees import (
     FOLDER,
     LEFT_OUT,
@@ -31,6 +31,15 @@ CHUNK = 1 << 20
 DAY = 86_400
 KEEP_TURNS, KEEP_DAYS = 200, 30
 PRUNE_EVERY_BYTES = 1 << 30
+LAYOUT = (
+    "page_size = 16384",  # each page is one write
+    "auto_vacuum = FULL",  # pruning gives the space back
+)
+SETTINGS = (
+    "synchronous = NORMAL",  # one flush fewer for each commit
+    "cache_size = -8000",  # kB: room for the index of digests, which is written at random
+    "temp_store = MEMORY",  # nothing of the workspace goes to the temp folder, which may be small or full
+)
 SCHEMA = (
     "CREATE TABLE chunks (digest BLOB, part INTEGER, data BLOB, UNIQUE (digest, part))",
     "CREATE TABLE notes (name TEXT PRIMARY KEY, value BLOB)",
@@ -65,24 +74,26 @@ def encode(value: Any) -> bytes:
     return marshal.dumps(value, 2)  # the last format in which equal values give equal bytes
 
 
+def _connect(path: str) -> sqlite3.Connection:
+    os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+    database = sqlite3.connect(path, isolation_level=None)
+    for setting in (*(() if os.path.getsize(path) else LAYOUT), *SETTINGS):
+        database.execute(f"PRAGMA {setting}")
+    return database
+
+
 @contextmanager
 def transaction(path: str) -> Iterator["Store"]:
     try:
-        for folder in (os.path.dirname(os.path.dirname(path)), os.path.dirname(path)):
-            os.makedirs(folder, 0o700, exist_ok=True)
-        if not os.path.exists(path):  # closing any descriptor of the file would drop SQLite's locks
-            os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
-        with closing(sqlite3.connect(path, timeout=600, isolation_level=None)) as database:
-            if not os.path.getsize(path):
-                database.execute("PRAGMA auto_vacuum = FULL")
-            database.execute("PRAGMA synchronous = NORMAL")  # one flush fewer for each commit
+        # SQLite's own locks are polled for, and a process loses them when any thread closes the file.
+        with locked(path), closing(_connect(path)) as database:
             database.execute("BEGIN IMMEDIATE")
             yield Store(database, path)
             database.execute("COMMIT")
     except (OSError, sqlite3.OperationalError) as error:
         cause = f"{error} ({error.sqlite_errorname})" if isinstance(error, sqlite3.Error) else error
         raise CheckpointError(f"{cause}. Check the free space and permissions of {path}.") from error
-    except (sqlite3.DatabaseError, zlib.error) as error:
+    except sqlite3.DatabaseError as error:
         raise CheckpointError(f"{path} is damaged ({error}). Delete it to start afresh.") from error
 
 
@@ -99,28 +110,29 @@ class Store:
     def has(self, digest: bytes) -> bool:
         return bool(self.sql("SELECT 1 FROM chunks WHERE digest = ? LIMIT 1", (digest,)).fetchone())
 
-    def put(self, data: bytes, *, compress: bool = True) -> bytes:
+    def put(self, data: bytes) -> bytes:
+        """As it is: compressing would take longer than all the rest of a first checkpoint."""
         digest = digest_of(data)
-        # Compressing a small file costs more time than reading it, and saves next to nothing.
-        packed = zlib.compress(data, 1) if compress and len(data) > 2048 else b"\0" + data
-        self.sql("INSERT OR IGNORE INTO chunks VALUES (?, 0, ?)", (digest, packed))
+        self.sql("INSERT OR IGNORE INTO chunks VALUES (?, 0, ?)", (digest, data))
         return digest
 
-    def put_large(self, chunks: Iterable[bytes]) -> bytes:
-        """Hashes what it stores in one pass, since the file may change under a second."""
-        total = hashlib.sha256()
-        for part, chunk in enumerate(chunks):
+    def put_large(self, read: Callable[[], Iterable[bytes]]) -> bytes:
+        """Hashes first, so that known content is not written, and again, since the file may have changed."""
+        expected, total = hashlib.sha256(), hashlib.sha256()
+        for chunk in read():
+            expected.update(chunk)
+        if self.has(name := expected.digest()):
+            return name
+        for part, chunk in enumerate(read()):
             total.update(chunk)
-            self.sql("INSERT INTO chunks VALUES (zeroblob(32), ?, ?)", (part, b"\0" + chunk))
-        if self.has(digest := total.digest()):
-            self.sql("DELETE FROM chunks WHERE digest = zeroblob(32)")
-        self.sql("UPDATE chunks SET digest = ? WHERE digest = zeroblob(32)", (digest,))
+            self.sql("INSERT INTO chunks VALUES (?, ?, ?)", (name, part, chunk))
+        if (digest := total.digest()) != name:
+            self.sql("UPDATE OR REPLACE chunks SET digest = ? WHERE digest = ?", (digest, name))
         return digest
 
     def chunks(self, digest: bytes) -> Iterator[bytes]:
         total = hashlib.sha256()
-        for (packed,) in self.sql("SELECT data FROM chunks WHERE digest = ? ORDER BY part", (digest,)):
-            chunk = zlib.decompress(packed) if packed[0] else packed[1:]
+        for (chunk,) in self.sql("SELECT data FROM chunks WHERE digest = ? ORDER BY part", (digest,)):
             total.update(chunk)
             yield chunk
         if total.digest() != digest:
@@ -130,7 +142,7 @@ class Store:
         return b"".join(self.chunks(digest))
 
     def put_tree(self, tree: Tree) -> bytes:
-        return self.put(encode([(name, *tree[name]) for name in sorted(tree)]), compress=False)
+        return self.put(encode([(name, *tree[name]) for name in sorted(tree)]))
 
     def tree(self, digest: bytes) -> Tree:
         if digest not in self._trees:

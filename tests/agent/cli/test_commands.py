@@ -110,3 +110,13 @@ def test_help_lists_the_commands_and_the_shell_completes_them(workspace):
     assert "undo" in agent("--help", cwd=workspace).stdout
     asked = {"_AGENT_COMPLETE": "complete_bash", "COMP_WORDS": "agent po", "COMP_CWORD": "1"}
     assert agent(cwd=workspace, env=asked).stdout.split() == ["policy"]
+
+
+def test_the_version_prints_and_an_unquoted_prompt_is_explained(workspace):
+    assert agent("--version", cwd=workspace).stdout.startswith("agent ")
+    assert "Quote a prompt" in agent("fix", "the", "bug", cwd=workspace).stderr
+
+
+def test_the_shell_completes_commands_flags_and_their_values(workspace):
+    asked = {"_AGENT_COMPLETE": "complete_bash", "COMP_WORDS": "agent exec -s w", "COMP_CWORD": "3"}
+    assert agent(cwd=workspace, env=asked).stdout == "workspace-write\n"

@@ -214,3 +214,23 @@ def test_undo_stops_at_a_file_that_the_user_changed_since(execute, workspace):
     assert not (workspace / "f").exists()
     agent("undo", "--redo", cwd=workspace)
     assert (workspace / "f").read_text() == "mine\n"
+
+
+@pytest.mark.parametrize("tty", [False, True])
+def test_a_secret_of_several_lines_is_kept_out_of_the_progress(workspace, tty):
+    key = "-----BEGIN KEY-----\n" + "c2VjcmV0" * 200 + "\n-----END KEY-----"
+    steps = [call("shell", command='echo "$DEPLOY_KEY"; exit 1', tty=tty, timeout_ms=20_000), say("ok")]
+    with ResponsesServer(steps) as server:
+        flags = "--pass-env", "DEPLOY_KEY", "--base-url", server.url
+        result = agent("exec", *flags, "go", cwd=workspace, env={"DEPLOY_KEY": key})
+    assert "[redacted]" in result.stderr and "c2VjcmV0" not in result.stderr + server.raw[-1].decode()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
+def test_an_answer_that_the_output_cannot_encode_is_still_printed(workspace, encoding):
+    with ResponsesServer([say("half \ud83d, whole \u2713")]) as server:
+        wrapped = [*AGENT[:-1], f"import sys; sys.stdout.reconfigure(encoding={encoding!r}); {AGENT[-1]}"]
+        result = subprocess.run(
+            [*wrapped, "exec", "--base-url", server.url, "go"], cwd=workspace, capture_output=True
+        )
+    assert result.returncode == 0 and result.stdout.startswith(b"half ")

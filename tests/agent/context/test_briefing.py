@@ -90,6 +90,7 @@ def test_a_skill_in_our_home_can_be_read_and_nothing_beside_it(driver, home):
     "front",
     [
         "name: pdf\ndescription: Use when: asked",
+        "name:\xa0pdf\ndescription:\xa0Use when: asked",
         'Name: pdf\nDescription: "Use when: asked"',
         "description: >\n  Use when:\n  asked\nmetadata: {a: b}",
     ],

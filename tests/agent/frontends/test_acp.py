@@ -4,6 +4,7 @@ import asyncio
 import base64
 import json
 import os
+import sys
 from contextlib import asynccontextmanager
 
 import acp
@@ -12,6 +13,7 @@ from acp import schema as s
 
 from agent.frontends.acp_updates import fenced, text
 from tests.support.driver import AGENT, envelope
+from tests.support.growing_server import GROWING
 from tests.support.responses import ResponsesServer, call, patch, reasoning, say, status
 
 
@@ -112,7 +114,7 @@ def test_a_cancel_refuses_the_open_question_and_the_session_goes_on(workspace, o
     steps = [
         ask_to_write(outside, "f"),
         status(401, message="Bad key"),
-        call("shell", command="touch f"),
+        [call("shell", command="touch f"), call("mcp__An_editor__grow")],
         say("Done."),
     ]
     picture = s.ImageContentBlock(
@@ -123,13 +125,16 @@ def test_a_cancel_refuses_the_open_question_and_the_session_goes_on(workspace, o
     async def main(server):
         editor = Editor(None)
         async with connected(editor, server, home) as connection:
-            session = (await connection.new_session(cwd=str(workspace), mcp_servers=[])).session_id
+            own = s.McpServerStdio(name="An editor", command=sys.executable, args=["-ISc", GROWING], env=[])
+            session = (await connection.new_session(cwd=str(workspace), mcp_servers=[own])).session_id
             turn = asyncio.ensure_future(connection.prompt(session_id=session, prompt=[text("go")]))
             await editor.asked.wait()
             await connection.cancel(session_id=session)
             assert (await turn).stop_reason == "cancelled"
             with pytest.raises(acp.RequestError, match="Bad key"):
                 await connection.prompt(session_id=session, prompt=[text("fail")])
+            with pytest.raises(acp.RequestError, match="base64"):
+                await connection.prompt(session_id=session, prompt=[picture.model_copy(update={"data": "a"})])
             with pytest.raises(acp.RequestError, match="must be one of"):
                 await connection.set_session_mode(session_id=session, mode_id="danger-full-access")
             await connection.set_session_mode(session_id=session, mode_id="read-only")
@@ -140,6 +145,7 @@ def test_a_cancel_refuses_the_open_question_and_the_session_goes_on(workspace, o
     with ResponsesServer(steps) as server:
         asyncio.run(main(server))
     assert os.listdir(outside) == os.listdir(workspace) == []
+    assert server.requests[-1]["input"][-1]["output"] == "grown"
     assert "file:///a.py" in json.dumps(server.requests[-1]["input"])
 
 

@@ -218,6 +218,26 @@ def test_history_comes_back_after_git_is_destroyed(checkpoints, repository, dama
     assert sh(repository, state) == before
 
 
+@pytest.mark.parametrize("damage", ["rm -rf .git", "rm -rf .git/{HEAD,refs,objects,index}"])
+@pytest.mark.parametrize("wanted", [True, False])
+def test_history_that_a_command_destroys_after_its_turn_is_offered_back(
+    checkpoints, repository, damage, wanted
+):
+    run_turn(checkpoints, repository, "true")
+    whole = picture(repository)
+    sh(repository, damage)
+    wrecked = picture(repository)
+    checkpoints.undo(lambda paths: paths == [".git"] and wanted)
+    assert picture(repository) == (whole if wanted else wrecked)
+
+
+def test_a_large_file_that_changes_as_it_is_read_is_stored_under_its_own_digest(home):
+    readings = iter([[b"old", b"er"], [b"new", b"er"]])
+    with store.transaction(str(home / "store.sqlite")) as opened:
+        assert opened.read(opened.put_large(lambda: next(readings))) == b"newer"
+        assert not opened.has(store.digest_of(b"older"))
+
+
 def test_a_nested_repository_comes_back(checkpoints, repository):
     sh(repository, "git clone -q . vendor/inner")
     before = picture(repository / "vendor")

@@ -1,13 +1,17 @@
 import json
 import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from agent import events
-from agent.threads.log import list_threads, log_path
+from agent.context.items import message
+from agent.threads.log import Thread, list_threads, log_path
 from policies import PolicyError
-from tests.support.driver import assert_each_call_has_one_output, extends
+from tests.support.driver import agent, assert_each_call_has_one_output, extends
 from tests.support.responses import call, cut, reasoning, say
 
 
@@ -123,3 +127,49 @@ def test_a_message_typed_during_the_turn_reaches_the_next_step(driver):
 
     driver.turn(typed_meanwhile, say("both"))
     assert driver.texts()[-1] == "and this" and driver.ending.answer == "both"
+
+
+def test_a_child_that_inherited_the_log_does_not_keep_its_lock(driver, home):
+    driver.turn()
+    path = str(stored(driver, home))
+    (held,) = (file.fd for file in psutil.Process().open_files() if file.path == path)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[held]):
+        assert driver.open(resume="last").thread_id in path
+
+
+def test_undo_of_a_thread_that_is_open_points_to_the_slash_command(driver, workspace):
+    driver.turn(call("shell", command="touch f"))
+    result = agent("undo", cwd=workspace)
+    assert result.returncode and "/undo" in result.stderr and (workspace / "f").exists()
+
+
+def test_a_thread_of_only_the_users_own_commands_is_the_one_that_undo_finds(driver, workspace):
+    driver.turn(call("shell", command="touch earlier"))
+    driver.open().run_command("touch mine")
+    driver.close()
+    assert "Restored: mine" in agent("undo", cwd=workspace).stdout
+    assert "touch mine" in agent("log", cwd=workspace).stdout
+
+
+def test_threads_may_record_at_once(home):
+    thread = Thread(str(home / ".agent"), "/")
+    thread.append("user", message("user", "go"))
+
+    def record(name):
+        for number in range(300):
+            thread.remember(**{name: number})
+            thread.save()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(record, "abcd"))
+    thread.close()
+    assert len(Path(log_path(str(home / ".agent"), thread.id)).read_text().splitlines()) == 1202
+
+
+def test_a_stray_file_among_the_threads_hides_none_of_them(driver, home):
+    driver.turn(prompt="real")
+    folder = stored(driver, home).parent
+    (folder / "bare.jsonl").write_text('{"version":1}\n')
+    (folder / "folder.jsonl").mkdir()
+    (folder / "dangling.jsonl").symlink_to("nowhere")
+    assert [info.title for info in list_threads(str(home / ".agent"), str(driver.workspace))] == ["real"]

@@ -1,0 +1,137 @@
+"""Only the user widens: not a link, not a command that is left running, and not a grant that is gone."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.support.driver import agent, envelope, write_config
+from tests.support.responses import ResponsesServer, call, patch, say
+
+
+def type_to(session, text):
+    return call("write_stdin", session_id=session, chars=text, timeout_ms=200)
+
+
+@pytest.mark.parametrize("flag", ["--add-dir", "--allow-read"])
+def test_a_link_in_the_workspace_does_not_choose_what_a_flag_opens(workspace, outside, home, flag):
+    (workspace / "build").symlink_to(outside)
+    (home / "mine").symlink_to(outside)
+    refused = agent("sandbox", flag, "build", "--", "true", cwd=workspace)
+    assert refused.returncode == 2 and "behind a link" in refused.stderr
+    assert agent("sandbox", flag, home / "mine", "--", "ls", outside, cwd=workspace).returncode == 0
+
+
+@pytest.mark.parametrize("flags", [("--output-schema", "link/config.json"), ("-o", "link/config.json")])
+def test_exec_follows_no_link_out_of_the_workspace_for_its_own_files(workspace, home, flags):
+    (home / ".docker").mkdir()
+    (home / ".docker/config.json").write_text(secret := '{"auths": "hunter2"}')
+    (workspace / "link").symlink_to(home / ".docker")
+    with ResponsesServer([say("{}")]) as server:
+        refused = agent("exec", *flags, "--base-url", server.url, "go", cwd=workspace)
+        assert (refused.returncode, server.raw) == (2, []) and "link" in refused.stderr
+        assert (home / ".docker/config.json").read_text() == secret
+        (workspace / "real").mkdir()
+        (workspace / "real/config.json").write_text("{}")
+        (workspace / "link").unlink()
+        (workspace / "link").symlink_to("real")
+        assert agent("exec", *flags, "--base-url", server.url, "go", cwd=workspace).returncode == 0
+
+
+def test_an_instructions_file_that_commands_can_write_is_read_by_the_sandbox(driver, workspace, home):
+    (home / ".netrc").write_text("hunter2")
+    (workspace / "prompt.md").write_text("Be brief.")
+    write_config(f'model_instructions_file = "{workspace}/prompt.md"')
+    driver.turn(call("shell", command=f"ln -sf {home}/.netrc prompt.md"))
+    assert driver.server.requests[0]["instructions"] == "Be brief."
+    driver.close()
+    result = agent("exec", "--base-url", driver.server.url, "go", cwd=workspace)
+    assert result.returncode == 2 and b"hunter2" not in b"".join(driver.server.raw)
+
+
+def test_a_path_that_becomes_a_link_while_the_user_decides_opens_nothing(driver, outside):
+    asked, other = outside / "asked", outside / "other"
+    asked.mkdir()
+    other.mkdir()
+
+    class Answers(list):
+        def pop(self, at):
+            asked.rmdir()
+            asked.symlink_to(other)
+            return super().pop(at)
+
+    driver.answers = Answers()
+    for scope in ("once", "thread", "project"):
+        wanted = {"write": [str(asked)]}
+        driver.turn(call("shell", command=f"touch {other}/f", permissions=wanted), answers=[scope])
+        assert not os.listdir(other) and driver.ending.answer == "done"
+        asked.unlink()
+        asked.mkdir()
+
+
+def test_a_grant_given_once_does_not_cover_what_is_typed_to_that_command_later(driver, outside):
+    wanted = {"write": [str(outside)]}
+    driver.turn(
+        call("shell", command="xargs -n1 touch", background=True, timeout_ms=1, permissions=wanted),
+        type_to(1, f"{outside}/refused\n"),
+        type_to(1, f"{outside}/allowed\n"),
+        call("write_stdin", session_id=1, eof=True, timeout_ms=20_000),
+        answers=["once", None, "once"],
+    )
+    assert os.listdir(outside) == ["allowed"]
+    assert [(q.grants, q.scopes) for q in driver.questions[1:]] == [
+        ((("write", str(outside)),), ("once",))
+    ] * 2
+
+
+def test_a_line_typed_to_a_shell_in_pieces_meets_the_rules_whole(driver, workspace):
+    write_config('[[rules]]\npattern = ["touch", "no"]\ndecision = "deny"\n')
+    outputs = driver.turn(
+        call("shell", command="bash", background=True, timeout_ms=1),
+        type_to(1, "tou"),
+        type_to(1, "ch no\n"),
+        call("write_stdin", session_id=1, chars="ch yes; exit\n", timeout_ms=20_000),
+        answers=["once"],
+    )
+    assert "deny rule" in outputs[2] and os.listdir(workspace) == ["yes"]
+
+
+def test_a_revoked_grant_ends_by_the_open_threads_next_turn(driver, workspace, outside):
+    wanted = {"write": [str(outside)]}
+    driver.turn(
+        call("shell", command=f"touch {outside}/a", permissions=wanted),
+        call("shell", command="bash", background=True, timeout_ms=1),
+        answers=["project"],
+    )
+    assert agent("policy", "revoke", "--all", cwd=workspace).returncode == 0
+    driver.turn(call("shell", command=f"touch {outside}/b"), type_to(1, f"touch {outside}/c\n"))
+    assert os.listdir(outside) == ["a"] and "revoked" in driver.notices()
+    assert str(outside) not in [text for text in driver.texts() if text.startswith("<permissions")][-1]
+
+
+def test_no_command_runs_while_undo_writes_what_runs_outside_the_sandbox(driver, workspace):
+    """A running command could change the file between its being written and its being renamed."""
+    subprocess.run(["git", "init", "-q", workspace], check=True)
+    driver.open(sandbox_mode="danger-full-access", approval_policy="never")
+    server = call("shell", command="exec sleep 600", background=True, timeout_ms=1)
+    driver.turn(server, call("shell", command="touch f"))
+    assert driver.session.undo(None).restored == ("f",) and driver.session.box.processes()
+    driver.turn(call("shell", command="rm .git/config"))
+    assert driver.session.undo(None).restored == (".git",) and not driver.session.box.processes()
+
+
+def test_a_patch_writes_the_private_temp_folder_as_a_command_does(driver):
+    path = f"{driver.open(command='exec').box.enforcement.temp}/scratch-{os.urandom(6).hex()}.py"
+    outputs = driver.turn(
+        patch(envelope(f"*** Add File: {path}", "+hello")), call("shell", command=f"cat {path}")
+    )
+    assert outputs[0].startswith("Applied") and outputs[1].endswith("hello\n")
+
+
+def test_an_image_that_the_user_names_is_read_but_not_one_that_a_link_leads_to(workspace, outside):
+    (outside / "a.png").write_bytes(b"\x89PNG..")
+    (workspace / "link.png").symlink_to(outside / "a.png")
+    with ResponsesServer([say("seen")]) as server:
+        flags = "exec", "--read", "minimal", "--base-url", server.url, "go", "-i"
+        assert "Cannot read the image" in agent(*flags, "link.png", cwd=workspace).stderr
+        assert agent(*flags, outside / "a.png", cwd=workspace).stdout == "seen\n"
