@@ -58,7 +58,9 @@ class Rig:
         self.scratch = scratch
         self.programs = {"agent": str(Path(sys.executable).with_name("agent")), "codex": codex}
         self.home = self.folder()
-        kept = {name: os.environ[name] for name in ("DOCKER_HOST",) if name in os.environ}
+        kept = {
+            name: os.environ[name] for name in ("DOCKER_HOST", "AGENT_CONTAINER_ENGINE") if name in os.environ
+        }
         os.environ.clear()
         os.environ.update(
             kept, PATH="/usr/local/bin:/usr/bin:/bin", LANG="C.UTF-8", TERM="xterm", SHELL="/bin/bash"

@@ -24,6 +24,8 @@ def home(tmp_path, monkeypatch):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(path))
     monkeypatch.setenv("AGENT_LOCAL_PORTS", "")  # no test looks for a model server that it did not start
+    if "AGENT_CONTAINER_ENGINE" not in os.environ:  # nor for an engine: scripts/engine names its own
+        monkeypatch.setenv("AGENT_CONTAINER_ENGINE", "/nonexistent/docker")
     monkeypatch.setenv("AGENT_HOME", str(path / ".agent"))
     monkeypatch.setenv("RUSTUP_HOME", os.environ.get("RUSTUP_HOME", str(REAL_HOME / ".rustup")))
     return path
