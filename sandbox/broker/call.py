@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 # From linux/seccomp.h.
 RECEIVE, SEND, ID_VALID, ADD_FD = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
-FLAG_CONTINUE = 1
+FLAG_CONTINUE, AND_SEND = 1, 2
 NOTIFICATION = struct.Struct("=QI4xi12x48s")
 RESPONSE = struct.Struct("=QqiI")
 ADDITION = struct.Struct("=QIIII")
@@ -26,7 +26,9 @@ PATH_MAX = 4096
 class Descriptor:
     """The call returns a copy of this descriptor of ours."""
 
-    def __init__(self, fd: int, close_on_exec: bool) -> None:
+    def __init__(self, fd: int, close_on_exec: bool, at_once: bool = False) -> None:
+        """`at_once` is quicker, but the caller runs on before we have closed ours."""
+        self.at_once = at_once
         self.fd = fd
         self.close_on_exec = close_on_exec
 
@@ -169,25 +171,28 @@ class Call:
     def give(self, descriptor: Descriptor) -> int:
         """Copies a descriptor into the caller, and returns its number there."""
         mode = os.O_CLOEXEC if descriptor.close_on_exec else 0
-        request = bytearray(ADDITION.pack(self.id, 0, descriptor.fd, 0, mode))
+        request = bytearray(ADDITION.pack(self.id, AND_SEND * descriptor.at_once, descriptor.fd, 0, mode))
         return int(fcntl.ioctl(self._listener, ADD_FD, request))
 
     def answer(self, result: int | Descriptor | Continue | OSError) -> None:
+        answered = False
+        if isinstance(result, Descriptor):
+            try:
+                result, answered = self.give(result), result.at_once
+            except OSError as failure:
+                result = failure
+        # First let go, or the caller could find its new program busy, or its pipe still open.
+        while self._held:
+            os.close(self._held.pop())
+        if answered:
+            return
+        if isinstance(result, OSError):
+            response = RESPONSE.pack(self.id, 0, -(result.errno or errno.EIO), 0)
+        elif isinstance(result, Continue):
+            response = RESPONSE.pack(self.id, 0, 0, FLAG_CONTINUE)
+        else:
+            response = RESPONSE.pack(self.id, result, 0, 0)
         try:
-            if isinstance(result, Descriptor):
-                try:
-                    result = self.give(result)
-                except OSError as failure:
-                    result = failure
-            # First let go, or the caller could find its new program busy, or its pipe still open.
-            while self._held:
-                os.close(self._held.pop())
-            if isinstance(result, OSError):
-                response = RESPONSE.pack(self.id, 0, -(result.errno or errno.EIO), 0)
-            elif isinstance(result, Continue):
-                response = RESPONSE.pack(self.id, 0, 0, FLAG_CONTINUE)
-            else:
-                response = RESPONSE.pack(self.id, result, 0, 0)
             fcntl.ioctl(self._listener, SEND, response)
         except FileNotFoundError:
             pass  # The caller was killed meanwhile.

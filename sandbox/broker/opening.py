@@ -78,7 +78,8 @@ def _open_existing(access: Access, call: Call, fd: int, place: str, flags: int, 
         if place in MULTIPLEXERS:
             (number,) = struct.unpack("I", fcntl.ioctl(opened, TIOCGPTN, bytes(4)))
             access.owned.add(opened, "terminal", f"/dev/pts/{number}")
-        return Descriptor(opened, bool(flags & os.O_CLOEXEC))
+        plain_read = not writes and kind in (stat.S_IFREG, stat.S_IFDIR)
+        return Descriptor(opened, bool(flags & os.O_CLOEXEC), at_once=plain_read)
 
     return Slow(reopen) if kind == stat.S_IFIFO else reopen()
 
