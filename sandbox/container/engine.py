@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from policies.paths import beneath
 from policies.permissions import Permissions
+from policies.protected import home_entry
 from sandbox.values import SandboxError
 
 # Never PATH: it often leads into a project, where this or an earlier sandbox could have planted a `docker`.
@@ -110,6 +111,7 @@ def find(permissions: Permissions) -> Engine:
     chosen = os.environ.get("AGENT_CONTAINER_ENGINE")
     folders = [folder for folder in _FOLDERS if _trusted(folder, permissions)]
     environment = {k: v for k, v in os.environ.items() if k.startswith(_PREFIXES) or k.upper() in _NAMES}
+    environment = {k: v for k, v in environment.items() if k == "HOME" or _safe_setting(v, permissions)}
     environment["PATH"] = ":".join(folders) or "/dev/null"  # for its credential helpers and runtimes
     problems = []
     for name in [chosen] if chosen else ["docker", "podman"]:
@@ -132,6 +134,15 @@ def _trusted(path: str, permissions: Permissions) -> bool:
     # The workspace counts under read-only too: an earlier thread could write it.
     earlier = () if permissions.workspace == "/" else (permissions.workspace,)
     return not any(beneath(place, root) for place in places for root in (*earlier, *permissions.writable))
+
+
+def _safe_setting(value: str, permissions: Permissions) -> bool:
+    """DOCKER_CONFIG, CONTAINERS_CONF and their kin lead to plugins and runtimes, which a client runs."""
+    paths = (path for path in value.split(":") if value.startswith("/") and path)
+    home = permissions.home
+    # Where the workspace covers the home folder, its dot entries are protected.
+    guarded = beneath(home, permissions.workspace)
+    return all(_trusted(p, permissions) or (guarded and home_entry(os.path.realpath(p), home)) for p in paths)
 
 
 def _examine(client: Client) -> Engine:

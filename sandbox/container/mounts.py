@@ -13,6 +13,7 @@ from sandbox.values import SandboxError
 from sandbox.workspace.repository import top_of
 
 _GIT_SETTINGS = (".gitconfig", ".config/git")  # who the user is, so that commits work
+_SKILLS = ".agents/skills"  # the user's own, which the model reads with a command
 
 
 class Bind(NamedTuple):
@@ -49,7 +50,7 @@ def _named(permissions: Permissions) -> tuple[str, ...]:
 def _conveniences(permissions: Permissions) -> list[str]:
     """What ordinary work reads outside the workspace, as far as the policy lets it."""
     p = permissions
-    wanted = [*p.caches, *(os.path.join(p.home, name) for name in _GIT_SETTINGS)]
+    wanted = [*p.caches, *(os.path.join(p.home, name) for name in (*_GIT_SETTINGS, _SKILLS))]
     # With only part of its work tree in sight, git would take the rest as deleted.
     if (checkout := top_of(p.workspace)) and not beneath(p.home, checkout):
         wanted.append(checkout)

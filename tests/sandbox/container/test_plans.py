@@ -75,6 +75,18 @@ def test_the_client_comes_from_a_system_folder_and_gets_no_secret(workspace, out
     assert "HOME" in seen and "the-key" not in seen and f"{workspace}/bin" not in seen
 
 
+@pytest.mark.parametrize("name", ["DOCKER_CONFIG", "CONTAINERS_CONF", "XDG_CONFIG_HOME"])
+def test_a_client_reads_no_settings_that_a_command_could_write(workspace, outside, home, monkeypatch, name):
+    client_in(outside)
+
+    def passed(value, root=workspace):
+        monkeypatch.setenv(name, str(value))
+        return name in engine.find(Permissions.workspace_write(root)).client.environment
+
+    assert passed(outside / "settings") and passed(home / ".settings", home)
+    assert not passed(workspace / ".settings") and not passed(home / "settings", home)
+
+
 @pytest.mark.parametrize("mode", ["read-only", "workspace-write"])
 def test_a_client_in_the_workspace_never_runs_by_name_or_through_a_link(
     workspace, outside, monkeypatch, mode
