@@ -80,6 +80,8 @@ class Seatbelt:
             return bool(re.search(re.sub(r"(?<!\\)\$", r"\\Z", value), target))
         if kind == "subpath":
             return beneath(target, value)
+        if kind == "xpc-service-name-prefix":
+            return facts.get("xpc", False) and target.startswith(value)
         if kind.endswith("-prefix"):
             return target.startswith(value)
         assert kind in ("literal", "sysctl-name", "global-name")

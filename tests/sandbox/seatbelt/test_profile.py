@@ -236,6 +236,8 @@ def test_the_hosts_processes_and_services_are_out_of_reach():
         assert kernel.allows(operation, "", target="same-sandbox")
     for service in ("SecurityServer", "coreservices.launchservicesd", "pasteboard.1", "cfprefsd.daemon"):
         assert not kernel.allows("mach-lookup", f"com.apple.{service}")
+    assert kernel.allows("mach-lookup", "com.apple.bsd.dirhelper")
+    assert not kernel.allows("mach-lookup", "com.apple.bsd.dirhelper", xpc=True)
     assert not kernel.allows("sysctl-read", "kern.procargs2")
     assert kernel.allows("sysctl-read", "machdep.cpu.brand_string")
 
