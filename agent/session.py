@@ -61,7 +61,7 @@ class Session:
             grants = (Grant(*grant) for grant in self._thread.state.get("grants", ()))
             self._approvals = Approvals(settings, grants, ask=ask, emit=self._emit, enforce=self._enforce)
             self._open_tools(settings)
-            self._open_conversation(self.provider, self._brief())
+            self._open_conversation(settings, self.provider, self._brief())
             self._closers.callback(lambda: self._conversation.client.close())
             self._closers = self._closers.pop_all()
         self._emit(e.ThreadStarted(self.thread_id))
@@ -163,9 +163,9 @@ class Session:
 
     def set_model(self, name: str, effort: str | None = None) -> None:
         settings = self._reload(model=name, model_reasoning_effort=effort)
-        provider, old = resolve(settings), self._conversation
+        old = self._conversation
+        self._open_conversation(settings, resolve(settings), old.briefing)
         self._approvals.settings = settings._replace(permissions=self.settings.permissions)
-        self._open_conversation(provider, old.briefing)
         old.client.close()
         self._record_policy()
 
@@ -239,9 +239,7 @@ class Session:
             context, self.mcp, keep_plan=lambda p: self._thread.remember(plan=p), redact=self.redact
         )
 
-    def _open_conversation(self, provider: Provider, briefing: Briefing) -> None:
-        settings = self.settings
-        self.provider = provider
+    def _open_conversation(self, settings: Settings, provider: Provider, briefing: Briefing) -> None:
         self.redact.learn(provider.secrets)
         self._conversation: Conversation = Conversation(
             self._thread,
@@ -251,6 +249,7 @@ class Session:
             tools=lambda: definitions(provider, settings.web_search, self.mcp),
             emit=self._emit,
         )
+        self.provider = provider
 
     def _brief(self) -> Briefing:
         return Briefing(self.box, self.settings, self._approvals.policy, self._warn)

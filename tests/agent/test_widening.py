@@ -5,6 +5,9 @@ import subprocess
 
 import pytest
 
+from agent.events import Answer, Question
+from policies import PolicyError
+from policies.decision import Decision
 from tests.support.driver import agent, envelope, write_config
 from tests.support.responses import ResponsesServer, call, patch, say
 
@@ -44,6 +47,9 @@ def test_an_instructions_file_that_commands_can_write_is_read_by_the_sandbox(dri
     write_config(f'model_instructions_file = "{workspace}/prompt.md"')
     driver.turn(call("shell", command=f"ln -sf {home}/.netrc prompt.md"))
     assert driver.server.requests[0]["instructions"] == "Be brief."
+    with pytest.raises(PolicyError, match="model_instructions_file"):
+        driver.session.set_model("other")
+    assert "other" not in (driver.session.provider.model, driver.session.settings.model)
     driver.close()
     result = agent("exec", "--base-url", driver.server.url, "go", cwd=workspace)
     assert result.returncode == 2 and b"hunter2" not in b"".join(driver.server.raw)
@@ -135,3 +141,12 @@ def test_an_image_that_the_user_names_is_read_but_not_one_that_a_link_leads_to(w
         flags = "exec", "--read", "minimal", "--base-url", server.url, "go", "-i"
         assert "Cannot read the image" in agent(*flags, "link.png", cwd=workspace).stderr
         assert agent(*flags, outside / "a.png", cwd=workspace).stdout == "seen\n"
+
+
+def test_a_host_that_was_allowed_once_between_commands_is_not_open_to_the_next(driver):
+    approvals = driver.open()._approvals
+    driver.answers[:] = [Answer("once")]
+    assert approvals.ask_host("example.com", 443)  # as the proxy asks; nothing is dialled
+    approvals.settle(Decision("run", ""), Question("command", "true", ""))
+    driver.answers[:] = [Answer(None)]
+    assert not approvals.ask_host("example.com", 443)
