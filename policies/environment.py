@@ -26,6 +26,7 @@ UNATTENDED = {
     "VISUAL": "true",
     "GIT_EDITOR": "true",
     "GIT_TERMINAL_PROMPT": "0",
+    "npm_config_update_notifier": "false",  # its look-up would be a denial, or a question, in offline work
 }
 
 _CORE = frozenset({"HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER"})

@@ -80,6 +80,7 @@ class Permissions(NamedTuple):
     environment: Environment = Environment()
     limits: Limits = Limits()
     waived: frozenset[str] = frozenset()  # protections that the user does without
+    cache_layer: str = ""  # sandboxes in one workspace share their private caches only under the same name
 
     @staticmethod
     def for_mode(mode: Mode, path: StrPath, **options: Unpack[Options]) -> "Permissions":

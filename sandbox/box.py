@@ -159,7 +159,7 @@ class Sandbox:
         if command == ():
             raise ValueError("args is empty: give a program to run")
         folder = self._absolute(cwd or "")
-        pool, lease = self._acquire(grants)
+        pool, lease = self._acquire(grants, (command,) if isinstance(command, str) else command)
         process = self._running[lease.tag] = Process(command, folder, pool, lease, max_output)
         ends = None
         try:
@@ -208,7 +208,7 @@ class Sandbox:
         ]
         writes = widening.Writes(given, tuple(grants))
         pool = self._started()
-        lease = pool.acquire(writes.widen)
+        lease = pool.acquire(writes.widen, [change.path for change in given])
         try:
             request = [
                 (neutral(path), data, expect, mode_from and neutral(mode_from))
@@ -243,10 +243,12 @@ class Sandbox:
     def _new_pool(self, permissions: Permissions) -> Pool:
         return Pool(permissions, self._backend, self._image, self._report, self._notice, **self._gateway)
 
-    def _acquire(self, grants: Iterable[Grant]) -> tuple[Pool, Lease]:
+    def _acquire(self, grants: Iterable[Grant], words: Sequence[str] = ()) -> tuple[Pool, Lease]:
         pool = self._started()
         own = tuple(grants)
-        return pool, pool.acquire((lambda enforced: widening.for_command(enforced, own)) if own else None)
+        return pool, pool.acquire(
+            (lambda enforced: widening.for_command(enforced, own)) if own else None, words
+        )
 
     def _absolute(self, path: StrPath) -> str:
         if "\0" in (text := os.fspath(path)):

@@ -44,8 +44,9 @@ class Layers:
     def __init__(self, permissions: Permissions) -> None:
         """Raises OSError if our home cannot be written."""
         project = _project_folder(permissions.agent_home, permissions.workspace)
+        owner = permissions.cache_layer and f"{_name(permissions.cache_layer)}-"
         for number in range(_MAX_SLOTS):
-            self._slot = _make(os.path.join(project, str(number)))
+            self._slot = _make(os.path.join(project, f"{owner}{number}"))
             self._lock = _lock(self._slot)
             if self._lock is not None:
                 return

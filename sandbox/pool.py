@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from policies.permissions import Permissions
@@ -34,6 +34,9 @@ class Lease(NamedTuple):
 
 
 class Pool:
+    backend: Backend
+    current: Generation  # takes new commands
+
     def __init__(
         self,
         permissions: Permissions,
@@ -63,6 +66,7 @@ class Pool:
             self.backend = candidate
             if permissions.mode != "danger-full-access":
                 self._watch = self._watch or Watch(permissions, on_denial, self.alive)
+                self._watch.denied_by_name(candidate.denies_by_name)
                 self._doors = Doors(candidate, self._connect, on_denial=on_denial, **gateway)
             try:
                 self.current = self._launch(permissions)
@@ -99,7 +103,9 @@ class Pool:
             finally:
                 self._retire()
 
-    def acquire(self, widen: Callable[[Permissions], Permissions] | None = None) -> Lease:
+    def acquire(
+        self, widen: Callable[[Permissions], Permissions] | None = None, words: Sequence[str] = ()
+    ) -> Lease:
         """A launcher for the host as it is now. `widen` adds one command's grants to what is enforced."""
         with self._lock:
             self._check_open()
@@ -107,7 +113,7 @@ class Pool:
             if widen:
                 wider = widen(enforced := self._expand(wanted))
                 wanted = wanted._replace(network=wider.network) if _same_walls(wider, enforced) else wider
-            changed = self._watch.begin(wanted) if self._watch else False
+            changed = self._watch.begin(wanted, words) if self._watch else False
             try:
                 self._refresh(changed)
                 generation = self._fresh() if _same_walls(wanted, self.permissions) else self._launch(wanted)
@@ -237,6 +243,7 @@ class Pool:
 
     def _refresh(self, changed: bool) -> None:
         """Where the host has undone a protection, restores it for the processes that are still running."""
+        guarded = self._watch.guarded() if changed and self._watch and self.alive() else None
         for generation in self.generations:
             if not (generation.launcher.stale() or changed):
                 continue
@@ -246,6 +253,8 @@ class Pool:
                 self._notice(
                     "A protected file changed outside the sandbox, so its running commands were stopped."
                 )
+        if guarded and self._watch:
+            self._watch.remounted(guarded)
 
     def _retire(self) -> None:
         idle = [g for g in self.generations if g is not self.current and not g.busy()]

@@ -112,8 +112,8 @@ def _made_in_unseen_folder(name: str, path: str, line: ErrorLine, command: _Comm
     folder = os.path.dirname(path)
     if not os.path.isdir(folder) or not command.permissions.blocks_read(folder):
         return False
-    quoted = rf"""['"]?{re.escape(name)}['"]?"""
-    writes = re.search(rf""">\s*{quoted}|{quoted},\s*['"][wax]""", command.script)
+    quoted = rf"""['"\\]*{re.escape(name)}['"\\]*"""
+    writes = re.search(rf""">\s*{quoted}|{quoted},\s*['"\\]+[wax]""", command.script)
     return bool(writes or _CREATES.search(line.before.replace(name, "")))
 
 

@@ -1,21 +1,34 @@
 """The checks that wait for a command to end, because they would disturb it or cost too much at each event."""
 
 from policies.paths import depth
-from sandbox.workspace import files, gitindex, quarantine, repository
+from sandbox.workspace import files, gitindex, mounts, quarantine, repository
 from sandbox.workspace.envfiles import EnvFiles
+from sandbox.workspace.monitor import Change
 from sandbox.workspace.survey import SKIPPED, Blame, Survey, anybody
 
 
-def check_git(survey: Survey, env: EnvFiles) -> None:
+def check_indexes(survey: Survey, env: EnvFiles) -> None:
     while survey.indexes:
         _check_index(survey, env, survey.indexes.pop())
-    while survey.rebases:
-        path = survey.rebases.pop()
+
+
+def check_git(survey: Survey, env: EnvFiles, *, ended: bool = True) -> None:
+    """Unless a command of ours has just `ended`, a rebase may be another sandbox's, and still running."""
+    check_indexes(survey, env)
+    for path in list(survey.rebases):
         try:
-            if status := files.look(path):
+            status = files.look(path)
+            if (
+                status
+                and not ended
+                and any(o.may_have_planted(path, status) for o in survey.others() if o.alive)
+            ):
+                continue
+            if status:
                 survey.judge(path, "rebase", status)
         except OSError:
             survey.locked.add(path.rpartition("/")[0])
+        survey.rebases.discard(path)
 
 
 def look_into_locked(survey: Survey, blame: Blame) -> None:
@@ -40,6 +53,24 @@ def recheck(survey: Survey, writable: set[str], start: int, count: int) -> None:
         if depth(path := paths[at % len(paths)], writable):
             survey.visit(path, anybody)
     survey.finish()
+
+
+def settle_deferred(survey: Survey, blame: Blame) -> None:
+    for path in list(survey.deferred):
+        survey.visit(path, blame)
+    survey.finish()
+
+
+def notice_saves(survey: Survey, changes: list[Change]) -> None:
+    """Keeps what the user saved over a mount, if no write shows between that and our reading it."""
+    saved = {path: mounts.read_unshared(path) for path in survey.mounts.follow(changes)}
+    if saved:
+        survey.mounts.follow(later := survey.monitor.changes())
+        changes += later
+        touched = {change.path for change in later if change.event or change.listing}
+        for path, found in saved.items():
+            if found and touched.isdisjoint((path, path.rpartition("/")[0])):
+                survey.take_as_users(path, *found, guard=path)
 
 
 def _check_index(survey: Survey, env: EnvFiles, git_folder: str) -> None:

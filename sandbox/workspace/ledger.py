@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import time
 import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -15,17 +16,24 @@ GRACE = 2 * 10**9  # ns that a command may outlive the last heartbeat of a kille
 _MAX_BYTES = 1 << 26
 
 
-class Unfinished(NamedTuple):
-    """A session that died while a command was running."""
+class Session(NamedTuple):
+    """Another sandbox with the same home, alive or killed."""
 
     roots: list[str]
-    known: frozenset[str]  # the stamps of the guarded files that it had accepted
-    until: int  # ns; what changed later is the user's
+    known: frozenset[str]  # the stamps of the guarded files that it has accepted, and what it was granted
+    since: int  # ns; when it started
+    until: int  # ns; what changed later is not its commands' work
     marker: str
+    alive: bool
 
     def may_have_planted(self, path: str, status: os.stat_result) -> bool:
         unseen = text(files.identity(status)) not in self.known
         return unseen and status.st_ctime_ns <= self.until and bool(depth(path, self.roots))
+
+    def was_granted(self, path: str, status: os.stat_result) -> bool:
+        """Whether the user has opened the path to its running commands, or had when they wrote this."""
+        is_open = bool(self.until) and not self.known.isdisjoint(files.lineage(path))
+        return self.alive and (is_open or f"+{text(files.identity(status))}" in self.known)
 
 
 def text(stamp: files.Stamp) -> str:
@@ -36,7 +44,7 @@ class Ledger:
     """One small file for each fact, so that many agents share it without a lock."""
 
     def __init__(self, agent_home: str) -> None:
-        self._home = agent_home
+        self._home, self._since = agent_home, time.time_ns() - files.CLOCK_SLACK
         self._marker: tuple[int, str] | None = None
 
     def get(self, kind: str, path: str) -> list[str]:
@@ -53,10 +61,11 @@ class Ledger:
         if before != (fields := [path, value, *more]) and (written := self._write(place, fields)):
             os.close(written)
 
-    def announce(self, roots: Iterable[str], known: Iterable[files.Stamp]) -> None:
+    def announce(self, roots: Iterable[str], known: Iterable[str]) -> None:
         """Leaves a locked marker. One found unlocked was left by a killed agent."""
-        place = self._marker[1] if self._marker else f"{self._home}/watch/running/{os.urandom(8).hex()}"
-        if written := self._write(place, ["\n".join(map(text, known)), *roots]):
+        place = self._marker[1] if self._marker else f"{self._home}/watch/sessions/{os.urandom(8).hex()}"
+        lines = "\n".join(line for line in known if "\n" not in line)
+        if written := self._write(place, [str(self._since), lines, *roots]):
             if self._marker:
                 os.close(self._marker[0])
             self._marker = written, place
@@ -69,23 +78,19 @@ class Ledger:
             except OSError:
                 pass
 
-    def unfinished(self) -> list[Unfinished]:
+    def sessions(self) -> list[Session]:
         found = []
-        for entry in entries(f"{self._home}/watch/running"):
-            try:
-                with open(entry.path, "rb") as file:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                    status = os.fstat(file.fileno())
-            except OSError:
+        for entry in entries(f"{self._home}/watch/sessions"):
+            if self._marker and entry.path == self._marker[1]:
                 continue
-            if not status.st_nlink:  # its session has just replaced or removed it
-                continue
-            known, *roots = _load(entry.path) or [""]
-            if status.st_mtime_ns and any(map(os.path.isdir, roots)):
+            status, alive = _probe(entry.path)
+            since, known, *roots = _load(entry.path) or ["0", ""]
+            if status and (alive or (status.st_mtime_ns and any(map(os.path.isdir, roots)))):
+                until = status.st_mtime_ns and (2**63 if alive else status.st_mtime_ns + GRACE)
                 found.append(
-                    Unfinished(roots, frozenset(known.split("\n")), status.st_mtime_ns + GRACE, entry.path)
+                    Session(roots, frozenset(known.split("\n")), int(since), until, entry.path, alive)
                 )
-            else:
+            elif status:
                 remove(entry.path)
         return found
 
@@ -120,6 +125,20 @@ class Ledger:
                 remove(temporary)
             return None
         return fd
+
+
+def _probe(marker: str) -> tuple[os.stat_result | None, bool]:
+    """Its status, and whether its session lives."""
+    try:
+        with open(marker, "rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return os.fstat(file.fileno()), True
+            status = os.fstat(file.fileno())
+            return (status, False) if status.st_nlink else (os.stat(marker), True)  # just replaced
+    except OSError:
+        return None, False
 
 
 def remove(path: str) -> None:

@@ -30,6 +30,7 @@ class Original(NamedTuple):
     stamp: files.Stamp
     mode: int
     content: bytes | str | None  # a small file's bytes, or a link's target
+    earlier: bytes | str | None  # what it held before that
 
 
 class Verdict(NamedTuple):
@@ -48,7 +49,8 @@ def judge(survey: "Survey", path: str, role: Role, data: bytes | str | None) -> 
         return None  # git runs none of these, its own samples included
     if data is None:
         return refused
-    if data == before:
+    # Another sandbox's watch may have put the earlier one back, and the two must not take turns for ever.
+    if original and data in (before, original.earlier):
         return None
     if role == "config":
         return _config(survey, path, data, before if isinstance(before, bytes) else b"")

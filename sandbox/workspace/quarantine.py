@@ -23,7 +23,7 @@ def opened(folder: str, root: str) -> Iterator[int]:
             status = os.stat(step, dir_fd=fds[-1], follow_symlinks=False)
             shut = stat.S_ISDIR(status.st_mode) and ~status.st_mode & 0o700 and status.st_uid == os.geteuid()
             if shut:
-                os.chmod(step, stat.S_IMODE(status.st_mode) | 0o700, dir_fd=fds[-1], follow_symlinks=False)
+                _unlock(step, stat.S_IMODE(status.st_mode), fds[-1])
             fds.append(os.open(step, _FOLDER, dir_fd=fds[-1]))
             if shut:
                 modes.append((fds[-1], stat.S_IMODE(status.st_mode)))
@@ -33,6 +33,13 @@ def opened(folder: str, root: str) -> Iterator[int]:
             os.fchmod(fd, mode)
         for fd in fds:
             os.close(fd)
+
+
+def _unlock(name: str, mode: int, fd: int) -> None:
+    try:
+        os.chmod(name, mode | 0o700, dir_fd=fd, follow_symlinks=False)
+    except (ValueError, RuntimeError):  # Python's words for a link, which would end the watch's thread
+        raise NotADirectoryError(name) from None
 
 
 def take(

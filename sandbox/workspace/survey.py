@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from policies.paths import beneath, depth
 from policies.permissions import Permissions
-from policies.protected import AUTO_RUN, PACKAGE_FOLDERS
+from policies.protected import AUTO_RUN, PACKAGE_FOLDERS, hook_manager_files
 from policies.secrets import is_env_file
 from sandbox.workspace import files, ledger, listings, plants, repository
 from sandbox.workspace.monitor import Change, Monitor
@@ -59,18 +59,19 @@ class Survey:
         self.originals: dict[str, Original] = {}
         self.users: set[files.Stamp] = set()  # of the originals, so that one is known after a move
         self.passed: dict[str, files.Stamp] = {}  # a command's, and harmless
-        self.mounts = Mounts()
+        self.mounts = Mounts(self.monitor)
         self.opened: set[str] = set()  # by the user, for the commands now running
+        self.granted: set[files.Stamp] = set()  # of what they wrote there
+        self.deferred: dict[str, files.Stamp] = {}  # another sandbox's to judge, while its commands run
         self.edition = 0  # grows when the user's guarded paths change
         self.locked: set[str] = set()  # folders that could not be read
         self.indexes: set[str] = set()  # git folders whose index a command wrote
-        self.rebases: set[str] = (
-            set()
-        )  # judged when the command ends, as `rebase --exec` needs them till then
+        self.rebases: set[str] = set()  # judged when the command ends: `rebase --exec` needs them
         self._permissions, self._ledger = permissions, record
         self._on_env_file, self._on_plant = on_env_file, on_plant
         self._folders: dict[str, int] = {}  # inodes of those seen, whether walked or skipped
         self._listings: listings.Listings | None = None  # during the first walk of a root
+        self._others: list[ledger.Session] | None = None  # the same
         self._listed: set[str] = set()
         self._stamps: dict[str, files.Stamp] = {}  # of indexes
         self._shut = {
@@ -84,10 +85,15 @@ class Survey:
         self._queue: deque[tuple[str, Blame, bool]] = deque()
         self._unread: dict[str, Blame] = {}  # work trees whose settings may name new paths
 
+    def others(self) -> list[ledger.Session]:
+        """One reading serves the first walk of a root."""
+        return self._ledger.sessions() if self._others is None else self._others
+
     def root_of(self, path: str) -> str:
         return path[: depth(path, self.roots)]
 
-    def add_root(self, root: str, blame: Blame) -> None:
+    def add_root(self, root: str, blame: Blame, others: list[ledger.Session]) -> None:
+        self._others = others
         self.roots.append(root)
         if root not in self._listed:
             self._queue.append((root, blame, True))
@@ -96,15 +102,13 @@ class Survey:
         self._listings = listings.Listings(self._ledger, root)
         self.finish(MAX_HOME_FOLDERS if beneath(self._permissions.home, root) else -1)
         self._listings.save()
-        self._listings = None
+        self._listings = self._others = None
         for path in self._ledger.paths("reached"):
             if beneath(path, root):
                 self.keep_clear(path, blame)
         self.finish()
 
     def apply(self, change: Change, blame: Blame) -> None:
-        if change.replaced:
-            self.mounts.drop(change.path)
         if change.listing:
             self._queue.append((change.path, blame, False))
         else:
@@ -159,11 +163,31 @@ class Survey:
         content = files.content(path, status)  # read once: the bytes judged are the bytes remembered
         if content is None and (not (now := files.look(path)) or files.stamp(now) != files.stamp(status)):
             return  # it went away as we read, and the monitor reports what comes next
-        if verdict := plants.judge(self, path, role, content):
+        verdict = plants.judge(self, path, role, content)
+        if verdict and any(other.was_granted(path, status) for other in self.others()):
+            self._accept(path, role, status, content)
+        elif verdict:
             self._on_plant(path, verdict)
         elif path not in self.originals:
             self.passed[path] = files.stamp(status)
         elif self.originals[path].stamp != files.stamp(status):
+            self._accept(path, role, status, content)
+
+    def take_as_users(
+        self, path: str, status: os.stat_result, content: bytes | str | None, guard: str | None
+    ) -> None:
+        """None of our commands wrote it against the user's will. `guard` is the path that shows this."""
+        proof = self.originals.get(guard or "")
+        if guard in self.opened:
+            self.granted.add(files.identity(status))
+        elif any(
+            other.may_have_planted(path, status) and not (proof and ledger.text(proof.stamp) in other.known)
+            for other in self.others()
+            if other.alive
+        ):
+            self.deferred[path] = files.identity(status)
+            return
+        if role := self.places.role(path, status.st_mode):
             self._accept(path, role, status, content)
 
     def _visit(self, path: str, status: os.stat_result, blame: Blame, afresh: bool) -> None:
@@ -251,11 +275,14 @@ class Survey:
                 self.visit(f"{folder.rstrip('/')}/{name}", blame, afresh)
 
     def _visit_guarded(self, path: str, role: Role, status: os.stat_result, blame: Blame) -> None:
+        if self.mounts.awaits_event(path):
+            return
         stamp, original = files.identity(status), self.originals.get(path)
         unchanged = original is not None and original.stamp == stamp
         folder = stat.S_ISDIR(status.st_mode)
         moved = original is None and not folder and stamp in self.users
-        if not moved and blame(path, status) and self._is_writable(path):
+        settled = self.deferred.pop(path, None) == stamp or moved
+        if not settled and blame(path, status) and not self._guard(path):
             # A write through a memory map can leave the stamp as it was, so the bytes decide.
             if original and unchanged and (folder or original.content is None):
                 return
@@ -270,20 +297,22 @@ class Survey:
         ):
             self.passed[path] = stamp
         elif not unchanged:
-            self._accept(path, role, status, files.content(path, status))
+            self.take_as_users(path, status, files.content(path, status), self._guard(path))
 
-    def _is_writable(self, path: str) -> bool:
-        """Whether a command could have written it against the user's will."""
+    def _guard(self, path: str) -> str | None:
+        """The mount or grant because of which no command could have written it against the user's will."""
         for step in files.lineage(path):
             if step in self.opened or self.mounts.holds(step):
-                return False
+                return step
             if os.path.dirname(step) not in self.places.guarded:
                 break
-        return True
+        return None
 
     def _accept(self, path: str, role: Role, status: os.stat_result, content: bytes | str | None) -> None:
         link = stat.S_ISLNK(status.st_mode)
-        self.originals[path] = Original(files.identity(status), status.st_mode, content)
+        before = self.originals.get(path)
+        earlier = before and (before.earlier if before.content == content else before.content)
+        self.originals[path] = Original(files.identity(status), status.st_mode, content, earlier)
         self.users.add(files.identity(status))
         self.passed.pop(path, None)
         self.edition += 1
@@ -293,7 +322,7 @@ class Survey:
                 self._want(path + inner, nobody)
         elif link and role not in ("passage", "pointer"):
             self._want(path, nobody)
-        if role == "config" or path in self.places.wanted:
+        if role in ("config", "hook") or path in self.places.wanted:
             self.reread_settings()
 
     def _forget(self, path: str, blame: Blame) -> None:
@@ -302,6 +331,7 @@ class Survey:
         self._listed.discard(path)
         self.places.git_folders.discard(path)
         self.passed.pop(path, None)
+        self.deferred.pop(path, None)
         if path.endswith("/.git"):
             self.tops.pop(os.path.dirname(path), None)
         if path in self.originals:
@@ -327,7 +357,10 @@ class Survey:
         configs = [path for path in configs if path in self.originals or not self.root_of(path)]
         user = repository.user_configs(home)
         settings = list(repository.path_settings(user + configs, home))
-        for path in (*user, *repository.obeyed_paths(settings, top)):
+        hooks = f"{repository.common_folder(folder)}/hooks/"
+        scripts = [found.content for path, found in self.originals.items() if path.startswith(hooks)]
+        managed = (f"{top}/{name}" for script in scripts for name in hook_manager_files(script))
+        for path in (*user, *repository.obeyed_paths(settings, top), *managed):
             self._want(path, blame)
 
     def _want(self, path: str, blame: Blame) -> None:

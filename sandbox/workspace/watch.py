@@ -10,21 +10,21 @@ import stat
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from policies.paths import beneath, depth, entries, outermost, unique
 from policies.permissions import Permissions
 from policies.secrets import is_env_file
 from sandbox.values import Denial
-from sandbox.workspace import envfiles, files, late, ledger, quarantine, repository
-from sandbox.workspace.monitor import BATCH
+from sandbox.workspace import envfiles, files, late, ledger, mounts, quarantine, repository
+from sandbox.workspace.monitor import BATCH, CLOSE_WRITE
 from sandbox.workspace.plants import Verdict
 from sandbox.workspace.survey import Survey, anybody, nobody
 
 TICK = 0.1  # seconds between heartbeats, sweeps, and checks for the last process's end
 FIRST_TICK = 0.03  # before inotify starts: a command that ends sooner never pays for it
 PAUSE = 0.002  # after a burst of events, so that a build's thousands are read together
-OWN_ENV_SECONDS = 10  # from a command's start; a `.env` written later may be the user's, and is hidden
+OWN_ENV_SECONDS = 3  # from the start of a command that names it; any other `.env` may be the user's
 RECHECKED = 32  # guarded files at each tick
 MAX_REPORTS = 100  # at a time; all are quarantined, however many
 
@@ -43,6 +43,7 @@ class Watch:
         self._running = self._turn = 0
         self._busy = self._closed = False
         self._started = 0  # ns; when the latest command began, until one ends
+        self._words: Sequence[str] = ()  # of that command
         self._periods: deque[list[int]] = deque(maxlen=1000)  # in which commands ran, for late sweeps
         self._writable: set[str] = set()  # the roots that commands could write
         self._told = self._noted = self._announced = -1  # the survey's edition at each of those steps
@@ -53,6 +54,10 @@ class Watch:
         self._outer = repository.outer_git_folder(permissions.workspace, permissions.home)
         if self._outer and permissions._replace(readable=None).blocks_read(self._outer):
             self._outer = None
+
+    def denied_by_name(self, value: bool) -> None:
+        """Whether the backend keeps commands from a protected path after the host has replaced its file."""
+        self._survey.mounts.by_name = value
 
     def expand(self, permissions: Permissions) -> Permissions:
         """The permissions with the concrete paths to hide and protect, and the git folder to write."""
@@ -65,7 +70,8 @@ class Watch:
         with self._lock:
             self._drain()
             self._add_roots(permissions)
-            self._env.decide()
+            self._decide()
+            self._survey.mounts.keep(self._existing())
             hidden = [path for path in sorted(self._env.hidden) if path not in permissions.revealed]
             protected = self._protected(permissions)
         self._report()
@@ -77,25 +83,27 @@ class Watch:
     def ignore_rules(self) -> bytes:
         """A `core.excludesFile` for commands, so that `git add -A` passes over hidden files. Often empty."""
         with self._lock:
-            hidden = set(self._env.hidden)
-        return envfiles.ignore_rules(hidden, self._permissions.workspace, self._permissions.home)
+            hidden, writable = set(self._env.hidden), set(self._writable)
+        return envfiles.ignore_rules(hidden, self._permissions.workspace, self._permissions.home, writable)
 
-    def begin(self, permissions: Permissions | None = None) -> bool:
+    def begin(self, permissions: Permissions | None = None, words: Sequence[str] = ()) -> bool:
         """Before a command. True if the user changed something, so that it needs a fresh launcher."""
         permissions = permissions or self._permissions
         survey = self._survey
         with self._lock:
             if self._busy and not self._running and not self._alive():
                 self._rest()
-            stale = self._catch_up()
+            stale, opened = self._catch_up(), set(survey.opened)
             if not self._busy and permissions.mode != "danger-full-access":
                 self._busy = True
                 self._periods.append([time.time_ns() - files.CLOCK_SLACK, 2**63])
                 survey.opened.clear()
                 self._note_mounts()
             survey.opened.update(permissions.unprotected)
+            if survey.opened != opened:
+                self._announced = -1
             self._running += 1
-            self._started = time.time_ns()
+            self._started, self._words = time.time_ns(), words
             self._beat()
         return stale
 
@@ -103,6 +111,22 @@ class Watch:
         """As `begin` says, for processes that run on between commands. Either reports a change once."""
         with self._lock:
             return not self._closed and self._catch_up()
+
+    def guarded(self) -> dict[str, files.Stamp]:
+        """Before protection is restored for running commands: what `remounted` is to be told after."""
+        with self._lock:
+            return {path: self._survey.originals[path].stamp for path in outermost(self._existing())}
+
+    def remounted(self, guarded: dict[str, files.Stamp]) -> None:
+        """A file is out of reach again if no command has changed, linked or opened it meanwhile."""
+        with self._lock:
+            self._drain()
+            held = self._survey.mounts
+            for path, stamp in guarded.items():
+                found = None if self._closed or held.holds(path) else mounts.read_unshared(path)
+                original = self._survey.originals.get(path)
+                if found and original and (files.stamp(found[0]), found[1]) == (stamp, original.content):
+                    held.note([path])
 
     def end(self) -> list[Denial]:
         """After a command: what was quarantined, if the thread has not reported it already."""
@@ -130,7 +154,7 @@ class Watch:
                 if os.path.lexists(path):
                     self._ledger.put("made", path, ledger.text(stamp))
             self._ledger.close()
-            self._survey.mounts.note(())
+            self._survey.mounts.keep(())
         if self._thread:
             os.close(self._wake[1])
             if self._thread is not threading.current_thread():
@@ -140,9 +164,15 @@ class Watch:
     def _catch_up(self) -> bool:
         self._check_user_settings()
         self._drain()
-        self._env.decide()
+        late.settle_deferred(self._survey, anybody if self._busy else nobody)
+        self._decide()
         told, self._told = self._told, self._survey.edition + len(self._env.hidden)
         return told != self._told
+
+    def _decide(self) -> None:
+        if self._env.pending:
+            late.check_indexes(self._survey, self._env)  # a running command may have staged the name
+            self._env.decide()
 
     def _add_roots(self, permissions: Permissions) -> None:
         survey = self._survey
@@ -153,14 +183,15 @@ class Watch:
         roots = [root for root in wanted if root not in survey.roots and os.path.isdir(root)]
         if not roots:
             return
-        unfinished = self._ledger.unfinished()
+        others = self._ledger.sessions()
+        unfinished = [session for session in others if not session.alive]
         locked = set(survey.locked)
 
         def left_behind(path: str, status: os.stat_result) -> bool:
             return any(session.may_have_planted(path, status) for session in unfinished)
 
         for root in roots:
-            survey.add_root(root, left_behind if unfinished else nobody)
+            survey.add_root(root, left_behind if unfinished else nobody, others)
         late.check_git(survey, self._env)
         # Its owner can open it again from inside, and we cannot see what it holds.
         for folder in survey.locked - locked:
@@ -211,6 +242,7 @@ class Watch:
         if self._noted == self._survey.edition:
             return
         self._noted = self._survey.edition
+        self._survey.mounts.keep(())
         self._survey.mounts.note(outermost(self._existing()))
 
     def _check_user_settings(self) -> None:
@@ -224,7 +256,8 @@ class Watch:
     def _drain(self) -> bool:
         survey = self._survey
         changes = survey.monitor.changes()
-        for change in dict.fromkeys(changes):
+        late.notice_saves(survey, changes)
+        for change in dict.fromkeys(c._replace(event=0, cookie=0) for c in changes if c.event != CLOSE_WRITE):
             writable = self._busy and depth(change.path, self._writable)
             survey.apply(change, anybody if writable else nobody)
         survey.finish()
@@ -246,18 +279,22 @@ class Watch:
         if self._busy:
             self._drain()  # our own repairs, and what is left after they are judged
             self._periods[-1][1] = time.time_ns()
+            if self._survey.opened:
+                self._beat()  # other sandboxes learn what was written under a grant
         self._busy = False
         self._beat()
 
-    def _judge_late(self) -> None:
+    def _judge_late(self, *, ended: bool = True) -> None:
         late.look_into_locked(self._survey, anybody if self._busy else nobody)
-        late.check_git(self._survey, self._env)
+        late.check_git(self._survey, self._env, ended=ended)
 
     def _found_env_file(self, path: str, status: os.stat_result) -> None:
         fresh = (
             self._started - files.CLOCK_SLACK <= status.st_ctime_ns < self._started + OWN_ENV_SECONDS * 10**9
         )
-        self._env.found(path, status, fresh and bool(depth(path, self._writable)))
+        busy = self._busy and bool(depth(path, self._writable))
+        named = fresh and any(os.path.basename(path) in word for word in self._words)
+        self._env.found(path, status, busy and named, busy)
 
     def _take(self, path: str, verdict: Verdict) -> None:
         original = self._survey.originals.get(path)
@@ -278,7 +315,9 @@ class Watch:
             if self._busy and self._announced != self._survey.edition:
                 self._announced = self._survey.edition
                 roots = [root for root in self._writable if not beneath(self._permissions.home, root)]
-                self._ledger.announce(roots, self._survey.users)
+                granted = (f"+{ledger.text(stamp)}" for stamp in self._survey.granted)
+                known = [*map(ledger.text, self._survey.users), *granted, *self._survey.opened]
+                self._ledger.announce(roots, known)
             self._ledger.beat(self._busy)
 
     def _report(self) -> list[Denial]:
@@ -316,7 +355,7 @@ class Watch:
                 if self._busy:
                     late.recheck(self._survey, self._writable, turn * RECHECKED, RECHECKED)
             if not self._running:
-                self._judge_late()
+                self._judge_late(ended=False)
             self._beat()
             # While a command is young its own result carries the news.
             waiting = self._running and time.time_ns() - self._started < 10**9

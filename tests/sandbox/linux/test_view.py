@@ -8,7 +8,7 @@ import tempfile
 import pytest
 
 from policies import Grant
-from sandbox import caches
+from sandbox import Sandbox, caches
 from tests.support.boxes import box, eventually, sh, start  # noqa: F401
 
 
@@ -103,6 +103,15 @@ def test_a_cache_is_warm_private_lasting_and_can_be_cleared(start, home, workspa
     assert caches.clear(str(home / ".agent"), str(workspace)) == 0
     assert sh(start(), show).stdout.startswith("warmcat:")
     assert (home / ".cargo/warm").read_text() == "warm" and not (home / ".npm").exists()
+
+
+def test_a_sandbox_with_a_layer_of_its_own_sees_nothing_that_commands_cached(start, home):
+    write(home / ".cargo/warm", "warm")
+    with start() as commands:
+        assert sh(commands, "echo planted > ~/.cargo/warm").returncode == 0
+    with Sandbox(commands.given._replace(cache_layer="server"), backend="linux") as server:
+        assert sh(server, "cat ~/.cargo/warm").stdout == "warm"
+    assert sh(start(), "cat ~/.cargo/warm").stdout == "planted\n"
 
 
 def test_a_secret_that_appears_in_a_cache_is_hidden(start, home):

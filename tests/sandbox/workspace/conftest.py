@@ -21,15 +21,15 @@ class Session:
         self.watch = Watch(permissions, self.reported.append, lambda: self.alive)
         self.permissions = self.watch.expand(permissions)
 
-    def begin(self):
-        stale = self.watch.begin(self.base)
+    def begin(self, *words):
+        stale = self.watch.begin(self.base, words)
         if stale:
             self.permissions = self.watch.expand(self.base)
         return stale
 
     def command(self, script):
         """Runs the script as a command. Returns the quarantined paths, relative to the workspace."""
-        self.begin()
+        self.begin(script)
         try:
             run(script, self.workspace)
         finally:

@@ -184,13 +184,15 @@ def test_the_user_may_edit_a_protected_file_in_place_while_a_command_runs(reposi
 def test_a_replaced_config_keeps_the_users_settings_and_gains_no_program(repository, sh, start):
     sh("git config core.pager less")
     session = start()
-    assert session.command("git config user.name New; git config core.editor evil") == {".git/config"}
+    assert session.command(
+        "cp .git/config c; git config -f c user.name New; git config -f c core.editor evil; mv c .git/config"
+    ) == {".git/config"}
     assert sh("git config core.pager; git config user.name; git config core.editor || true") == "less\nNew\n"
 
 
 def test_an_ide_may_replace_its_state_while_a_command_runs_but_no_task_gets_in(sh, start):
     sh("mkdir .idea; echo '<project/>' > .idea/workspace.xml")
-    save = "echo '<project><component name=\"{}\"/></project>' > new; mv new .idea/workspace.xml"
+    save = "echo '<project><component name=\"{}\"/></project>' > ../new; mv ../new .idea/workspace.xml"
     session = start()
     assert session.command(save.format("ChangeListManager")) == set()
     assert session.command(save.format("Project&#83;tartupLocalConfiguration")) == {".idea/workspace.xml"}
@@ -280,7 +282,7 @@ def test_a_plant_left_by_a_killed_agent_is_taken_by_the_next(repository, sh, sta
     assert subprocess.run([sys.executable, "-c", agent], cwd=repository).returncode == -signal.SIGKILL
     time.sleep(0.02)
     (repository / ".mcp.json").write_text("mine")
-    (marker,) = Path(os.environ["AGENT_HOME"], "watch/running").iterdir()
+    (marker,) = Path(os.environ["AGENT_HOME"], "watch/sessions").iterdir()
     died = (repository / ".mcp.json").stat().st_ctime_ns - 1
     monkeypatch.setattr(ledger, "GRACE", died - marker.stat().st_mtime_ns)
     assert {Path(denial.target).name for denial in start().reported} == {"commondir", ".envrc"}
