@@ -242,6 +242,13 @@ def test_the_hosts_processes_and_services_are_out_of_reach():
     assert kernel.allows("sysctl-read", "machdep.cpu.brand_string")
 
 
+def test_process_pools_and_openmp_get_what_they_ask_for_at_start():
+    kernel = seatbelt()
+    assert kernel.allows("sysctl-read", "kern.sysv.semmns")
+    assert kernel.allows("ipc-posix-shm", "/__KMP_REGISTERED_LIB_123_501")
+    assert not kernel.allows("ipc-posix-shm", "apple.cfprefs.501v1")
+
+
 def test_the_default_permissions_give_a_profile_that_hides_every_store(workspace):
     permissions = Permissions.workspace_write(workspace)
     profile = generate(permissions, temp=TEMP, proxy_port=4000)
