@@ -1,6 +1,7 @@
 """The `agent` command. It builds the objects and nothing more, and loads only what the command uses."""
 
 import gc
+import io
 import os
 import sys
 
@@ -8,23 +9,21 @@ import sys
 def main() -> None:
     gc.set_threshold(50_000)  # importing makes many objects and no garbage
     arguments = sys.argv[1:]
-    # `python -m agent` and PYTHONPATH=. put the workspace on the path, where a command could plant a module.
+    # PYTHONPATH=. puts the workspace on the path, where a command could plant a module.
     _trust_only_our_path()
     if arguments[:1] in (["sandbox"], ["exec"]):
         from sandbox import prestart
 
         prestart()
     from agent import exits
+    from agent.cli import quick
     from policies import PolicyError
     from sandbox import SandboxError
 
-    code: int = exits.FAILED
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model can write what no encoding has
     try:
-        if arguments[:2] == ["sandbox", "--"] and arguments[2:]:
-            from agent.cli.confine import confine  # with no flags to parse, typer need not load
-
-            code = confine(arguments[2:], {})
-        else:
+        if (code := quick.run(arguments)) is None:
             from agent.cli.app import dispatch
 
             code = dispatch(arguments)

@@ -1,7 +1,5 @@
 """Finds the command among the arguments, and builds only that part of the typer application."""
 
-import io
-import sys
 from importlib import import_module
 from typing import Annotated, Any
 
@@ -9,15 +7,14 @@ import typer
 
 import agent
 from agent import exits
-from agent.cli.options import PROMPTED, Shared, shared
+from agent.cli.flags import PROMPTED, Shared
+from agent.cli.options import shared
+from agent.cli.quick import TABLED
 from policies import PolicyError
 
 # name: the module beside this one, and the function or group in it
 COMMANDS = {
-    "exec": ("work", "execute"),
-    "resume": ("work", "resume"),
-    "sandbox": ("work", "sandbox"),
-    "acp": ("work", "acp"),
+    **{name: (module, function) for name, (module, function, _) in TABLED.items()},
     "policy": ("policy", "app"),
     "trust": ("policy", "trust"),
     "doctor": ("doctor", "doctor"),
@@ -38,8 +35,6 @@ _TAKE_A_VALUE = {name for flag in PROMPTED.values() if flag.type is not bool for
 
 
 def dispatch(arguments: list[str]) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a model can write what no encoding has
     position = _first_word(arguments)
     word = arguments[position] if position < len(arguments) else None
     if word in COMMANDS and "--" not in arguments[:position]:
@@ -84,7 +79,7 @@ def _application(names: list[str]) -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
-            app.command(name)(command)
+            app.command(name)(shared(TABLED[name][2])(command) if name in TABLED else command)
     return app
 
 
@@ -101,4 +96,4 @@ def _interactive(
     elif context.invoked_subcommand is None:
         from agent.cli.work import converse
 
-        converse(given, prompt, None)
+        raise typer.Exit(converse(given, prompt))

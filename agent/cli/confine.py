@@ -1,29 +1,30 @@
 """`agent sandbox`: one command under the policy, with no model."""
 
-import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from agent import config, exits
 from agent.cli import complain
+from agent.cli.flags import Shared
 from policies import PolicyError
-from sandbox import Denial, Sandbox, SandboxError, passthrough
+from policies.paths import agent_home
+from sandbox import Denial, Sandbox, SandboxError, caches, passthrough
 
 
-def confine(
-    words: Sequence[str],
-    flags: Mapping[str, Any],
-    *,
-    cwd: str | None = None,
-    profile: str | None = None,
-    timeout: float | None = None,
-) -> int:
-    settings = config.load(flags, cwd=cwd or working_directory(), profile=profile, command="sandbox")
+def confine(given: Shared) -> int:
+    """Run any command in the sandbox, with no model."""
+    if "clear_caches" in given.own:
+        if caches.clear(agent_home(), given.workspace()):
+            raise PolicyError("A running sandbox is using this project's caches. Stop it, then try again.")
+        if not given.own.get("command"):
+            return exits.DONE
+    if not (words := given.own.get("command")):
+        raise PolicyError("There is no command. Put one after --, as in: agent sandbox -- make test")
+    settings = given.load("sandbox")
     for warning in settings.warnings:
         complain(warning)
     try:
         with open_sandbox(settings) as box:
-            return passthrough.run(box, as_command(words), cwd=settings.cwd, timeout=timeout)
+            return passthrough.run(box, as_command(words), cwd=settings.cwd, timeout=given.own.get("timeout"))
     except SandboxError as error:
         complain(str(error))
         return exits.NOT_CONFINED
@@ -37,13 +38,6 @@ def open_sandbox(settings: config.Settings) -> Sandbox:
 def as_command(words: Sequence[str]) -> str | list[str]:
     """One word is a script."""
     return words[0] if len(words) == 1 else list(words)
-
-
-def working_directory() -> str:
-    try:
-        return os.getcwd()
-    except OSError:
-        raise PolicyError("The current folder was deleted. Change to another, or pass -C.") from None
 
 
 def _tell(denial: Denial) -> None:

@@ -6,7 +6,8 @@ import typer
 
 from agent import exits
 from agent.cli import complain
-from agent.cli.options import PLACE, SANDBOX, Json, Shared, shared
+from agent.cli.flags import PLACE, SANDBOX, Shared
+from agent.cli.options import Json, shared
 from agent.text import printable
 from agent.wire import plain
 

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from agent.cli.options import PLACE, Json, Shared, shared
+from agent.cli.flags import PLACE, Shared
+from agent.cli.options import Json, shared
 from agent.config import Settings, files, schema, store
 from agent.text import printable
 from policies import Mode, PolicyError

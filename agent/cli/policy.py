@@ -10,7 +10,8 @@ from typer import Argument, Option
 from agent import exits
 from agent.cli import complain
 from agent.cli.confine import as_command, open_sandbox
-from agent.cli.options import PLACE, SANDBOX, Json, Shared, shared
+from agent.cli.flags import PLACE, SANDBOX, Shared
+from agent.cli.options import Json, shared
 from agent.config import Settings, files
 from agent.config import grants as stored
 from agent.config import trust as trusted

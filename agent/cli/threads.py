@@ -11,7 +11,8 @@ from typer import Argument, Option
 
 from agent import exits
 from agent.cli import complain
-from agent.cli.options import PLACE, Json, Shared, shared
+from agent.cli.flags import PLACE, Shared
+from agent.cli.options import Json, shared
 from agent.frontends.lines import line
 from agent.text import exact, printable
 from agent.threads.audit import read_audit
