@@ -93,7 +93,9 @@ def _local(table: Table, settings: "Settings") -> Local:
     keep, keys = tuple(table.get("env_vars", ())), session.environment.provider_keys
     environment = Environment("core", keep, set=tuple(variables.items()), provider_keys=keys)
     cwd = resolve(table["cwd"], session.workspace) if table.get("cwd") else local.cwd
-    return local._replace(cwd=cwd, permissions=permissions._replace(environment=environment))
+    return local._replace(
+        cwd=cwd, permissions=permissions._replace(environment=environment, cache_layer=f"mcp {argv!r}")
+    )
 
 
 def _permissions(table: Table, session: Permissions) -> Permissions:
