@@ -56,14 +56,18 @@ _SENTENCES = {
 }
 
 
-def describe(denial: Denial) -> str:
+def describe(denial: Denial, permissions: Permissions | None = None) -> str:
     """What was blocked, the rule, and the grant. Paths come from commands: escape this for a terminal."""
     sentence = _SENTENCES[denial.kind].format(target=denial.target, rule=denial.rule)
     if denial.grant is None:
         return sentence
     from policies import grants
 
-    return f"{sentence} To allow it, grant {grants.describe(denial.grant)} ({grants.flag(denial.grant)})."
+    flags = grants.flag(denial.grant)
+    if permissions and permissions.mode == "read-only" and denial.grant.kind == "write":
+        opened = permissions._replace(writable=(permissions.workspace,)).blocks_write(denial.target) is None
+        flags = "-s workspace-write" if opened else f"-s workspace-write {flags}"
+    return f"{sentence} To allow it, grant {grants.describe(denial.grant)} ({flags})."
 
 
 def explain(
