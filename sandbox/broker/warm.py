@@ -84,7 +84,7 @@ def _place(folder: str, name: str, source: str, *, link: bool) -> None:
     above, last = os.path.split(name)
     try:
         os.makedirs(os.path.join(folder, above), exist_ok=True)
-        parent = os.open(os.path.join(folder, above), os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+        parent = os.open(os.path.join(folder, above), os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
             os.symlink(source, last, dir_fd=parent) if link else os.rename(source, last, dst_dir_fd=parent)
         finally:
