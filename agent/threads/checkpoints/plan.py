@@ -99,8 +99,19 @@ class Planner:
         elif self._add(path, now, before):
             # With no record of how the turn ended, only bringing back what is gone is sure to lose nothing.
             untouched = self._alike(path, after, now) if self._turn.after else now is None
-            if not untouched and not kind_of(now) == kind_of(before) == FOLDER:
+            if (not untouched and not kind_of(now) == kind_of(before) == FOLDER) or self._beyond_redo(
+                path, now
+            ):
                 self._plan.conflicts.add(unit_of(path))
+
+    def _beyond_redo(self, path: str, now: Entry | None) -> bool:
+        """A protected file that changed in the turn is likely the user's, and redo would not write it."""
+        if now is None or now.kind != FILE or _destroyed(now) or not self.is_protected(path):
+            return False
+        unit = repository_of(path)
+        in_use = not unit or (not self._made(unit) and self._is_whole(self._now, unit))
+        trusted = self._store.lookup(self._turn.baseline, path)
+        return in_use and (trusted is None or trusted.digest != now.digest)
 
     def _alike(self, path: str, one: Entry | None, other: Entry | None) -> bool:
         if same(one, other):

@@ -454,6 +454,14 @@ def test_undo_never_brings_back_what_was_planted_between_turns_and_quarantined(c
     assert not (repository / ".git/commondir").exists()
 
 
+def test_undo_asks_before_it_takes_a_protected_file_that_redo_could_not_bring_back(checkpoints, repository):
+    run_turn(checkpoints, repository, "echo theirs >>a; echo mine >.envrc.example; echo mine >.mcp.json")
+    with pytest.raises(Conflict, match=r"\.mcp\.json"):
+        checkpoints.undo()
+    assert checkpoints.undo(lambda paths: False).restored == (".envrc.example", "a")
+    assert (repository / ".mcp.json").read_text() == "mine\n"
+
+
 def test_an_edit_that_keeps_size_and_mtime_is_seen(checkpoints, workspace):
     sh(workspace, "echo aaa >f; touch -d 2020-01-01 f; sleep 0.03")
     run_turn(checkpoints, workspace, "echo bbb >f; touch -d 2020-01-01 f")
