@@ -64,6 +64,7 @@ class Session:
             self._open_conversation(settings, self.provider, self._brief())
             self._closers.callback(lambda: self._conversation.client.close())
             self._closers = self._closers.pop_all()
+        self._toolbox.warm_up()
         self._emit(e.ThreadStarted(self.thread_id))
         self._record_policy()
 

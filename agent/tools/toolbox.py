@@ -1,6 +1,7 @@
 """Declares the tools, and turns each call into exactly one output."""
 
 import json
+import threading
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import TYPE_CHECKING
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING
 from agent.approvals import Refused
 from agent.context.items import Json, Output, output_for
 from agent.model import Provider
+from agent.threads.checkpoints import HEAD_START
 from agent.tools import image, patch, plan, shell
 from agent.tools.mcp import Mcp
 from agent.tools.tool import Context, Tool, ToolError, conform
@@ -52,6 +54,12 @@ class Toolbox:
             (image.DEFINITION, image.ViewImage(context)),
         ]
         self._own = {definition["name"]: (definition["parameters"], tool) for definition, tool in own}
+
+    def warm_up(self) -> None:
+        """Loads the parser while the model thinks, so that the first command need not wait for it."""
+        timer = threading.Timer(HEAD_START, shell.judge, (self._context, "true && true", self._context.cwd))
+        timer.daemon = True
+        timer.start()
 
     def fit(self, context_window: int) -> None:
         """No one output may fill more than about a fifth of the window."""
