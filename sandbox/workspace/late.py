@@ -63,10 +63,9 @@ def settle_deferred(survey: Survey, blame: Blame) -> None:
 
 def notice_saves(survey: Survey, changes: list[Change]) -> None:
     """Keeps what the user saved over a mount, if no write shows between that and our reading it."""
-    saved = {path: mounts.read_unshared(path) for path in survey.mounts.follow(changes)}
-    if saved:
-        survey.mounts.follow(later := survey.monitor.changes())
-        changes += later
+    later = changes  # each round uses up a mount, so a flood cannot keep this going
+    while saved := {path: mounts.read_unshared(path) for path in survey.mounts.follow(later)}:
+        changes += (later := survey.monitor.changes())
         touched = {change.path for change in later if change.event or change.listing}
         for path, found in saved.items():
             if found and touched.isdisjoint((path, path.rpartition("/")[0])):
