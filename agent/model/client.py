@@ -4,9 +4,11 @@ import random
 import threading
 import time
 from collections.abc import Callable, Sequence
+from operator import is_
 from typing import TYPE_CHECKING, Any
 
 from agent.model import stream, truncation
+from agent.model.dialects import after_refusal
 from agent.model.errors import Aborted, ContextOverflow, ModelError, Transient, classify, redact
 from agent.model.provider import Provider
 from agent.model.request import History, declare, encode
@@ -33,7 +35,11 @@ class Client:
         self.provider = provider
         self._cache_key = cache_key[:64]
         self._reasoning = _reasoning(provider, settings)
+        self._chosen_effort = settings.model_reasoning_effort
         self._history = History(provider.dialect)
+        self._tools: Sequence[Item] = ()
+        self._declared: list[Item] = []  # those tools, in the dialect's terms
+        self._answered = False
         self._estimate = truncation.Estimate()
         self._transport = Transport(provider.base_url)
         self._aborted = threading.Event()
@@ -52,27 +58,27 @@ class Client:
         output_schema: dict[str, Any] | None = None,
     ) -> Response:
         """A whole response or an error, so that a dropped stream never yields a call."""
-        dialect = self.provider.dialect
         fields: dict[str, Any] = {"store": False, "stream": True}
         if tools:
             fields |= {"tool_choice": "auto", "parallel_tool_calls": True}
-        if dialect.thinks and dialect.reasoning == "encrypted":
-            fields["include"] = ["reasoning.encrypted_content"]
         if output_schema is not None:
             # Strict mode refuses most schemas as people write them. The caller checks the answer.
             form = {"type": "json_schema", "name": "answer", "schema": output_schema, "strict": False}
             fields["text"] = {"format": form}
 
         def attempt() -> Response:
-            body = self._body(instructions, tools, items, fields)
+            dialect = self.provider.dialect
+            sealed = dialect.thinks and dialect.reasoning == "encrypted"
+            include = {"include": ["reasoning.encrypted_content"]} if sealed else {}
+            body = self._body(instructions, tools, items, fields | include)
             limit = self.provider.context_limit
             if dialect.truncates and self._estimate.most(body) > limit:
                 self._rehearse(body)
             response = self._read(self._post("responses", body, "text/event-stream"), on_delta)
             used = response.usage.input_tokens + response.usage.output_tokens
-            if (
-                dialect.small and 0 < limit <= used
-            ):  # local servers call an answer complete when room runs out
+            self._answered = True
+            # Local servers call an answer complete when room runs out.
+            if dialect.small and 0 < limit <= used:
                 raise ContextOverflow(f"the answer filled the context window of {limit} tokens", limit)
             self._estimate.counted(body, response.usage.input_tokens)
             return response
@@ -99,7 +105,8 @@ class Client:
             if self._compacts and (response := self._retry(attempt, on_retry)).items:
                 return response
         except ModelError as error:
-            if type(error) is not ModelError or error.status not in (400, 403, 404, 405, 422, 501):
+            # Gateways and narrow keys refuse the route in every way, and a summary may still work.
+            if isinstance(error, ContextOverflow) or error.status in (0, 408, 429):
                 raise
         self._compacts = False
         return None
@@ -118,7 +125,9 @@ class Client:
 
     def _body(self, instructions: str, tools: Sequence[Item], items: Sequence[Item], extra: Item) -> bytes:
         dialect = self.provider.dialect
-        declared, encoded = declare(tools, dialect), self._history.encoded(items)
+        if len(tools) != len(self._tools) or not all(map(is_, tools, self._tools)):
+            self._tools, self._declared = tuple(tools), declare(tools, dialect)
+        declared, encoded = self._declared, self._history.encoded(items)
         if dialect.tools_in_input:
             carried = [tool for tool in declared if tool["type"] != "web_search"]
             declared = [tool for tool in declared if tool["type"] == "web_search"]
@@ -138,6 +147,7 @@ class Client:
 
             self._token = signin.access_token(self.provider.sign_in)
             headers.append(("authorization", f"Bearer {self._token}"))
+            headers.append(("session_id", self._cache_key))  # a plan's requests find their cache by this
         self._check_aborted()
         exchange = self._transport.send(self.provider.url(route), headers, body)
         self._check_aborted()
@@ -184,7 +194,7 @@ class Client:
 
     def _retry(self, attempt: Callable[[], Response], on_retry: Callable[[str], None]) -> Response:
         failures = {False: 0, True: 0}  # before a stream began, and within one
-        mended: set[int] = set()
+        renewed = False
         while True:
             self._streaming = False
             try:
@@ -192,8 +202,12 @@ class Client:
             except ModelError as error:
                 self._transport.hang_up()
                 self._check_aborted()
-                if error.status not in mended and self._mend(error):
-                    mended.add(error.status)
+                if error.status == 401 and self.provider.sign_in and not renewed:
+                    from agent.model import signin
+
+                    renewed = bool(signin.access_token(self.provider.sign_in, refused=self._token))
+                    continue
+                if self._mend(error, on_retry):
                     continue
                 failures[self._streaming] += 1
                 self._back_off(error, failures[self._streaming], on_retry)
@@ -201,23 +215,32 @@ class Client:
                 self._transport.hang_up()
                 raise
 
-    def _mend(self, error: ModelError) -> bool:
-        """Changes what the server refused, where that is ours to change."""
-        if error.status == 401 and self.provider.sign_in:
-            from agent.model import signin
+    def _mend(self, error: ModelError, on_retry: Callable[[str], None]) -> bool:
+        """Leaves out what the server refused, where that is ours to change."""
+        if error.parameter == "reasoning.summary":  # OpenAI gives them only to organisations that it verified
+            return bool(self._reasoning.pop("summary", None))
+        if error.parameter == "reasoning.effort" and not self._chosen_effort:
+            return bool(self._reasoning.pop("effort", None))
+        dialect = after_refusal(self.provider.dialect, error.parameter, str(error))
+        if self._answered or dialect == self.provider.dialect:  # after an answer, the tools stay as they are
+            return False
+        on_retry(f"{self._describe(error)}\nGoing on without it")
+        self.provider = self.provider._replace(dialect=dialect)
+        self._history, self._tools, self._declared = History(dialect), (), []
+        if not dialect.thinks:
+            self._reasoning.clear()
+        return True
 
-            signin.access_token(self.provider.sign_in, refused=self._token)
-            return True
-        # OpenAI gives summaries only to organisations that it has verified.
-        return error.parameter == "reasoning.summary" and bool(self._reasoning.pop("summary", None))
+    def _describe(self, error: ModelError) -> str:
+        provider = self.provider
+        said = redact(str(error), [*provider.secrets, self._token])
+        return f"{provider.name} ({provider.base_url}): {said}"
 
     def _back_off(self, error: ModelError, count: int, on_retry: Callable[[str], None]) -> None:
         """Waits for the next try, or raises the error in the user's terms."""
         provider = self.provider
         limit = provider.stream_retries if self._streaming else provider.request_retries
-        message = (
-            f"{provider.name} ({provider.base_url}): {redact(str(error), [*provider.secrets, self._token])}"
-        )
+        message = self._describe(error)
         if isinstance(error, Transient):
             if (error.delay or 0) > MAX_WAIT:
                 message += f"\nThe server asks for a wait of {error.delay:.0f} s: try again then."

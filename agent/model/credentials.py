@@ -18,6 +18,7 @@ class Saved(NamedTuple):
     expires: int = 0  # seconds since the epoch
     issuer: str = ""
     email: str = ""
+    model: str = ""  # the plan's first, as listed with this access token
     client_id: str = ""  # issued to this user at the first sign-in
     host_id: str = ""  # stands for this machine, and outlives a sign-out
 

@@ -10,6 +10,7 @@ class Dialect(NamedTuple):
     thinks: bool = True  # takes `reasoning` and `include`
     freeform_patch: bool = False  # takes custom tools and their calls
     web_search: bool = False
+    type_lists: bool = False  # a schema's `type` may be a list, on which some chat templates crash
     images: bool = True
     rich_outputs: bool = True  # a call's output may be a list of parts, with images
     tools_in_input: bool = False  # declarations travel in an `additional_tools` item
@@ -19,7 +20,7 @@ class Dialect(NamedTuple):
     context_window: int = 128_000  # unless the server or the user says
 
 
-_OPENAI = Dialect("openai", freeform_patch=True, web_search=True, context_window=272_000)
+_OPENAI = Dialect("openai", freeform_patch=True, web_search=True, type_lists=True, context_window=272_000)
 # Chat templates lose the developer role, or refuse a system message that is not first. All keep the user's.
 _LOCAL = Dialect(
     "local",
@@ -52,3 +53,14 @@ def for_model(dialect: Dialect, model: str) -> Dialect:
     if not dialect.freeform_patch or not model.startswith(("gpt-3", "gpt-4", "o1", "o3", "o4")):
         return dialect
     return dialect._replace(freeform_patch=False, thinks=model[0] == "o", context_window=128_000)
+
+
+def after_refusal(dialect: Dialect, parameter: str, message: str) -> Dialect:
+    """Less what a server has just refused. The name of a deployment does not tell what it takes."""
+    if parameter == "include":
+        return dialect._replace(thinks=False)
+    if parameter.startswith("tools") and "'custom'" in message:
+        return dialect._replace(freeform_patch=False)
+    if parameter.startswith("tools") and "'web_search" in message:
+        return dialect._replace(web_search=False)
+    return dialect

@@ -50,6 +50,7 @@ _FINAL: dict[str | int, str] = {
     "project_spend_limit_exceeded": _NO_QUOTA,
     "subscription_sharing_usage_limit_exceeded": "The plan's limit is reached: see ChatGPT's settings.",
     "subscription_sharing_user_not_eligible": "This ChatGPT plan cannot be used here: use an API key.",
+    "subscription_sharing_unsupported_capability": "A ChatGPT plan cannot do this: use an API key.",
     "usage_not_included": "The plan does not include this model: choose another with --model.",
     "model_not_found": "Choose another model with --model.",
     "invalid_api_key": _BAD_KEY,
@@ -65,9 +66,14 @@ _FINAL: dict[str | int, str] = {
     501: "Check that the base URL serves the Responses API.",
 }
 _OVERFLOW_CODES = ("context_length_exceeded", "exceed_context_size_error")
-# vLLM, LM Studio and Ollama have no code for it.
-_OVERFLOW_WORDS = (
-    r"(?i)maximum (context|model) length|(exceed|greater than).{0,40}context (length|size|window)"
+# Other servers have no code for it.
+_OVERFLOW_WORDS = "(?i)" + "|".join(
+    (
+        "maximum (context|model) length|exceeds the max_model_len",  # vLLM
+        "(exceed|greater than).{0,40}context (length|size|window)",  # Ollama, LM Studio
+        "loaded with context length of only",  # LM Studio
+        "prompt is too long",  # gateways to Anthropic
+    )
 )
 
 

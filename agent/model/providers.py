@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from agent.model import credentials, servers
 from agent.model.dialects import DIALECTS, for_model
-from agent.model.errors import NoModel
+from agent.model.errors import ModelError, NoModel
 from agent.model.provider import DEFAULT_MODEL, OPENAI_URL, Provider, origin
 from policies import PolicyError
 
@@ -45,11 +45,20 @@ def resolve(settings: "Settings") -> Provider:
     if provider.dialect.freeform_patch:
         if not provider.model and provider.dialect.name == "azure":
             raise NoModel("Azure needs the deployment's name: pass it as --model.")
-        model = provider.model or DEFAULT_MODEL
+        model = provider.model or (_plans_model(provider.sign_in) if provider.sign_in else DEFAULT_MODEL)
         provider = provider._replace(model=model, dialect=for_model(provider.dialect, model))
     real, wanted = provider.context_limit, settings.model_context_window
     window = min(real, wanted) if real and wanted else real or wanted or provider.dialect.context_window
     return provider._replace(context_window=window)
+
+
+def _plans_model(home: str) -> str:
+    from agent.model import signin
+
+    try:
+        return signin.default_model(home)
+    except ModelError as error:
+        raise NoModel(f"Name a model with --model, as your ChatGPT plan's are not known: {error}") from None
 
 
 def _choose(settings: "Settings") -> Provider:

@@ -11,6 +11,7 @@ from typing import Any
 from agent.context.items import text_of
 from agent.model.dialects import Dialect
 from agent.model.errors import ModelError
+from agent.model.schemas import accepted
 from agent.model.stream import CALLS, Item
 
 _NO_IMAGE = {"type": "input_text", "text": "[An image is left out here: this model cannot see images.]"}
@@ -30,7 +31,9 @@ def declare(tools: Sequence[Item], dialect: Dialect) -> list[Item]:
             named = {"name": tool["name"], "description": tool.get("description", "")}
             declared.append({"type": "function", **named, "parameters": _ONE_STRING, "strict": False})
         elif tool["type"] == "function":
-            declared.append({**tool, "strict": tool.get("strict", False)})  # left out, it can mean true
+            parameters = accepted(tool.get("parameters"), type_lists=dialect.type_lists)
+            strict = tool.get("strict", False)  # left out, it can mean true
+            declared.append({**tool, "parameters": parameters, "strict": strict})
         elif tool["type"] != "web_search" or dialect.web_search:
             declared.append(tool)
     return declared

@@ -18,6 +18,7 @@ NEW_CLIENT = "dynamic_agent_client"  # asks for a client id, and is not one
 CALLBACK = "/auth/callback"
 TIMEOUT = 30.0  # seconds
 MARGIN = 300  # a token is renewed this long before it expires
+MODELS_URL = f"{OPENAI_URL}/models"
 _TOKEN_ROUTE = "/api/accounts/oauth/token"
 
 
@@ -127,6 +128,21 @@ def access_token(home: str, *, refused: str = "") -> str:
     return saved.access_token
 
 
+def default_model(home: str) -> str:
+    """Plans lose models that the API keeps, so the account's own list decides. Asked once for each token."""
+    token = access_token(home)
+    if model := credentials.load(home).model:
+        return model
+    rows = _ask(MODELS_URL, token=token).get("models")
+    for row in rows if isinstance(rows, list) else ():
+        if at(row, "visibility") == "list" and isinstance(slug := at(row, "slug"), str):
+            with credentials.locked(home):
+                if (saved := credentials.load(home)).access_token == token:
+                    credentials.save(home, saved._replace(model=slug))
+            return slug
+    raise ModelError("the plan lists no model")
+
+
 def sign_out(home: str) -> Saved:
     """Forgets keys and tokens, and returns what was saved."""
     with credentials.locked(home):
@@ -148,7 +164,7 @@ def _exchange(saved: Saved, grant: str, form: dict[str, str]) -> tuple[Saved, di
         raise ModelError("The sign-in service sent no usable token. Run `agent login` again.")
     expires = int(time.time()) + (life if isinstance(life, int) else 3600)
     refresh_token = str(reply.get("refresh_token") or saved.refresh_token)
-    return saved._replace(access_token=token, refresh_token=refresh_token, expires=expires), reply
+    return saved._replace(access_token=token, refresh_token=refresh_token, expires=expires, model=""), reply
 
 
 def _endpoint(issuer: str, name: str) -> str:
@@ -158,14 +174,15 @@ def _endpoint(issuer: str, name: str) -> str:
     return url
 
 
-def _ask(url: str, form: dict[str, str] | None = None) -> dict[str, Any]:
+def _ask(url: str, form: dict[str, str] | None = None, token: str = "") -> dict[str, Any]:
     headers = [("user-agent", "agent"), ("content-type", "application/x-www-form-urlencoded")]
+    headers += [("authorization", f"Bearer {token}")] if token else []
     transport = Transport(url)
     try:
         reply = transport.send(url, headers, urlencode(form).encode() if form else None).json(TIMEOUT)
     except ModelError as error:
         secrets = ((form or {}).get(key, "") for key in ("code", "code_verifier", "refresh_token", "token"))
-        message = f"the sign-in service failed: {redact(str(error).splitlines()[0], secrets)}"
+        message = f"the sign-in service failed: {redact(str(error).splitlines()[0], [*secrets, token])}"
         if isinstance(error, Transient):
             raise Transient(message, error.delay) from None
         raise ModelError(f"{message}\nRun `agent login` again.") from None

@@ -76,7 +76,7 @@ class Transport:
             self._patience /= 10
             self.hang_up()
         exchange = self._last = Exchange()
-        arguments = (exchange, url, list(headers), body)
+        arguments = (exchange, url, [*headers, ("accept-encoding", "identity")], body)
         threading.Thread(target=self._run, args=arguments, name="model", daemon=True).start()
         return exchange
 

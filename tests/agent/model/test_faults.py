@@ -148,6 +148,9 @@ def test_each_way_of_naming_a_wait_is_read():
         (failed("context_length_exceeded"), None),
         (Json({"error": {"code": 400, "type": "exceed_context_size_error", "n_ctx": 4096}}, 400), 4096),
         (status(400, message="This model's maximum context length is 8192 tokens."), None),
+        (status(400, message="The engine prompt length 9000 exceeds the max_model_len 8192."), None),
+        (Json({"error": "However, the model is loaded with context length of only 4096 tokens"}, 400), None),
+        (status(400, message="prompt is too long: 210000 tokens > 200000 maximum"), None),
     ],
 )
 def test_an_overflow_is_told_apart(connect, fault, window):

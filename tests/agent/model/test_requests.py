@@ -7,6 +7,7 @@ import pytest
 from agent.context.items import message, output_for
 from agent.model import Client, ModelError, Provider, request
 from agent.model.dialects import DIALECTS
+from agent.tools.tool import function, table
 from agent.tools.toolbox import definitions
 from tests.support.api_schema import validator
 from tests.support.responses import ResponsesServer, call, overflow, patch, raw_call, reasoning, say, status
@@ -139,3 +140,55 @@ def test_an_older_openai_model_is_sent_nothing_that_it_refuses(connect):
         connect(server, "gpt-4.1", {"model_reasoning_effort": "high"}).respond("", TOOLS, HISTORY[:1])
     assert not server.requests[0].keys() & {"reasoning", "include"}
     assert b'"custom"' not in server.raw[0]
+
+
+def test_a_model_whose_name_tells_nothing_goes_on_without_what_it_refuses(connect):
+    refusals = [
+        status(400, message="Invalid value: 'custom'. Supported values are: 'function'.", param="tools"),
+        status(400, message="Hosted tool 'web_search_preview' is not supported.", param="tools"),
+        status(400, message="Encrypted content is not supported with this model.", param="include"),
+    ]
+    notices = []
+    with ResponsesServer([*refusals, say("ok"), refusals[0]]) as server:
+        client = connect(server, "my-deployment")
+        client.respond("", TOOLS, HISTORY, on_retry=notices.append)
+        with pytest.raises(ModelError, match="custom"):
+            client.respond("", TOOLS, HISTORY)
+    assert len(notices) == 3 and "include" not in server.requests[3]
+    assert {tool["type"] for tool in server.requests[3]["tools"]} == {"function"}
+    assert b"custom" not in server.raw[3] and server.raw[4] == server.raw[3]
+
+
+def test_only_an_effort_that_the_user_did_not_choose_is_dropped(connect):
+    refusal = status(400, "unsupported_value", param="reasoning.effort")
+    with ResponsesServer([refusal, say("ok"), refusal]) as server:
+        connect(server, "gpt-5-pro").respond("", [], HISTORY[:1])
+        with pytest.raises(ModelError):
+            connect(server, "gpt-5-pro", {"model_reasoning_effort": "low"}).respond("", [], HISTORY[:1])
+    assert [request["reasoning"].get("effort") for request in server.requests] == ["medium", None, "low"]
+
+
+@pytest.mark.parametrize("code", [401, 403, 500])
+def test_a_compaction_route_that_fails_leaves_it_to_a_summary(connect, code):
+    with ResponsesServer(compact=[status(code)] * 5) as server:
+        assert connect(server).compact("", [], HISTORY) is None
+
+
+@pytest.mark.parametrize(("dialect", "lists"), [("openai", True), ("generic", False), ("llamacpp", False)])
+def test_schemas_are_put_as_servers_take_them(dialect, lists):
+    given = table(
+        command={"type": ["string", "array"], "items": {"type": "string"}},
+        type={"anyOf": [{"type": ["null", "array"]}], "default": {"type": "array"}},
+        items=True,
+    )
+    before = copy.deepcopy(given)
+    (tool,) = request.declare([function("f", "", given)], DIALECTS[dialect])
+    assert given == before
+    assert tool["parameters"] == table(
+        command=given["properties"]["command"] if lists else {"type": "string"},
+        type={
+            "anyOf": [{"type": ["null", "array"] if lists else "array", "items": {}}],
+            "default": {"type": "array"},
+        },
+        items={},
+    )

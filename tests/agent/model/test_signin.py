@@ -32,12 +32,14 @@ class Service(ResponsesServer):
         super().__init__([])
         self.issuer = self.url.removesuffix("/v1")
         self.issued, self.revoked, self.claims, self.reply, self.key = 0, [], {}, {}, KEY
+        self.models = [{"slug": "internal", "visibility": "hide"}, {"slug": "first", "visibility": "list"}]
         public = jwt.algorithms.ECAlgorithm.to_jwk(KEY.public_key(), as_dict=True)
         self.routes |= {
             "/.well-known/openid-configuration": {
                 "jwks_uri": f"{self.issuer}/keys",
                 "revocation_endpoint": f"{self.issuer}/revoke",
             },
+            "/v1/models": lambda body: {"models": self.models},
             "/keys": {"keys": [public | {"kid": "1"}]},
             "/revoke": lambda body: self.revoked.append(dict(parse_qsl(body.decode()))["token"]),
             "/api/accounts/oauth/token": self.token,
@@ -76,6 +78,7 @@ class Service(ResponsesServer):
 def service(monkeypatch):
     with Service() as service:
         monkeypatch.setattr(signin, "ISSUER", service.issuer)
+        monkeypatch.setattr(signin, "MODELS_URL", f"{service.url}/models")
         monkeypatch.setattr(webbrowser, "open", service.browse)
         for name in ("PATH", "TERM"):  # signing in changes them, and this puts them back
             monkeypatch.setenv(name, os.environ.get(name, ""))
@@ -156,11 +159,27 @@ def test_a_refused_token_is_renewed_once_and_a_dead_sign_in_says_what_to_do(serv
     with pytest.raises(ModelError, match=r"bad \[secret\]"):
         client.respond("", [], [message("user", "hi")])
     assert [headers["authorization"][-1] for headers in service.headers] == ["1", "2", "2", "3"]
+    assert {headers["session_id"] for headers in service.headers} == {"k"}
     expire(ours, refresh_token="refresh-token-spent")
     with pytest.raises(ModelError, match="agent login") as raised:
         client.respond("", [], [message("user", "hi")])
     assert "token-spent" not in str(raised.value)
     client.close()
+
+
+def test_a_plan_gets_the_first_model_that_it_lists_and_asks_once_for_each_token(service, ours, settings):
+    login.login()
+    assert resolve(settings(model="mine")).model == "mine"
+    assert [resolve(settings()).model for _ in range(2)] == ["first", "first"]
+    expire(ours)
+    service.models[1]["slug"] = "newer"
+    assert resolve(settings()).model == "newer"
+    asked = [headers["authorization"] for path, headers in service.others if path == "/v1/models"]
+    assert asked == ["Bearer access-token-1", "Bearer access-token-2"]
+    expire(ours)
+    service.models.clear()
+    with pytest.raises(PolicyError, match="--model"):
+        resolve(settings())
 
 
 def test_a_key_is_saved_from_stdin_and_never_shown(workspace, ours):
