@@ -82,10 +82,11 @@ def _local(table: Table, settings: "Settings") -> Local:
     variables = dict(table.get("env", {}))
     argv = (os.path.expanduser(table["command"]), *table.get("args", ()))
     local = Local(argv, session.workspace, permissions, settings.backend, settings.container_image)
-    if local.reaches_out or table.get("allow_read") or secrets(table):
+    planted = (session.workspace, *(root for root in session.writable if root != "/"))
+    writes_more = not all(depth(root, planted) for root in permissions.writable)
+    if local.reaches_out or writes_more or table.get("allow_read") or secrets(table):
         # `npx NAME` and `python -m NAME` prefer code in their folder, and commands can write the workspace.
         # A server that has what commands lack starts elsewhere, and finds no program that they could plant.
-        planted = (session.workspace, *(root for root in session.writable if root != "/"))
         folders = (folder for folder in os.get_exec_path() if folder.startswith("/"))
         safe = (folder for folder in folders if not depth(os.path.realpath(folder), planted))
         variables.setdefault("PATH", os.pathsep.join(safe) or os.defpath)

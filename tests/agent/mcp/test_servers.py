@@ -99,12 +99,15 @@ def test_a_server_sees_secrets_and_services_only_when_granted(start, workspace, 
         assert servers.use("run", code=f"socket.create_connection(('127.0.0.1', {port}))").failed != granted
 
 
-def test_a_server_with_a_secret_runs_nothing_that_a_command_planted(start, workspace, monkeypatch):
+def test_a_server_with_more_than_commands_runs_nothing_that_they_planted(
+    start, workspace, outside, monkeypatch
+):
     (workspace / "bin").mkdir()
     monkeypatch.setenv("PATH", f"{workspace / 'bin'}:{os.environ['PATH']}")
     look = "os.getcwd(), os.environ['PATH']"
-    assert start(s=FAKE).use("run", code=look).output.count(str(workspace)) == 2
-    assert str(workspace) not in start(s=FAKE | {"env": {"MY_TOKEN": TOKEN}}).use("run", code=look).output
+    assert start(s=FAKE | {"add_dirs": ["bin"]}).use("run", code=look).output.count(str(workspace)) == 2
+    for more in ({"env": {"MY_TOKEN": TOKEN}}, {"add_dirs": [str(outside)]}):
+        assert str(workspace) not in start(s=FAKE | more).use("run", code=look).output
 
 
 @pytest.mark.parametrize(
