@@ -148,7 +148,9 @@ except SandboxError as error:
 """
 
 
-def test_all_imports_and_a_command_runs_without_what_only_linux_has(sandbox_exec, workspace):
+def test_all_imports_and_a_command_runs_without_what_only_linux_has(sandbox_exec, workspace, home):
+    (home / ".cargo").mkdir()
+    (home / ".cargo/config.toml").touch()  # so that the caches are warmed
     command = [sys.executable, "-c", AS_ON_A_MAC, sandbox_exec(PASS_THROUGH)]
     done = subprocess.run(command, cwd=workspace, capture_output=True, text=True)
     assert done.stdout.startswith("seatbelt ran\n") and "docker: " in done.stdout, done.stderr
