@@ -348,7 +348,7 @@ class Session:
         return bool(queued)
 
     def _denied_meanwhile(self, denial: Denial) -> None:
-        self._denials.append(describe(denial))
+        self._denials.append(describe(denial, self.box.permissions))
         self._emit(e.SandboxDenied(denial))
 
     def _warn(self, text: str) -> None:

@@ -184,7 +184,6 @@ class Backend:
 
     name: str
     shares_loopback = False  # servers inside are on the host's loopback already: `--publish` needs no relay
-    denies_by_name = False  # a protected path stays closed when the host replaces its file
     separate_loopbacks = False  # each launcher has its own, and needs its own listeners
 
     def __init__(

@@ -66,7 +66,6 @@ class Pool:
             self.backend = candidate
             if permissions.mode != "danger-full-access":
                 self._watch = self._watch or Watch(permissions, on_denial, self.alive)
-                self._watch.denied_by_name(candidate.denies_by_name)
                 self._doors = Doors(candidate, self._connect, on_denial=on_denial, **gateway)
             try:
                 self.current = self._launch(permissions)

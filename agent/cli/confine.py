@@ -8,6 +8,7 @@ from agent.cli.flags import Shared
 from policies import PolicyError
 from policies.paths import agent_home
 from sandbox import Denial, Sandbox, SandboxError, caches, passthrough
+from sandbox.denials import describe
 
 
 def confine(given: Shared) -> int:
@@ -31,16 +32,13 @@ def confine(given: Shared) -> int:
 
 
 def open_sandbox(settings: config.Settings) -> Sandbox:
+    def tell(denial: Denial) -> None:
+        complain(describe(denial, settings.permissions))
+
     backend, image = settings.backend, settings.container_image
-    return Sandbox(settings.permissions, backend=backend, image=image, on_denial=_tell, on_notice=complain)
+    return Sandbox(settings.permissions, backend=backend, image=image, on_denial=tell, on_notice=complain)
 
 
 def as_command(words: Sequence[str]) -> str | list[str]:
     """One word is a script."""
     return words[0] if len(words) == 1 else list(words)
-
-
-def _tell(denial: Denial) -> None:
-    from sandbox.denials import describe
-
-    complain(describe(denial))

@@ -32,7 +32,6 @@ _ABOUT_FILES = "mode workspace home agent_home writable protected unprotected hi
 class LandlockBackend(Backend):
     name = "landlock"
     shares_loopback = True
-    denies_by_name = True
 
     def __init__(self, permissions: Permissions, **options: Any) -> None:
         super().__init__(permissions, **options)

@@ -1,9 +1,8 @@
 """The checks that wait for a command to end, because they would disturb it or cost too much at each event."""
 
 from policies.paths import depth
-from sandbox.workspace import files, gitindex, mounts, quarantine, repository
+from sandbox.workspace import files, gitindex, quarantine, repository
 from sandbox.workspace.envfiles import EnvFiles
-from sandbox.workspace.monitor import Change
 from sandbox.workspace.survey import SKIPPED, Blame, Survey, anybody
 
 
@@ -59,17 +58,6 @@ def settle_deferred(survey: Survey, blame: Blame) -> None:
     for path in list(survey.deferred):
         survey.visit(path, blame)
     survey.finish()
-
-
-def notice_saves(survey: Survey, changes: list[Change]) -> None:
-    """Keeps what the user saved over a mount, if no write shows between that and our reading it."""
-    later = changes  # each round uses up a mount, so a flood cannot keep this going
-    while saved := {path: mounts.read_unshared(path) for path in survey.mounts.follow(later)}:
-        changes += (later := survey.monitor.changes())
-        touched = {change.path for change in later if change.event or change.listing}
-        for path, found in saved.items():
-            if found and touched.isdisjoint((path, path.rpartition("/")[0])):
-                survey.take_as_users(path, *found, guard=path)
 
 
 def _check_index(survey: Survey, env: EnvFiles, git_folder: str) -> None:

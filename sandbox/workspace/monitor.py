@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from sandbox.workspace import files
 
-_MODIFY, _ATTRIB, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, _DELETE = 2, 4, 8, 0x40, 0x80, 0x100, 0x200
+_MODIFY, _ATTRIB, _CLOSE_WRITE, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 2, 4, 8, 0x40, 0x80, 0x100, 0x200
 _OVERFLOW, _IGNORED, _DONT_FOLLOW = 0x4000, 0x8000, 0x2000000
 # A folder reports only its names, so a build's writes cost nothing. A file that matters is watched itself,
 # which also shows a write through another hard link.
-_NAMES = MOVED_FROM | MOVED_TO | CREATE | _DELETE
-_CONTENT = _MODIFY | _ATTRIB | CLOSE_WRITE
+_NAMES = _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE
+_CONTENT = _MODIFY | _ATTRIB | _CLOSE_WRITE
 BATCH = 256  # paths polled around each command, and paths swept at each tick
 
 
@@ -21,8 +21,6 @@ class Change(NamedTuple):
     path: str
     replaced: bool = False  # the name is known to lead to another file, or to none
     listing: bool = False  # some entry of this folder changed
-    event: int = 0  # inotify's, for an entry of a folder
-    cookie: int = 0  # the same for both halves of a rename
 
 
 class Monitor:
@@ -30,7 +28,6 @@ class Monitor:
 
     def __init__(self) -> None:
         self.fd: int | None = None
-        self.written: set[str] = set()  # folders that also report each entry's close after writing
         self._add_watch: Callable[[int, bytes, int], int] | None = None
         self._watched: dict[int, dict[str, bool]] = {}  # descriptor: {path: is a folder}
         self._descriptors: dict[str, int] = {}
@@ -42,15 +39,6 @@ class Monitor:
     @property
     def backlog(self) -> int:
         return len(self._far)
-
-    def notifies(self, path: str) -> bool:
-        return path in self._descriptors
-
-    def report_writes(self, folder: str) -> None:
-        if folder not in self.written:
-            self.written.add(folder)
-            if self.notifies(folder):
-                self._notify(folder, True)
 
     def add(self, path: str, status: os.stat_result, folder: bool, *, urgent: bool = False) -> None:
         """`status` is from before the caller read the path, so that no change falls between."""
@@ -109,7 +97,7 @@ class Monitor:
     def _notify(self, path: str, folder: bool) -> bool:
         if self.fd is None or self._add_watch is None:
             return False
-        mask = _NAMES | (CLOSE_WRITE if path in self.written else 0) if folder else _CONTENT
+        mask = _NAMES if folder else _CONTENT
         descriptor = self._add_watch(self.fd, os.fsencode(path), _DONT_FOLLOW | mask)
         if descriptor < 0:
             return False
@@ -142,7 +130,7 @@ class Monitor:
             pass
         words, at = memoryview(data).cast("i"), 0
         while at < len(words):
-            descriptor, mask, cookie, size = words[at : at + 4]
+            descriptor, mask, _, size = words[at : at + 4]
             name = os.fsdecode(data[4 * at + 16 : 4 * at + 16 + size].rstrip(b"\0"))
             at += 4 + size // 4
             if mask & _OVERFLOW:
@@ -155,8 +143,7 @@ class Monitor:
                     yield Change(path)
             else:
                 for path in self._watched.get(descriptor, ()):
-                    entry = Change(f"{path}/{name}", mask != CLOSE_WRITE, False, mask, cookie)
-                    yield entry if name else Change(path)
+                    yield Change(f"{path}/{name}", replaced=True) if name else Change(path)
 
 
 def _is_as(path: str, seen: files.Stamp | None) -> bool:

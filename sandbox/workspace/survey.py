@@ -59,7 +59,7 @@ class Survey:
         self.originals: dict[str, Original] = {}
         self.users: set[files.Stamp] = set()  # of the originals, so that one is known after a move
         self.passed: dict[str, files.Stamp] = {}  # a command's, and harmless
-        self.mounts = Mounts(self.monitor)
+        self.mounts = Mounts()
         self.opened: set[str] = set()  # by the user, for the commands now running
         self.granted: set[files.Stamp] = set()  # of what they wrote there
         self.deferred: dict[str, files.Stamp] = {}  # another sandbox's to judge, while its commands run
@@ -275,8 +275,6 @@ class Survey:
                 self.visit(f"{folder.rstrip('/')}/{name}", blame, afresh)
 
     def _visit_guarded(self, path: str, role: Role, status: os.stat_result, blame: Blame) -> None:
-        if self.mounts.awaits_event(path):
-            return
         stamp, original = files.identity(status), self.originals.get(path)
         unchanged = original is not None and original.stamp == stamp
         folder = stat.S_ISDIR(status.st_mode)

@@ -17,7 +17,7 @@ from policies.permissions import Permissions
 from policies.secrets import is_env_file
 from sandbox.values import Denial
 from sandbox.workspace import envfiles, files, late, ledger, mounts, quarantine, repository
-from sandbox.workspace.monitor import BATCH, CLOSE_WRITE
+from sandbox.workspace.monitor import BATCH
 from sandbox.workspace.plants import Verdict
 from sandbox.workspace.survey import Survey, anybody, nobody
 
@@ -54,10 +54,6 @@ class Watch:
         self._outer = repository.outer_git_folder(permissions.workspace, permissions.home)
         if self._outer and permissions._replace(readable=None).blocks_read(self._outer):
             self._outer = None
-
-    def denied_by_name(self, value: bool) -> None:
-        """Whether the backend keeps commands from a protected path after the host has replaced its file."""
-        self._survey.mounts.by_name = value
 
     def expand(self, permissions: Permissions) -> Permissions:
         """The permissions with the concrete paths to hide and protect, and the git folder to write."""
@@ -256,8 +252,9 @@ class Watch:
     def _drain(self) -> bool:
         survey = self._survey
         changes = survey.monitor.changes()
-        late.notice_saves(survey, changes)
-        for change in dict.fromkeys(c._replace(event=0, cookie=0) for c in changes if c.event != CLOSE_WRITE):
+        for change in dict.fromkeys(changes):
+            if change.replaced:
+                survey.mounts.drop(change.path)
             writable = self._busy and depth(change.path, self._writable)
             survey.apply(change, anybody if writable else nobody)
         survey.finish()

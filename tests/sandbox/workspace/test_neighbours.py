@@ -44,17 +44,16 @@ def quarantined(*boxes):
 
 
 @pytest.mark.parametrize("agents", [1, 2])
-def test_what_the_user_saves_beside_a_server_stays_and_is_protected_again(agents, project, serving, sh):
+def test_the_users_edits_in_place_stay_beside_a_server(agents, project, serving, sh):
     boxes = [serving() for _ in range(agents)]
-    for number in range(3):
-        save(project / SETTINGS, f"mine {number}")
-        sh(f"git config alias.x{number} '!true'; echo mine > .git/hooks/pre-push")
-        assert quarantined(*boxes) == [], number
+    sh(f"echo mine > {SETTINGS}; echo mine > .git/hooks/pre-push; git config user.name Mine")
+    assert quarantined(*boxes) == []
     assert all(inside(box, f"echo x >> {SETTINGS} || echo x >> .git/config").returncode for box in boxes)
-    assert sh(f"cat {SETTINGS} .git/hooks/pre-push; git config alias.x0") == "mine 2mine\n!true\n"
+    assert sh(f"cat {SETTINGS} .git/hooks/pre-push; git config user.name") == "mine\nmine\nMine\n"
 
 
 AROUND_A_SAVE = {
+    "a write while the user holds the draft": "exec 3> $F.tmp; echo planted >> $F.tmp; mv $F.tmp $F",
     "a write after it": "echo mine > $F.tmp; mv $F.tmp $F; echo planted >> $F",
     "a second rename": "echo mine > $F.tmp; mv $F.tmp $F; echo planted > $F.tmp; mv $F.tmp $F",
     "a write to the draft": "echo mine > $F.tmp; touch $F.x; echo planted >> $F.tmp; mv $F.tmp $F",
@@ -84,16 +83,6 @@ def test_a_file_that_a_command_holds_open_is_never_taken_for_the_users(project, 
     with held:
         assert session.watch.end() + session.reported
     assert "planted" not in (project / SETTINGS).read_text()
-
-
-def test_a_later_write_is_undone_to_what_the_user_saved(project, start):
-    session = start()
-    session.alive = True
-    session.command("true")
-    save(project / SETTINGS, "mine")
-    assert session.command("true") == set()
-    assert session.command(f"echo planted >> {SETTINGS}") == {SETTINGS}
-    assert (project / SETTINGS).read_text() == "mine"
 
 
 def test_an_env_file_that_the_user_makes_beside_a_young_command_is_hidden(project, start):
