@@ -16,7 +16,7 @@ from agent.context.skills import Skill
 from agent.conversation import Conversation
 from agent.interrupt import Interrupt, Stopped
 from agent.loop import Terms, run_turn
-from agent.model import Aborted, Client, ModelError, Provider, resolve
+from agent.model import Aborted, Client, ModelError, resolve
 from agent.secrets import Redactor
 from agent.threads import resume as resuming
 from agent.threads.audit import Audit, read_audit
@@ -60,8 +60,10 @@ class Session:
             settings = self._open_thread(settings, resume)
             grants = (Grant(*grant) for grant in self._thread.state.get("grants", ()))
             self._approvals = Approvals(settings, grants, ask=ask, emit=self._emit, enforce=self._enforce)
+            # First, so that httpx loads while the launcher's interpreter boots.
+            client = Client(self.provider, settings, cache_key=self.thread_id)
             self._open_tools(settings)
-            self._open_conversation(settings, self.provider, self._brief())
+            self._open_conversation(settings, client, self._brief())
             self._closers.callback(lambda: self._conversation.client.close())
             self._closers = self._closers.pop_all()
         self._toolbox.warm_up()
@@ -165,7 +167,8 @@ class Session:
     def set_model(self, name: str, effort: str | None = None) -> None:
         settings = self._reload(model=name, model_reasoning_effort=effort)
         old = self._conversation
-        self._open_conversation(settings, resolve(settings), old.briefing)
+        client = Client(resolve(settings), settings, cache_key=self.thread_id)
+        self._open_conversation(settings, client, old.briefing)
         self._approvals.settings = settings._replace(permissions=self.settings.permissions)
         old.client.close()
         self._record_policy()
@@ -240,12 +243,13 @@ class Session:
             context, self.mcp, keep_plan=lambda p: self._thread.remember(plan=p), redact=self.redact
         )
 
-    def _open_conversation(self, settings: Settings, provider: Provider, briefing: Briefing) -> None:
+    def _open_conversation(self, settings: Settings, client: Client, briefing: Briefing) -> None:
+        provider = client.provider
         self.redact.learn(provider.secrets)
         self._conversation: Conversation = Conversation(
             self._thread,
             settings,
-            Client(provider, settings, cache_key=self.thread_id),
+            client,
             briefing,
             tools=lambda: definitions(provider, settings.web_search, self.mcp),
             emit=self._emit,
