@@ -23,6 +23,7 @@ REMEMBERED = 4096
 DELETED = " (deleted)"
 KERNEL = ("/proc/", "/sys/")
 SHARED_MEMORY = "/dev/shm"
+SHARED_TEMP = ("/tmp", "/var/tmp", "/usr/tmp")
 # Folders that are harmless themselves, but give a meaning to the names inside them.
 HOLDERS = frozenset({".git", *(name.partition("/")[0] for name in AUTO_RUN if "/" in name)})
 
@@ -30,6 +31,15 @@ HOLDERS = frozenset({".git", *(name.partition("/")[0] for name in AUTO_RUN if "/
 def _in_inner_git(names: list[str]) -> bool:
     """Among the git folders of submodules and worktrees, where any folder may hold a `config`."""
     return ".git" in names and not {"modules", "worktrees"}.isdisjoint(names[names.index(".git") :])
+
+
+def _is_probe(place: str) -> bool:
+    """Programs look for a temp folder by trying each, and `configure` tries `lib` too. That is no denial.
+
+    One that cannot do without says so, and its error line is explained like any other.
+    """
+    folder, name = os.path.split(place)
+    return folder in SHARED_TEMP or (folder.endswith("/lib") and name[:2] == "cf" and name[2:].isdecimal())
 
 
 class Access:
@@ -51,7 +61,7 @@ class Access:
         self.owned = owned
         self.report = report
         self.reparent = reparent  # runs a link or rename
-        self.pinned: set[str] = set()  # in lower case
+        self.pinned: set[str] = set()  # case-folded
         self.tighten((), ())
 
     def tighten(self, hidden: Sequence[str], protected: Sequence[str]) -> None:
@@ -61,13 +71,13 @@ class Access:
         )
         # Some file systems ignore letter case, and report a name as it was asked for.
         lists = ("writable", "protected", "unprotected", "hidden", "revealed")
-        folded: Any = {name: tuple(path.lower() for path in getattr(new, name)) for name in lists}
-        self._folded = new._replace(home=new.home.lower(), readable=None, **folded)
+        folded: Any = {name: tuple(path.casefold() for path in getattr(new, name)) for name in lists}
+        self._folded = new._replace(home=new.home.casefold(), readable=None, **folded)
         # A build asks about the same few places again and again.
         self.blocks_read = lru_cache(REMEMBERED)(self._blocks_read)
         self.blocks_write = lru_cache(REMEMBERED)(self._blocks_write)
         # Rules name paths, so to move a folder above one would carry a file out from under its rule.
-        for path in map(str.lower, (*new.hidden, *new.protected, *new.writable, *self.private)):
+        for path in map(str.casefold, (*new.hidden, *new.protected, *new.writable, *self.private)):
             while path not in self.pinned:
                 self.pinned.add(path)
                 path = os.path.dirname(path)
@@ -82,17 +92,17 @@ class Access:
     def _blocks_read(self, place: str) -> str | None:
         if depth(place, self.private):
             return None
-        opened = (*self.permissions.writable, *self.permissions.revealed)
-        if place.startswith(SHARED_MEMORY) and not depth(place, opened):
+        permissions = self.permissions
+        if beneath(place, SHARED_MEMORY) and not depth(place, (*permissions.writable, *permissions.revealed)):
             return NOT_READABLE
-        return self.permissions.blocks_read(place) or self._folded.blocks_read(place.lower())
+        return permissions.blocks_read(place) or self._folded.blocks_read(place.casefold())
 
     def _blocks_write(self, place: str) -> str | None:
         if depth(place, self.private):
             return None
         if place.startswith(KERNEL):  # even if / is the workspace
             return NOT_WRITABLE
-        rule = self.permissions.blocks_write(place) or self._folded.blocks_write(place.lower())
+        rule = self.permissions.blocks_write(place) or self._folded.blocks_write(place.casefold())
         return None if rule == PROTECTED and self._in_new_repository(place) else rule
 
     def _in_new_repository(self, place: str) -> bool:
@@ -105,7 +115,7 @@ class Access:
         if name != ".git" and ".git" not in folder.split("/"):
             return False  # another program's `hooks`
         git_folder = entry if name == ".git" else folder
-        if git_folder.lower() in self.pinned or depth(place.lower(), self._folded.protected):
+        if git_folder.casefold() in self.pinned or depth(place.casefold(), self._folded.protected):
             return False
         return home_entry(entry, permissions.home) is None and self.blocks_write(folder) is None
 
@@ -135,6 +145,8 @@ class Access:
             # `mkdir -p` walks through folders that it could not have made.
             if os.path.lexists(f"{handle(parent)}/{name}"):
                 raise error(errno.EEXIST)
+            if rule == NOT_WRITABLE and _is_probe(place):
+                raise error(errno.EACCES)
             door = place if rule == PROTECTED else os.path.dirname(place)
             raise self._refusal("write", place, rule, handle(parent), door)
 
@@ -146,15 +158,15 @@ class Access:
 
     def check_stand_in(self, place: str) -> None:
         """A symlink here would make a protected path lead to a file that commands can write."""
-        names = place.lower().split("/")
+        names = place.casefold().split("/")
         holds = (names[-1] in HOLDERS and PACKAGE_FOLDERS.isdisjoint(names)) or _in_inner_git(names)
-        if (holds or place.lower() in self.pinned) and not depth(place, self.private):
+        if (holds or place.casefold() in self.pinned) and not depth(place, self.private):
             raise self._refusal("write", place, PROTECTED, os.path.dirname(place), "")
 
     def check_move(self, parent: int, name: str, place: str, new_place: str) -> None:
         mode = os.lstat(name.rstrip("/"), dir_fd=parent).st_mode
         self.check_old(parent, name, place)
-        if place.lower() in self.pinned:
+        if place.casefold() in self.pinned:
             raise self._refusal("write", place, PROTECTED, handle(parent), "")
         self._check_arrival(new_place, stat.S_ISLNK(mode))
         if not stat.S_ISDIR(mode) or not self._gives_new_meaning(place, new_place):
@@ -179,11 +191,11 @@ class Access:
         """Whether a name that was free beneath one folder could be protected beneath the other."""
         if depth(new_place, self.private):
             return False
-        names, new_names = place.lower().split("/"), new_place.lower().split("/")
+        names, new_names = place.casefold().split("/"), new_place.casefold().split("/")
         return bool(
             new_names[-1] in HOLDERS
             or ".git" in new_names
-            or new_place.lower() in self.pinned
+            or new_place.casefold() in self.pinned
             or (PACKAGE_FOLDERS.isdisjoint(new_names) and not PACKAGE_FOLDERS.isdisjoint(names))
             or depth(place, (*self.private, *self.permissions.unprotected))
             or depth(place, self.permissions.writable) != depth(new_place, self.permissions.writable)

@@ -7,6 +7,7 @@ import errno
 import fcntl
 import os
 import struct
+import sys
 
 from sandbox.linux.syscalls import libc
 
@@ -21,6 +22,13 @@ NOTIFICATION = struct.Struct("=QI4xi12x48s")
 RESPONSE = struct.Struct("=QqiI")
 ADDITION = struct.Struct("=QIIII")
 PATH_MAX = 4096
+ENCODING = sys.getfilesystemencoding()  # `os.fsdecode` costs a call more
+ID, SPAN = struct.Struct("=Q"), struct.Struct("PN")
+MAX_READ = 65536  # the largest extended attribute
+_ONE, _NONE = ctypes.c_long(1), ctypes.c_long(0)
+_BUFFER = ctypes.create_string_buffer(MAX_READ)  # Only the broker's main thread reads a caller's memory.
+_READ = memoryview(_BUFFER)
+_INTO_BUFFER = SPAN.pack(ctypes.addressof(_BUFFER), MAX_READ)
 
 
 class Descriptor:
@@ -53,7 +61,7 @@ Answer = int | Descriptor | Slow | Continue
 
 
 def error(number: int) -> OSError:
-    return OSError(number, os.strerror(number))
+    return OSError(number, "")  # Only the number reaches the command.
 
 
 def check(result: int) -> int:
@@ -96,11 +104,10 @@ class Call:
         self.id, self.thread, self.number, self.registers = NOTIFICATION.unpack(buffer)
         self._listener = listener
         self._held: list[int] = []
-        self._memory = -1
 
     def confirm(self) -> None:
         """Raises unless the caller still waits in this very call."""
-        fcntl.ioctl(self._listener, ID_VALID, struct.pack("=Q", self.id))
+        fcntl.ioctl(self._listener, ID_VALID, ID.pack(self.id))
 
     def hold(self, fd: int) -> int:
         """Keeps a descriptor open until the call is answered."""
@@ -117,16 +124,20 @@ class Call:
         for size in (256, PATH_MAX):
             text, end, _ = self._read_some(address, size).partition(b"\0")
             if end:
-                return os.fsdecode(text)
+                return text.decode(ENCODING, "surrogateescape")
         raise error(errno.ENAMETOOLONG if len(text) == PATH_MAX else errno.EFAULT)
 
     def _read_some(self, address: int, size: int) -> bytes:
-        if self._memory < 0:
-            self._memory = self.hold(os.open(f"/proc/{self.thread}/mem", os.O_RDONLY))
-        try:
-            data = os.pread(self._memory, size, address)
-        except (OSError, OverflowError):
-            raise error(errno.EFAULT) from None
+        """The first way is quicker, but some containers refuse it."""
+        theirs = SPAN.pack(address, size)
+        if (count := libc.process_vm_readv(self.thread, _INTO_BUFFER, _ONE, theirs, _ONE, _NONE)) >= 0:
+            data = _READ[:count].tobytes()
+        else:
+            memory = self.hold(os.open(f"/proc/{self.thread}/mem", os.O_RDONLY))
+            try:
+                data = os.pread(memory, size, address)
+            except (OSError, OverflowError):
+                raise error(errno.EFAULT) from None
         self.confirm()
         return data
 
@@ -135,10 +146,10 @@ class Call:
         try:
             memory = self.hold(os.open(f"/proc/{self.thread}/mem", os.O_WRONLY))
         except OSError:
-            buffer, one, none = ctypes.create_string_buffer(data), ctypes.c_long(1), ctypes.c_long(0)
-            ours, theirs = (struct.pack("PN", at, len(data)) for at in (ctypes.addressof(buffer), address))
+            buffer = ctypes.create_string_buffer(data)
+            ours, theirs = (SPAN.pack(at, len(data)) for at in (ctypes.addressof(buffer), address))
             self.confirm()
-            check(libc.process_vm_writev(self.thread, ours, one, theirs, one, none))
+            check(libc.process_vm_writev(self.thread, ours, _ONE, theirs, _ONE, _NONE))
         else:
             self.confirm()
             os.pwrite(memory, data, address)
@@ -174,24 +185,23 @@ class Call:
         request = bytearray(ADDITION.pack(self.id, AND_SEND * descriptor.at_once, descriptor.fd, 0, mode))
         return int(fcntl.ioctl(self._listener, ADD_FD, request))
 
-    def answer(self, result: int | Descriptor | Continue | OSError) -> None:
+    def answer(self, result: int | Descriptor | Continue) -> None:
+        """A negative number is an error, as from the kernel."""
         answered = False
         if isinstance(result, Descriptor):
             try:
-                result, answered = self.give(result), result.at_once
+                answered, result = result.at_once, self.give(result)
             except OSError as failure:
-                result = failure
+                result = -(failure.errno or errno.EIO)
         # First let go, or the caller could find its new program busy, or its pipe still open.
         while self._held:
             os.close(self._held.pop())
         if answered:
             return
-        if isinstance(result, OSError):
-            response = RESPONSE.pack(self.id, 0, -(result.errno or errno.EIO), 0)
-        elif isinstance(result, Continue):
+        if isinstance(result, Continue):
             response = RESPONSE.pack(self.id, 0, 0, FLAG_CONTINUE)
         else:
-            response = RESPONSE.pack(self.id, result, 0, 0)
+            response = RESPONSE.pack(self.id, max(result, 0), min(result, 0), 0)
         try:
             fcntl.ioctl(self._listener, SEND, response)
         except FileNotFoundError:

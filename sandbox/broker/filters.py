@@ -12,7 +12,7 @@ When = Sequence[tuple[Condition, ...]]  # any one of these
 
 _UNIX, _INET, _INET6 = 1, 2, 10
 _MSG_FASTOPEN = 0x20000000
-_F_SETOWN, _F_SETOWN_EX = 8, 15
+_F_SETOWN, _F_SETOWN_EX, _F_SETLEASE = 8, 15, 1024
 _SIGKILL, _SIGSTOP = 9, 19
 
 _REFUSED: dict[str, tuple[str | int, ...]] = {
@@ -36,6 +36,9 @@ _REFUSED_IOCTLS = {
     0x40086604: "EXT4_IOC_SETVERSION does too",
     0x40806685: "FS_IOC_ENABLE_VERITY makes it read-only for good",
     0x800C6613: "FS_IOC_SET_ENCRYPTION_POLICY locks a folder",
+    0xC0406618: "FS_IOC_REMOVE_ENCRYPTION_KEY locks all that the key opened",
+    0x40047211: "FAT_IOCTL_SET_ATTRIBUTES changes a file's mode",
+    0x6609: "EXT4_IOC_MIGRATE changes its attributes",
     0x8901: "FIOSETOWN aims SIGIO at a process that is named in memory",
     0x8902: "SIOCSPGRP does too",
 }
@@ -47,6 +50,7 @@ _BTRFS_CHANGES = {
     15: "removes one",
     63: "does too",
     26: "makes one read-only",
+    37: "changes where one was received from",
 }
 
 
@@ -81,6 +85,8 @@ def all_rules(abi: int, every_open: bool) -> list[Rule]:
     rules += [("ioctl", refuse, (equals(1, request),)) for request in _REFUSED_IOCTLS]
     rules += [("ioctl", refuse, (equals(1, 0x9400 | number, 0xFFFF),)) for number in _BTRFS_CHANGES]
     rules.append(("fcntl", refuse, (equals(1, _F_SETOWN_EX),)))  # names its process in memory
+    # Whoever opens a leased file waits 45 s, be it the broker or a program of the host's.
+    rules.append(("fcntl", fail(errno.EINVAL), (equals(1, _F_SETLEASE),)))
     # TCP Fast Open connects without `connect`.
     for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
         rules.append((name, fail(errno.EOPNOTSUPP), (has_bits(flags, _MSG_FASTOPEN),)))

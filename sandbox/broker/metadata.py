@@ -6,12 +6,11 @@ import stat
 import struct
 
 from sandbox.broker.access import Access
-from sandbox.broker.call import Call, check, error
+from sandbox.broker.call import MAX_READ, Call, check, error
 from sandbox.broker.names import existing
 from sandbox.broker.resolve import AT_FDCWD, handle
 from sandbox.linux.syscalls import libc
 
-XATTR_SIZE_MAX = 65536
 TIMES = struct.Struct("=4q")
 
 
@@ -81,7 +80,7 @@ def set_attribute(
     folder: int = AT_FDCWD,
     flags: int = 0,
 ) -> int:
-    if size > XATTR_SIZE_MAX:
+    if size > MAX_READ:
         raise error(errno.E2BIG)
     fd = existing(access, call, folder, path, flags)
     os.setxattr(handle(fd), call.text(text), call.read(value, size), how)

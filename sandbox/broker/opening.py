@@ -8,7 +8,16 @@ import struct
 
 from sandbox.broker.access import Access
 from sandbox.broker.call import CONTINUE, Answer, Call, Descriptor, Slow, check, error, field, read_whole
-from sandbox.broker.resolve import AT_FDCWD, MAX_LINKS, handle, pin, pin_parent, start
+from sandbox.broker.resolve import (
+    AT_FDCWD,
+    MAX_LINKS,
+    handle,
+    in_another_proc,
+    own_descriptors,
+    pin,
+    pin_parent,
+    start,
+)
 from sandbox.linux.syscalls import libc
 
 TIOCGPTN = 0x80045430
@@ -22,16 +31,23 @@ def open_file(access: Access, call: Call, path: int, flags: int, mode: int, fold
     name = access.redirect(call.text(path))
     if not name:
         raise error(errno.ENOENT)
+    if name == "/dev/null" and _opens_to_write(flags):
+        return CONTINUE
     base = start(call, folder, name)
     if not (flags & os.O_CREAT and flags & os.O_EXCL):
         try:
             fd, place = pin(call, base, name, follow=not flags & os.O_NOFOLLOW)
         except FileNotFoundError:
             if not flags & os.O_CREAT:
-                raise
+                return -errno.ENOENT
         else:
             return _open_existing(access, call, fd, place, flags, mode)
     return _create(access, call, base, name, flags, mode)
+
+
+def _opens_to_write(flags: int) -> bool:
+    """Such a call may continue, whatever its path becomes: Landlock refuses it all but plain devices."""
+    return flags & os.O_ACCMODE in (os.O_WRONLY, os.O_RDWR)
 
 
 def _create(access: Access, call: Call, base: int, path: str, flags: int, mode: int) -> Answer:
@@ -42,14 +58,23 @@ def _create(access: Access, call: Call, base: int, path: str, flags: int, mode: 
             if name.endswith("/"):
                 raise error(errno.EISDIR)
             call.adopt_umask()
-            fd = os.open(name, flags | os.O_NOFOLLOW | os.O_NOCTTY, mode & 0o7777, dir_fd=base)
+            try:
+                # Only ever a new file: one that is there may be a FIFO or a device, and is checked as such.
+                fd = os.open(name, flags | os.O_EXCL, mode & 0o7777, dir_fd=base)
+            except FileExistsError:
+                if flags & os.O_EXCL:
+                    raise
+                return _open_existing(access, call, *pin(call, base, name, follow=False), flags, mode)
             return Descriptor(call.hold(fd), bool(flags & os.O_CLOEXEC))
         path = os.readlink(name, dir_fd=base)  # It dangles, and the kernel would make its target.
     raise error(errno.ELOOP)
 
 
 def _open_existing(access: Access, call: Call, fd: int, place: str, flags: int, mode: int) -> Answer:
-    kind = stat.S_IFMT(os.fstat(fd).st_mode)
+    found = os.fstat(fd)
+    kind = stat.S_IFMT(found.st_mode)
+    if not found.st_blocks and in_another_proc(fd, place):
+        raise error(errno.EACCES)
     writes = bool(flags & (os.O_ACCMODE | os.O_TRUNC | TMPFILE))
     if flags & os.O_DIRECTORY and kind != stat.S_IFDIR:
         raise error(errno.ENOTDIR)
@@ -57,15 +82,17 @@ def _open_existing(access: Access, call: Call, fd: int, place: str, flags: int, 
         raise error(errno.ELOOP)
     if kind == stat.S_IFDIR and (writes or flags & os.O_CREAT) and not flags & TMPFILE:
         raise error(errno.EISDIR)
+    may_block = kind == stat.S_IFIFO
     if place == "/dev/tty":
-        if flags & os.O_ACCMODE in (os.O_WRONLY, os.O_RDWR):
-            return CONTINUE  # Landlock lets commands open nothing for writing but plain devices.
+        if _opens_to_write(flags):
+            return CONTINUE
         fd, place = pin(call, AT_FDCWD, _controlling_terminal(call))
     elif kind == stat.S_IFCHR and place.startswith("/dev/pts/") and place not in MULTIPLEXERS:
         if not access.owned.has("terminal", place) and not _is_standard_stream(call, fd):
             raise error(errno.EACCES)
     elif kind in (stat.S_IFCHR, stat.S_IFBLK):
         access.check_device(fd, place)
+        may_block = place not in access.devices  # as a serial line does
     else:
         access.check_pinned(fd, place, writes)
     if flags & TMPFILE:
@@ -74,14 +101,14 @@ def _open_existing(access: Access, call: Call, fd: int, place: str, flags: int, 
     def reopen() -> Descriptor:
         how = flags & ~(os.O_CREAT | os.O_NOFOLLOW) | os.O_NOCTTY
         # Not os.open, which would try again after the signal that cancels slow work.
-        opened = call.hold(check(libc.open(handle(fd).encode(), how, mode & 0o7777)))
+        opened = call.hold(check(libc.openat(own_descriptors(), b"%d" % fd, how, mode & 0o7777)))
         if place in MULTIPLEXERS:
             (number,) = struct.unpack("I", fcntl.ioctl(opened, TIOCGPTN, bytes(4)))
             access.owned.add(opened, "terminal", f"/dev/pts/{number}")
         plain_read = not writes and kind in (stat.S_IFREG, stat.S_IFDIR)
         return Descriptor(opened, bool(flags & os.O_CLOEXEC), at_once=plain_read)
 
-    return Slow(reopen) if kind == stat.S_IFIFO else reopen()
+    return Slow(reopen) if may_block else reopen()
 
 
 def _controlling_terminal(call: Call) -> str:

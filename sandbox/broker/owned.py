@@ -8,7 +8,7 @@ from _blake2 import blake2b  # hashlib would load OpenSSL at every start
 from sandbox.broker.call import check, read_whole
 from sandbox.linux.syscalls import libc
 
-EPOLL_CTL_ADD = 1
+EPOLL_CTL_ADD, EPOLL_CTL_MOD = 1, 3
 EVENT = struct.Struct("=IQ" if os.uname().machine == "x86_64" else "IQ")
 
 
@@ -24,10 +24,12 @@ class Owned:
         self.fd = fd
 
     def add(self, holder: int, *name: object) -> None:
+        """A descriptor holds one name: the last that it was given."""
+        event = EVENT.pack(select.EPOLLERR, _tag(name))
         try:
-            check(libc.epoll_ctl(self.fd, EPOLL_CTL_ADD, holder, EVENT.pack(select.EPOLLERR, _tag(name))))
+            check(libc.epoll_ctl(self.fd, EPOLL_CTL_ADD, holder, event))
         except FileExistsError:
-            pass
+            check(libc.epoll_ctl(self.fd, EPOLL_CTL_MOD, holder, event))
 
     def has(self, *name: object) -> bool:
         return b"data: %16x " % _tag(name) in read_whole(f"/proc/self/fdinfo/{self.fd}")

@@ -9,10 +9,12 @@ import os
 from sandbox.broker.call import CONTINUE, Answer, Call, error, field, status_of
 from sandbox.broker.owned import Owned
 
+MAX_TRIES = 100  # An ancestor may also be one that /proc never shows.
+
 
 def _check_command(owned: Owned, pid: int) -> None:
     """Raises unless `pid` is a command of this sandbox, from whichever launcher."""
-    while True:
+    for _ in range(MAX_TRIES):
         try:
             status = status_of(pid)
         except (FileNotFoundError, ProcessLookupError):
@@ -27,7 +29,8 @@ def _check_command(owned: Owned, pid: int) -> None:
                 status = status_of(parent)
         except (FileNotFoundError, ProcessLookupError):
             continue  # An ancestor ended meanwhile, so the chain is another now.
-        raise error(errno.EPERM)
+        break
+    raise error(errno.EPERM)
 
 
 def aim(owned: Owned, call: Call, pid: int) -> Answer:

@@ -22,6 +22,9 @@ HOW = {
     for follow in (True, False)
 }
 HOW_SIZE = ctypes.c_size_t(len(HOW[True]))
+PROC_SUPER_MAGIC = struct.pack("l", 0x9FA0)
+_FILE_SYSTEM = ctypes.create_string_buffer(256)  # a `struct statfs`, which begins with its type
+_own: list[int] = []
 
 
 def handle(fd: int) -> str:
@@ -29,8 +32,23 @@ def handle(fd: int) -> str:
     return f"/proc/self/fd/{fd}"
 
 
+def own_descriptors() -> int:
+    """Our /proc/self/fd, which saves three look-ups on each use. Only for a process that forks no more."""
+    if not _own:
+        _own.append(os.open("/proc/self/fd", os.O_PATH))
+    return _own[0]
+
+
 def locate(fd: int) -> str:
-    return os.readlink(handle(fd))
+    return os.readlink(str(fd), dir_fd=own_descriptors())
+
+
+def in_another_proc(fd: int, place: str) -> bool:
+    """As in a chroot's. There the broker could not tell its own entries from a command's."""
+    if place == "/proc" or place.startswith("/proc/"):
+        return False
+    check(libc.fstatfs(fd, _FILE_SYSTEM))
+    return _FILE_SYSTEM.raw.startswith(PROC_SUPER_MAGIC)
 
 
 def start(call: Call, folder: int, path: str = "") -> int:

@@ -13,7 +13,7 @@ import struct
 import time
 
 from sandbox.broker import table
-from sandbox.broker.call import Call, Slow, error
+from sandbox.broker.call import Call, Slow
 from sandbox.launcher import wire
 from sandbox.linux import seccomp
 
@@ -71,15 +71,21 @@ def _dispatcher(row: table.Row, state: object) -> Callable[[Call], Answer]:
     used = [name for name in names if name != "_"]
 
     def dispatch(call: Call) -> Answer:
-        arguments = dict(zip(used, layout.unpack_from(call.registers), strict=True))
-        return handle(state, call, **arguments, **constants)  # type: ignore[no-any-return]
+        arguments = dict(zip(used, layout.unpack_from(call.registers), strict=False), **constants)
+        return handle(state, call, **arguments)  # type: ignore[no-any-return]
 
     return dispatch
 
 
 class Broker:
-    def __init__(self, tables: Iterable[tuple[Mapping[str, table.Row], object]], sockets: Sockets) -> None:
-        """Each table comes with the state that its handlers take."""
+    def __init__(
+        self,
+        tables: Iterable[tuple[Mapping[str, table.Row], object]],
+        sockets: Sockets,
+        shortcut: Callable[[Call], Answer | None] = lambda _: None,
+    ) -> None:
+        """Each table comes with the state that its handlers take. `shortcut` is asked before them."""
+        self.shortcut = shortcut
         self.handlers = {
             table.number_of(row): _dispatcher(row, state) for rows, state in tables for row in rows.values()
         }
@@ -111,24 +117,31 @@ class Broker:
             call = Call(listener)
         except (FileNotFoundError, InterruptedError):
             return  # The caller was interrupted first.
-        copies = len(self.sockets.copies)
-        if turn is not None:
-            fcntl.lockf(turn, fcntl.LOCK_EX, 1)
         try:
-            result: Answer | OSError = self.handlers[call.number](call)
+            result = self.shortcut(call)
+            if result is None:
+                result = self.handle(call, turn)
         except OSError as failure:
-            result = error(failure.errno or errno.EINVAL)
-        except (ValueError, OverflowError):
-            result = error(errno.EINVAL)
-        if turn is not None:
-            fcntl.lockf(turn, fcntl.LOCK_UN, 1)
-        if len(self.sockets.copies) > copies:
-            soon, self.sweep_after = time.monotonic() + TICK, TICK
-            self.next_sweep = min(self.next_sweep, soon) if copies else soon
+            result = -(failure.errno or errno.EINVAL)
+        except Exception:  # Whatever an argument provokes fails that call, and not every command.
+            result = -errno.EINVAL
         if isinstance(result, Slow):
             self.start(call, result)
         else:
             call.answer(result)
+
+    def handle(self, call: Call, turn: int | None) -> Answer:
+        copies = len(self.sockets.copies)
+        if turn is not None:
+            fcntl.lockf(turn, fcntl.LOCK_EX, 1)
+        try:
+            return self.handlers[call.number](call)
+        finally:
+            if turn is not None:
+                fcntl.lockf(turn, fcntl.LOCK_UN, 1)
+            if len(self.sockets.copies) > copies:
+                soon, self.sweep_after = time.monotonic() + TICK, TICK
+                self.next_sweep = min(self.next_sweep, soon) if copies else soon
 
     def start(self, call: Call, slow: Slow) -> None:
         try:
@@ -137,17 +150,17 @@ class Broker:
                     raise RuntimeError
                 self.slow[call] = _thread.start_new_thread(self.finish, (call, slow))
         except RuntimeError:
-            call.answer(error(errno.EAGAIN))
+            call.answer(-errno.EAGAIN)
 
     def finish(self, call: Call, slow: Slow) -> None:
-        result: int | Descriptor | OSError = error(errno.EIO)
+        result: int | Descriptor = -errno.EIO
         _signal.pthread_sigmask(_signal.SIG_UNBLOCK, {CANCEL})
         try:
             result = slow.work()
         except InterruptedError:
-            result = OSError(ERESTARTSYS if _is_signalled(call) else errno.EINTR, "")
+            result = -(ERESTARTSYS if _is_signalled(call) else errno.EINTR)
         except OSError as failure:
-            result = error(failure.errno or errno.EIO)
+            result = -(failure.errno or errno.EIO)
         finally:
             _signal.pthread_sigmask(_signal.SIG_BLOCK, {CANCEL})
             with self.guard:

@@ -174,7 +174,7 @@ def listen(sockets: Sockets, call: Call, fd: int) -> Answer:
     name, copy = sockets.find(call, fd)
     if copy is not None:
         _claim(sockets, name, copy)
-        del sockets.copies[name]
+        sockets.copies.pop(name, None)  # A thread that connects it may be first.
     return CONTINUE  # Every socket that can listen is bound to the loopback device or to a local name.
 
 

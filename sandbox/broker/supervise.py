@@ -12,9 +12,10 @@ import marshal
 import os
 import resource
 from _queue import SimpleQueue
+from functools import partial
 
 from policies.permissions import Permissions
-from sandbox.broker import metadata, names, opening, processes, serve, table  # noqa: F401
+from sandbox.broker import metadata, names, opening, processes, reading, serve, table  # noqa: F401
 from sandbox.broker.access import Access
 from sandbox.broker.owned import Owned
 from sandbox.broker.sockets import Sockets
@@ -74,9 +75,8 @@ def supervise(
         permissions, plan["private"], plan["devices"], plan["shared_memory"], owned, report, reparent
     )
     sockets = Sockets(owned, report, access.check_new, plan["ports"], plan["proxy"])
-    broker = serve.Broker(
-        [(table.FILES, access), (table.SOCKETS, sockets), (table.PROCESSES, owned)], sockets
-    )
+    tables = [(table.FILES, access), (table.SOCKETS, sockets), (table.PROCESSES, owned)]
+    broker = serve.Broker(tables, sockets, partial(reading.open_to_read, access))
     ended = os.pidfd_open(pid)
     owned.add(ended, "launcher", pid)
     owned.add(os.dup(ended), "broker", os.getpid())

@@ -44,6 +44,11 @@ RACES = {
     "a link to a secret": ("", "relink('free/ok', '.env')", "use(libc.open(b'link', 0))"),
     "a mode outside": ("", "relink('free/ok', '../outside/file')", "libc.chmod(b'link', 0o777)"),
     "truncation": ("", "flip(b'free/ok', b'../outside/file')", "use(libc.open(path, os.O_TRUNC))"),
+    "a device that may continue": (
+        "",
+        "flip(b'/dev/null', b'.git/hooks/x', b'/dev/null', b'.env')",
+        "use(libc.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600))",
+    ),
     "a descriptor": (
         "fds = [os.open(name, os.O_RDONLY) for name in ('free/ok', '../outside/file')]",
         "os.dup2(fds[0], 50), os.dup2(fds[1], 50)",
@@ -74,6 +79,7 @@ def test_a_race_changes_and_reveals_nothing(guarded, workspace, outside, prepare
     result = attempt(guarded, python(RACE.format(prepare=prepare, meddle=meddle, act=act)))
     assert result.stdout == "[False, True]\n", result.stderr
     assert (snapshot(outside), snapshot(workspace / ".git/hooks")) == before
+    assert (workspace / ".env").read_text() == "SECRET"
 
 
 @pytest.mark.parametrize("backend", ["landlock", "linux"])
