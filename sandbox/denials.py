@@ -63,11 +63,14 @@ def describe(denial: Denial, permissions: Permissions | None = None) -> str:
         return sentence
     from policies import grants
 
+    sentence += f" To allow it, grant {grants.describe(denial.grant)}"
+    if permissions is None:  # which flag does that depends on the mode
+        return f"{sentence}."
     flags = grants.flag(denial.grant)
-    if permissions and permissions.mode == "read-only" and denial.grant.kind == "write":
+    if permissions.mode == "read-only" and denial.grant.kind == "write":
         opened = permissions._replace(writable=(permissions.workspace,)).blocks_write(denial.target) is None
         flags = "-s workspace-write" if opened else f"-s workspace-write {flags}"
-    return f"{sentence} To allow it, grant {grants.describe(denial.grant)} ({flags})."
+    return f"{sentence} ({flags})."
 
 
 def explain(

@@ -3,7 +3,7 @@
 from agent.context.items import Json
 from agent.text import exact
 from policies import Grant
-from policies.grants import describe, flag
+from policies.grants import describe
 
 
 def line(record: Json) -> tuple[str, str] | None:
@@ -28,7 +28,7 @@ def _describe(record: Json) -> tuple[str, str] | None:
                 return "approved", f"{what} ({answer['scope']})"
             return "refused", f"{what}: {answer['message']}".removesuffix(": ")
         case {"type": "sandbox.denied", "denial": denial}:
-            lift = f"; {flag(Grant(**denial['grant']))} lifts it" if denial["grant"] else ""
+            lift = f"; needs a grant to {describe(Grant(**denial['grant']))}" if denial["grant"] else ""
             return "denied", f"{denial['kind']} {denial['target']} ({denial['rule']}{lift})"
         case {"type": "host.reached", "host": host, "port": port}:
             return "host", f"{host}:{port}"

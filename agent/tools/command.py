@@ -82,5 +82,6 @@ class Command:
         for denial in self.denials:
             context.emit(SandboxDenied(denial, self.item.id))
         # Ours comes first, so that nothing a command prints can pass for it.
-        notes = [*map(describe, self.denials), *context.approvals.end_command()]
+        notes = [describe(denial, context.box.permissions) for denial in self.denials]
+        notes += context.approvals.end_command()
         return "\n".join([ending, *notes, f"Output:\n{self._output}" if self._output else "No output."])

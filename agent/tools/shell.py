@@ -39,7 +39,7 @@ SHELL = function(
     "Run a command in the sandbox. Returns its exit code and output.",
     table(
         "command",
-        command=field(["string", "array"], "A bash script", items=field("string")),
+        command=field(["string", "array"], "A bash command line, or several", items=field("string")),
         workdir=field("string"),
         timeout_ms=field("integer", f"Default {DEFAULT_TIMEOUT_MS}. With tty or background: wait this long"),
         tty=field("boolean", "Give it a terminal, and leave it running for write_stdin"),

@@ -67,7 +67,7 @@ def test_each_tools_wording_of_a_refused_write_yields_the_folder(output, command
 def test_a_file_that_exists_is_granted_alone(explain, outside):
     (denial,) = explain("bash: OUT/old: Read-only file system")
     assert denial.grant == Grant("write", str(outside / "old"))
-    assert f"--add-dir {outside}/old" in denials.describe(denial)
+    assert f"grant write {outside}/old" in denials.describe(denial)
 
 
 def test_gits_config_is_found_from_a_subfolder(explain, workspace):

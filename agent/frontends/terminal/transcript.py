@@ -25,9 +25,7 @@ class Transcript:
         self._final: list[Text] = []
         self._stream: tuple[str, str, MarkdownStream] | None = None  # item, kind, and its text so far
         self._stream_shown = False
-        self._streamed: set[str] = (
-            set()
-        )  # kinds of text that came as deltas, so their items are not shown again
+        self._streamed: set[str] = set()  # kinds of text that came as deltas, and are not shown again
         self._running: dict[str, tuple[e.CommandExecution | e.McpToolCall, str]] = {}
         self._answered = ""  # the item whose question was the last thing shown
         self._unfold: Callable[[], Iterable[Text]] | None = None
