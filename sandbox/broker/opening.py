@@ -53,19 +53,19 @@ def _opens_to_write(flags: int) -> bool:
 def _create(access: Access, call: Call, base: int, path: str, flags: int, mode: int) -> Answer:
     for _ in range(MAX_LINKS):
         base, name, place = pin_parent(call, base, path)
-        if flags & (os.O_EXCL | os.O_NOFOLLOW) or not os.path.islink(f"{handle(base)}/{name}"):
+        try:
             access.check_new(base, name, place)
             if name.endswith("/"):
                 raise error(errno.EISDIR)
             call.adopt_umask()
-            try:
-                # Only ever a new file: one that is there may be a FIFO or a device, and is checked as such.
-                fd = os.open(name, flags | os.O_EXCL, mode & 0o7777, dir_fd=base)
-            except FileExistsError:
-                if flags & os.O_EXCL:
-                    raise
-                return _open_existing(access, call, *pin(call, base, name, follow=False), flags, mode)
+            # Only ever a new file: one that is there may be a FIFO or a device, and is checked as such.
+            fd = os.open(name, flags | os.O_EXCL, mode & 0o7777, dir_fd=base)
             return Descriptor(call.hold(fd), bool(flags & os.O_CLOEXEC))
+        except FileExistsError:
+            if flags & os.O_EXCL:
+                raise
+        if flags & os.O_NOFOLLOW or not os.path.islink(f"{handle(base)}/{name}"):
+            return _open_existing(access, call, *pin(call, base, name, follow=False), flags, mode)
         path = os.readlink(name, dir_fd=base)  # It dangles, and the kernel would make its target.
     raise error(errno.ELOOP)
 
