@@ -53,7 +53,7 @@ class Access:
         report: Callable[[str, str, str, str], None],
         reparent: Callable[[Callable[[], int]], int],
     ) -> None:
-        """`private` folders are the sandbox's own, where everything is allowed."""
+        """`private` folders are the sandbox's own, where everything is allowed. The first is $TMPDIR."""
         self.permissions = permissions
         self.private = private
         self.devices = devices

@@ -33,6 +33,8 @@ def open_file(access: Access, call: Call, path: int, flags: int, mode: int, fold
         raise error(errno.ENOENT)
     if name == "/dev/null" and _opens_to_write(flags):
         return CONTINUE
+    if flags & TMPFILE and name == "/tmp" and access.blocks_write(name):
+        name = access.private[0]  # C's `tmpfile` ignores TMPDIR. The file has no name, so any folder will do.
     base = start(call, folder, name)
     if not (flags & os.O_CREAT and flags & os.O_EXCL):
         try:

@@ -124,3 +124,15 @@ def test_only_the_probe_of_configure_is_no_denial_in_a_library_folder(box, outsi
     works(box, f"! mkdir {outside}/lib/cf123 2> /dev/null")
     assert attempt(box, f"mkdir {outside}/lib/other 2> /dev/null").denials
     assert not os.listdir(outside / "lib")
+
+
+def test_the_c_library_makes_its_unnamed_file_in_the_private_temp_folder(box):
+    code = """
+        import ctypes, os
+        libc = ctypes.CDLL(None)
+        libc.tmpfile.restype = ctypes.c_void_p
+        stream = libc.tmpfile()
+        assert stream
+        print(os.readlink(f"/proc/self/fd/{libc.fileno(ctypes.c_void_p(stream))}"))
+    """
+    assert works(box, python(code)).startswith(box.enforcement.temp + "/")
