@@ -17,6 +17,8 @@ def beneath(path: str, root: str) -> bool:
 
 def depth(path: str, roots: Iterable[str]) -> int:
     """The length of the deepest of `roots` that covers `path`; 0 if none does."""
+    if isinstance(roots, tuple) and not path.startswith(roots):
+        return 0  # the usual answer, without a loop in Python
     return max((len(root) for root in roots if path.startswith(root) and beneath(path, root)), default=0)
 
 

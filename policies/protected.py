@@ -65,7 +65,7 @@ _PREFIX_PARTS = ("bin", "lib", "lib64", "pyvenv.cfg")
 
 def protected_entry(path: str) -> str | None:
     """The deepest file or folder on `path` that is protected by its name. Pure."""
-    parts = path.lower().split("/")
+    parts = path.casefold().split("/")
     end = max(_protected_ends(parts), default=0)
     return "/".join(path.split("/")[:end]) if end else None
 

@@ -68,10 +68,6 @@ class Ruleset:
         finally:
             os.close(fd)
 
-    def allow_port(self, port: int, rights: int) -> None:
-        if rights & self.network:
-            call("landlock_add_rule", self.fd, 2, _struct.pack("QQ", rights & self.network, port), 0)
-
     def enforce(self) -> None:
         """Cannot be undone."""
         prctl(PR_SET_NO_NEW_PRIVS, 1)
