@@ -15,7 +15,7 @@ from sandbox.broker.link import Link
 from sandbox.broker.owned import Owned
 from sandbox.broker.rights import DEVICES, TEMP_PREFIX, Rights
 from sandbox.launcher import wire
-from sandbox.linux import access, landlock, support
+from sandbox.linux import access, landlock, support, syscalls
 from sandbox.linux.filters import compiled
 from sandbox.narrowing import hiding_link_targets, without_overlays
 from sandbox.values import SandboxError
@@ -49,7 +49,7 @@ class LandlockBackend(Backend):
         self._layers: caches.Layers | None = None
         self._folder = ""
         self._shared = select.epoll()
-        self._locks = os.memfd_create("locks")
+        self._locks = syscalls.memfd_create("locks")
         self.proxy = _socket.socket(_socket.AF_INET, _socket.SOCK_STREAM)
         self.proxy.bind(("127.0.0.1", 0))
         self.proxy_port: int = self.proxy.getsockname()[1]

@@ -36,7 +36,7 @@ GRACE_SECONDS = 2  # for the launcher to finish a change to files
 
 def main(control: _socket.socket, plan: dict[str, Any]) -> NoReturn:
     _, fds = wire.receive_request(control)
-    agent, locks = os.pidfd_open(os.getppid()), fds[1]
+    agent, locks = syscalls.pidfd_open(os.getppid()), fds[1]
     fcntl.lockf(locks, fcntl.LOCK_SH, 1, KEEPERS)
     sys.modules["policies"] = policies = type(sys)("policies")  # This interpreter has no import path to it.
     policies.__path__ = [os.path.join(os.path.dirname(sys.modules["sandbox"].__path__[0]), "policies")]
@@ -45,10 +45,10 @@ def main(control: _socket.socket, plan: dict[str, Any]) -> NoReturn:
     syscalls.rename_process(b"agent-sandbox")
     _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals())
     syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)
-    keeper = os.pidfd_open(os.getpid())
+    keeper = syscalls.pidfd_open(os.getpid())
     broker = _fork(lambda: _become_broker(control, plan, keeper, fds), close=[agent])
     wire.close_all([keeper, *set(fds) - {locks}])
-    ended = os.pidfd_open(broker)
+    ended = syscalls.pidfd_open(broker)
     poll = select.poll()
     poll.register(ended, select.POLLIN)
     poll.register(control, select.POLLRDHUP)

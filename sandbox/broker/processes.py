@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import errno
 import os
 
 from sandbox.broker.call import CONTINUE, Answer, Call, error, field, status_of
 from sandbox.broker.owned import Owned
+from sandbox.linux import syscalls
 
 MAX_TRIES = 100  # An ancestor may also be one that /proc never shows.
 
@@ -96,11 +96,11 @@ def _group_of(pid: int) -> int:
 
 def _send(owned: Owned, call: Call, pid: int, number: int) -> int:
     """The pidfd is taken before the check, so a process id that is reused is never hit."""
-    target = os.pidfd_open(pid)
+    target = syscalls.pidfd_open(pid)
     try:
         _check_command(owned, pid)
         call.confirm()
-        _signal.pidfd_send_signal(target, number)
+        syscalls.call("pidfd_send_signal", target, number, None, 0)
     finally:
         os.close(target)
     return 0

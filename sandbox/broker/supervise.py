@@ -20,6 +20,7 @@ from sandbox.broker.access import Access
 from sandbox.broker.owned import Owned
 from sandbox.broker.sockets import Sockets
 from sandbox.launcher import wire
+from sandbox.linux import syscalls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ def supervise(
     sockets = Sockets(owned, report, access.check_new, plan["ports"], plan["proxy"])
     tables = [(table.FILES, access), (table.SOCKETS, sockets), (table.PROCESSES, owned)]
     broker = serve.Broker(tables, sockets, partial(reading.open_to_read, access))
-    ended = os.pidfd_open(pid)
+    ended = syscalls.pidfd_open(pid)
     owned.add(ended, "launcher", pid)
     owned.add(os.dup(ended), "broker", os.getpid())
     _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)  # The kernel reaps the orphans.

@@ -76,7 +76,7 @@ def _signal_tagged(pid: int, tag: int, number: int) -> None:
     try:
         pidfd = os.pidfd_open(pid)
     except (OSError, AttributeError):
-        pidfd = None  # gone, or a kernel before 5.3
+        pidfd = None  # gone, or a kernel or a build of Python without it
     try:
         if tag_of(pid) != tag:
             return

@@ -8,7 +8,7 @@ import os
 import sys
 
 from sandbox.launcher import trees, wire
-from sandbox.linux.syscalls import PR_SET_NO_NEW_PRIVS, call, prctl
+from sandbox.linux.syscalls import PR_SET_NO_NEW_PRIVS, call, memfd_create, prctl
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def main(control: _socket.socket, plan: tuple[str, list[Any]]) -> None:
     compiled.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.KILL_PROCESS)
     for syscall, action, conditions in rules:
         compiled.add_rule(action, syscall, *(pyseccomp.Arg(*condition) for condition in conditions))
-    with open(os.memfd_create("filter"), "w+b") as file:
+    with open(memfd_create("filter"), "w+b") as file:
         compiled.export_bpf(file)
         file.seek(0)
         wire.send(control, wire.READY)

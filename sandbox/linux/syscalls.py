@@ -1,4 +1,4 @@
-"""The system calls that Python lacks. Each raises OSError."""
+"""The system calls that Python lacks, or that conda's and uv's builds of it lack. Each raises OSError."""
 
 from __future__ import annotations
 
@@ -16,8 +16,11 @@ _NUMBERS = {
     "landlock_add_rule": (445, 445),
     "landlock_create_ruleset": (444, 444),
     "landlock_restrict_self": (446, 446),
+    "memfd_create": (319, 279),
     "mount": (165, 40),
     "mount_setattr": (442, 442),
+    "pidfd_open": (434, 434),
+    "pidfd_send_signal": (424, 424),
     "pivot_root": (155, 41),
     "prctl": (157, 167),
     "prlimit64": (302, 261),
@@ -56,6 +59,14 @@ def call(name: str | int, *args: object) -> int:
 def kernel_is_at_least(*version: int) -> bool:
     major, minor = [*os.uname().release.replace("-", ".").split("."), ""][:2]
     return major.isdigit() and minor.isdigit() and (int(major), int(minor)) >= version
+
+
+def memfd_create(name: str) -> int:
+    return call("memfd_create", name, 1)  # MFD_CLOEXEC
+
+
+def pidfd_open(pid: int) -> int:
+    return call("pidfd_open", pid, 0)
 
 
 def prctl(option: int, value: object) -> int:

@@ -4,7 +4,6 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 import pytest
 
 from agent import events
@@ -132,7 +131,7 @@ def test_a_message_typed_during_the_turn_reaches_the_next_step(driver):
 def test_a_child_that_inherited_the_log_does_not_keep_its_lock(driver, home):
     driver.turn()
     path = str(stored(driver, home))
-    (held,) = (file.fd for file in psutil.Process().open_files() if file.path == path)
+    held = driver.session._thread._journal._descriptor
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[held]):
         assert driver.open(resume="last").thread_id in path
 

@@ -45,7 +45,7 @@ chown("l", -1, getgid()); lchown("dangling", -1, -1); truncate("l", 1); lstat("f
 utime("l", ns=(1, 2)); lstat("f").st_mtime_ns; utime("l", (5, 6), follow_symlinks=False); lstat("l").st_mtime
 utime(f, (7, 8)); lstat("f").st_mtime; utime("f"); lstat("f").st_mtime > 9; truncate("f", -1)
 setxattr("l", "user.a", b"v"); getxattr("f", "user.a"); removexattr(f, "user.a"); removexattr("f", "user.a")
-fchmod(memfd_create("m"), 0o600); open(f"/dev/fd/{pipe()[1]}", O_WRONLY)
+fchmod(libc.memfd_create(b"m", 0), 0o600); open(f"/dev/fd/{pipe()[1]}", O_WRONLY)
 open("/dev/null", O_WRONLY | O_TRUNC)
 (s := socket.socket(1)).bind(getcwd() + "/s"); s.getsockname() == getcwd() + "/s"; mode("s")
 socket.socket(1).bind("s"); socket.socket(1).connect("s"); socket.socket(1).connect("absent")

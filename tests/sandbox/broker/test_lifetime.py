@@ -23,7 +23,7 @@ ON_A_PROCESS = {
     "kill": "os.kill(pid, 9)",
     "kill its group": "os.killpg(os.getpgid(pid), 9)",
     "kill its thread": "call(libc.tgkill(pid, pid, 9))",
-    "kill by descriptor": "signal.pidfd_send_signal(os.pidfd_open(pid), 9)",
+    "kill by descriptor": "call(libc.syscall(424, libc.syscall(434, pid, 0), 9, None, 0))",
     "aim SIGIO": "fcntl.fcntl(os.pipe()[0], fcntl.F_SETOWN, pid)",
     "trace": "call(libc.ptrace(0x4206, pid, 0, 0))",
     "renice": "os.setpriority(os.PRIO_PROCESS, pid, 19)",
