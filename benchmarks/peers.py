@@ -90,7 +90,7 @@ def flood(rig: Rig) -> Iterator[Row]:
 
 def start_exec(rig: Rig) -> Iterator[Row]:
     workspace = rig.repository()
-    rounds = [[rig.turn(who, workspace, []).seconds for who in BOTH] for _ in range(16)][1:]
+    rounds = [[rig.turn(who, workspace, []).seconds for who in BOTH] for _ in range(41)][1:]
     ours, codex = map(median, zip(*rounds, strict=True))
     yield row("`exec`, start to exit, no tool call", ours, codex, 0.8)
 
@@ -123,7 +123,10 @@ def warm_run(rig: Rig) -> Iterator[Row]:
         bwrap = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--bind", workspace, workspace, "true"]
         works["bubblewrap"] = lambda: subprocess.run(bwrap, capture_output=True, check=True)
     with Sandbox(Permissions.workspace_write(workspace)) as box:
-        ours, *others = medians(300, lambda: box.run(["true"], check=True), *works.values())
+        # In blocks: the kernel tears bubblewrap's namespaces down during whatever runs next.
+        every = [lambda: box.run(["true"], check=True), *works.values()]
+        rounds = [[medians(50, work)[0] for work in every] for _ in range(7)]
+    ours, *others = map(median, zip(*rounds, strict=True))
     for peer, seconds in zip(works, others, strict=True):
         yield row("Warm `Sandbox.run`", ours, seconds, 2.5 if "subprocess" in peer else 1 / 3, peer)
 

@@ -4,6 +4,7 @@ import os
 import pty
 import shutil
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -97,9 +98,8 @@ def checkpoints(rig: Rig) -> Iterator[Row]:
         waits = [rig.turn("agent", workspace, [shell(f"echo {n} >> p0/m0/f0.py")]).steps[0] for n in range(6)]
         (status,) = medians(5, lambda: rig.run(["git", "status"], workspace))
         later = median(waits[1:])
-        undo, true = medians(
-            3, *(lambda c=c: rig.run([program, *c], workspace) for c in (["undo"], ["sandbox", "--", "true"]))
-        )
+        commands = ["undo"], ["undo", "--redo"], ["sandbox", "--", "true"]
+        undo, _, true = medians(3, *(lambda c=c: rig.run([program, *c], workspace) for c in commands))
         for row, cell in zip(
             rows,
             [ms(waits[0]), f"{ms(later)}, {later / status:.1f}x `git status`", ms(undo), ms(true)],
@@ -189,16 +189,17 @@ def mcp_tools(rig: Rig) -> Iterator[Row]:
 
 
 def proxy(rig: Rig) -> Iterator[Row]:
+    everyone: list[threading.Barrier] = []
+
     def serve(connection: object) -> None:
         megabytes = int(connection.recv(4096).split()[1][1:])
+        if not megabytes:
+            everyone[-1].wait(20)  # so that all are open at once
         connection.sendall(
             b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\nConnection: close\r\n\r\n" % (megabytes << 20)
         )
         for _ in range(megabytes):
             connection.sendall(bytes(1 << 20))
-        time.sleep(
-            0.5 * (not megabytes)
-        )  # an empty answer keeps its connection, so that all are open at once
 
     with (
         Server(serve) as far,
@@ -212,6 +213,7 @@ def proxy(rig: Rig) -> Iterator[Row]:
             return f"{ms(took)}, memory {(psutil.Process().memory_info().rss - before) / 1e6:+.1f} MB"
 
         def crowd(count: int) -> float:
+            everyone.append(threading.Barrier(count))
             flags = ["-sf", "--parallel", "--parallel-immediate", "--parallel-max", str(count)]
             return timed(lambda: box.run(["curl", *flags, *[f"{far.url}/0"] * count], check=True))
 

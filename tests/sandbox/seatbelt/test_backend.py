@@ -118,7 +118,8 @@ os.kill(os.getpid(), signal.SIGKILL)
 
 
 AS_ON_A_MAC = """
-import fcntl, importlib, os, pkgutil, resource, select, sys, _socket, socket
+import fcntl, importlib, os, pkgutil, resource, select, sys, _socket, socket, sysconfig
+sysconfig.get_config_vars()  # they are found by the name of the platform
 import asyncio, ctypes, psutil, urllib.request  # these choose their code by the real system
 for module, names in {
     os: "O_PATH O_TMPFILE memfd_create pidfd_open eventfd pipe2 listxattr getxattr sched_getaffinity splice",
