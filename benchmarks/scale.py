@@ -226,16 +226,14 @@ def backends(rig: Rig) -> Iterator[Row]:
 
         def measure(files: int, backend: str = backend) -> str:
             workspace = rig.repository(files)
-            command = [rig.programs["agent"], "sandbox", "--backend", backend, "--"]
+            command = [rig.programs["agent"], "sandbox", "--backend", backend, "--", "true"]
+            (true,) = medians(5, lambda: rig.run(command, workspace))
             work = "cp -r p0 copy && grep -rc value copy >/dev/null && rm -r copy"
-            true, inside, bare = medians(
-                3,
-                *(
-                    lambda c=c: rig.run(c, workspace)
-                    for c in ([*command, "true"], [*command, work], ["bash", "-c", work])
-                ),
-            )
-            return f"start {ms(true)}, work {(inside - true) / bare:.1f}x unconfined"
+            with Sandbox(Permissions.workspace_write(workspace), backend=backend) as box:
+                inside, bare = medians(
+                    7, lambda: box.run(work, check=True), lambda: rig.run(["bash", "-c", work], workspace)
+                )
+            return f"start {ms(true)}, work {inside / bare:.1f}x unconfined"
 
         yield sized(f"`{backend}`: copy, search and delete, by files", 250, measure)
 
