@@ -33,6 +33,8 @@ def main(control: _socket.socket, plan: tuple[str, list[str], dict[str, str]]) -
 
 def _remove(folder: str) -> None:
     """Also folders without permissions. By descriptor, so that no link leads a change outside."""
+    if not os.path.lexists(folder):
+        return
     import shutil
 
     for _, names, _, parent in os.fwalk(folder):

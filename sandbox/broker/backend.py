@@ -47,12 +47,16 @@ class LandlockBackend(Backend):
         except OSError:
             pass
         self._layers: caches.Layers | None = None
-        self._folder = ""
         self._shared = select.epoll()
         self._locks = syscalls.memfd_create("locks")
         self.proxy = _socket.socket(_socket.AF_INET, _socket.SOCK_STREAM)
         self.proxy.bind(("127.0.0.1", 0))
         self.proxy_port: int = self.proxy.getsockname()[1]
+        name = f"{TEMP_PREFIX}{int.from_bytes(os.urandom(4))}"
+        self._folder = os.path.join(os.path.realpath(os.environ.get("TMPDIR") or "/tmp"), name)
+        # Each keeper holds this socket too, so the janitor acts once the last command is dead.
+        self._janitor, self._lifeline = interpreter.start("sandbox.janitor", (self._folder, [], {}))
+        self._furnished = False
 
     def admits(self, address: tuple[str, int]) -> bool:
         """The proxy is on the host's loopback, where any user could connect."""
@@ -64,7 +68,7 @@ class LandlockBackend(Backend):
     def launch(self, permissions: Permissions) -> Launcher:
         try:
             temp, shared_memory = self._private_folders()
-        except OSError as error:
+        except (OSError, SandboxError) as error:
             raise SandboxError(f"cannot make a temp folder: {error}. Set TMPDIR to a writable one") from None
         cache, environment = self._caches(permissions, temp)
         private = (temp, shared_memory, cache)
@@ -73,7 +77,6 @@ class LandlockBackend(Backend):
             "abi": self.abi,
             "permissions": {name: getattr(permissions, name) for name in _ABOUT_FILES.split()},
             "private": private,
-            "temp": self._folder,
             "shared_memory": shared_memory,
             "devices": (*DEVICES, "/dev/ptmx", "/dev/pts/ptmx"),
             "processes": permissions.limits.processes,
@@ -86,8 +89,9 @@ class LandlockBackend(Backend):
         }
         pid, control = interpreter.start("sandbox.broker.keeper", plan)
         ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_DGRAM)
+        shared = self._shared.fileno(), self._locks, theirs.fileno()
         try:
-            wire.send_request(control, None, [self._shared.fileno(), self._locks, theirs.fileno()])
+            wire.send_request(control, None, [self._lifeline.fileno(), *shared])
         except OSError:
             pass  # It died already, and waiting for it says why.
         theirs.close()
@@ -95,13 +99,11 @@ class LandlockBackend(Backend):
         return _Launcher(self, link, rights, control, pid=pid, temp=temp, environment=environment)
 
     def _private_folders(self) -> tuple[str, str]:
-        if not self._folder:
-            name = f"{TEMP_PREFIX}{int.from_bytes(os.urandom(4))}"
-            folder = os.path.join(os.path.realpath(os.environ.get("TMPDIR") or "/tmp"), name)
-            os.mkdir(folder, 0o700)
-            self._folder = folder
+        if not self._furnished:
+            interpreter.await_ready(self._lifeline)
+            self._furnished = True
             for part in ("tmp", "shm"):
-                os.mkdir(f"{folder}/{part}", 0o700)
+                os.mkdir(f"{self._folder}/{part}", 0o700)
         return f"{self._folder}/tmp", f"{self._folder}/shm"
 
     def _caches(self, permissions: Permissions, temp: str) -> tuple[str, dict[str, str]]:
@@ -125,8 +127,9 @@ class LandlockBackend(Backend):
         os.close(self._locks)
         if self._layers:
             self._layers.close()
-        if self._folder:
-            _remove(self._folder)
+        if self._furnished:
+            _remove(self._folder)  # the janitor may have been killed
+        interpreter.finish(self._janitor, self._lifeline)
 
 
 def _tool_settings(temp: str) -> dict[str, str]:

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import _socket
-import fcntl
 import os
 import resource
 import select
@@ -29,15 +28,12 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, NoReturn
 
-KEEPERS = 1  # the byte of the shared file that each keeper locks; brokers take turns on byte 0
 ROOM_FOR_THE_HOST = 4096  # threads that the user may start meanwhile, outside
 GRACE_SECONDS = 2  # for the launcher to finish a change to files
 
 
 def main(control: _socket.socket, plan: dict[str, Any]) -> NoReturn:
-    _, fds = wire.receive_request(control)
-    agent, locks = syscalls.pidfd_open(os.getppid()), fds[1]
-    fcntl.lockf(locks, fcntl.LOCK_SH, 1, KEEPERS)
+    _, (lifeline, *fds) = wire.receive_request(control)  # the janitor waits until we have ended
     sys.modules["policies"] = policies = type(sys)("policies")  # This interpreter has no import path to it.
     policies.__path__ = [os.path.join(os.path.dirname(sys.modules["sandbox"].__path__[0]), "policies")]
     _yield_to_the_host(plan["processes"])
@@ -46,8 +42,8 @@ def main(control: _socket.socket, plan: dict[str, Any]) -> NoReturn:
     _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals())
     syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)
     keeper = syscalls.pidfd_open(os.getpid())
-    broker = _fork(lambda: _become_broker(control, plan, keeper, fds), close=[agent])
-    wire.close_all([keeper, *set(fds) - {locks}])
+    broker = _fork(lambda: _become_broker(control, plan, keeper, fds), close=[lifeline])
+    wire.close_all([keeper, *fds])
     ended = syscalls.pidfd_open(broker)
     poll = select.poll()
     poll.register(ended, select.POLLIN)
@@ -55,10 +51,6 @@ def main(control: _socket.socket, plan: dict[str, Any]) -> NoReturn:
     poll.poll()
     select.select([ended], [], [], GRACE_SECONDS)
     _kill_descendants()
-    # An agent that lives only shuts down its half. One that was killed cannot remove its folder.
-    closed = any(state & select.POLLHUP for fd, state in poll.poll(0) if fd == control.fileno())
-    if closed and select.select([agent], [], [], GRACE_SECONDS)[0]:
-        _remove_if_last(plan["temp"], locks)
     os._exit(0)
 
 
@@ -75,14 +67,6 @@ def _yield_to_the_host(processes: int | None) -> None:
         most = running + processes + ROOM_FOR_THE_HOST
         if not 0 <= resource.getrlimit(resource.RLIMIT_NPROC)[0] <= most:
             resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
-
-
-def _remove_if_last(temp: str, locks: int) -> None:
-    from sandbox.caches import remove_tree
-
-    fcntl.lockf(locks, fcntl.LOCK_UN, 1, KEEPERS)
-    fcntl.lockf(locks, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, KEEPERS)
-    remove_tree(temp)
 
 
 def _fork(body: Callable[[], object], close: list[int]) -> int:
