@@ -34,7 +34,7 @@ def test_too_many_processes_are_a_denial_for_root_too(start):
     box = start(max_processes=20)
     script = "for n in $(seq %d); do sleep 60 & done; %s"
     assert limits(sh(box, script % (60, "wait")).denials) == ["process"]
-    assert box.processes() == []
+    eventually(lambda: box.processes() == [])
     assert sh(box, script % (15, "sleep 0.3"))[1::3] == (0, ())
 
 
