@@ -8,6 +8,7 @@ from sandbox.container.engine import Engine
 from sandbox.container.mounts import Bind
 from sandbox.values import SandboxError
 
+_SHM_SIZE = "1g"
 _HARDENING = {
     "--rm": "it goes when its launcher ends, and the launcher ends when we do",
     "--read-only": "the image's files",
@@ -16,7 +17,7 @@ _HARDENING = {
     "--security-opt=label=disable": "SELinux would otherwise need the user's files relabelled",
     "--init=false": "the launcher is pid 1, which no command can signal",
     "--ipc=private": "whatever the engine's default is",
-    "--shm-size=1g": "browsers and data loaders outgrow the default",
+    f"--shm-size={_SHM_SIZE}": "browsers and data loaders outgrow the default",
     "--no-healthcheck": "nothing runs in there but through the launcher",
     "--log-driver=none": "the engine keeps no output",
     "--pull=never": "the image is the one that was inspected",
@@ -26,7 +27,12 @@ _PODMAN = {
     "--read-only-tmpfs=false": "Podman would add writable folders of its own",
     "--http-proxy=false": "the user's proxy settings may hold a password",
     "--pid=private": "whatever containers.conf says",
+    "--env-host=false": "the same",
     "--systemd=false": "that mode mounts the control groups writable",
+}
+_PODMAN_TMPFS = {
+    "/dev/shm": f"rw,size={_SHM_SIZE},mode=1777",  # newer versions make their own read-only with the root
+    "/run/secrets": "ro",  # mounts.conf would copy the host's subscription keys here
 }
 _DOCKER = {
     "--userns=host": "under userns-remap, files would belong to a stranger",
@@ -65,6 +71,11 @@ def run(
         *_HARDENING,
         *(_PODMAN if engine.podman else _DOCKER),
     ]
+    if engine.podman:
+        shared = {bind.target for bind in binds}
+        words += [
+            f"--tmpfs={path}:{options}" for path, options in _PODMAN_TMPFS.items() if path not in shared
+        ]
     words += [f"--group-add={group}" for group in os.getgroups() if not engine.rootless]
     words.append(f"--network=container:{network_of}" if network_of else "--network=none")
     words += _limits(engine, limits)

@@ -64,6 +64,15 @@ def test_a_rootless_engine_runs_as_its_root_and_is_asked_only_for_limits_that_it
     assert f"--memory={(1 << 30) + (128 << 20)}" in command()
 
 
+def test_podman_gets_its_own_shared_memory_and_no_secrets_unless_that_path_is_granted():
+    def covered(*arguments):
+        return {word.partition(":")[0] for word in command(*arguments) if word.startswith("--tmpfs=")}
+
+    podman = DOCKER._replace(podman=True)
+    assert covered(podman) == {"--tmpfs=/dev/shm", "--tmpfs=/run/secrets"} and not covered(DOCKER)
+    assert covered(podman, [Bind("/run/secrets", "/run/secrets", False)]) == {"--tmpfs=/dev/shm"}
+
+
 def test_the_client_comes_from_a_system_folder_and_gets_no_secret(workspace, outside, monkeypatch):
     client_in(workspace / "bin"), client_in(outside)
     monkeypatch.setenv("PATH", f"{workspace}/bin:{os.environ['PATH']}")
