@@ -111,13 +111,16 @@ class Connection:
         if self._client.server_capabilities.tools is None:
             return []
         tools: dict[str, Json] = {}
-        cursor, count = None, 0
-        while count <= MAX_TOOLS:
+        cursor: str | None = None
+        asked: set[str | None] = set()
+        while max(len(asked), len(tools)) <= MAX_TOOLS:
+            # None ends the list. "" is a cursor, and if a server means the end by it, the pages repeat.
+            if cursor in asked:
+                return [tools[name] for name in sorted(tools)]
+            asked.add(cursor)
             page = await self._client.list_tools(cursor=cursor)
             tools |= {tool.name: _plain(tool) for tool in page.tools}
-            count += len(page.tools) or 1
-            if not (cursor := page.next_cursor) and count <= MAX_TOOLS:
-                return [tools[name] for name in sorted(tools)]
+            cursor = page.next_cursor
         raise ValueError(f"it lists more than {MAX_TOOLS} tools")
 
 

@@ -37,12 +37,12 @@ def answer(request):
         }
         return {"result": {"protocolVersion": "2025-06-18", **about}}
     if method == "tools/list":
-        start = int(given.get("cursor", 0))
+        start = 4 + len(given["cursor"]) if "cursor" in given else 0  # the first cursor is empty
         page = [
             {"name": name, "inputSchema": {"type": "object"}, "annotations": {"readOnlyHint": name == "echo"}}
             for name in TOOLS[start : start + 4]
         ]
-        return {"result": {"tools": page, **({"nextCursor": str(start + 4)} if TOOLS[start + 4 :] else {})}}
+        return {"result": {"tools": page, **({"nextCursor": "x" * start} if TOOLS[start + 4 :] else {})}}
     if method != "tools/call":
         return {"error": {"code": -32601, "message": "no such method"}}
     try:
