@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from policies.permissions import Permissions
+from policies.permissions import Permissions, PolicyError
 from sandbox.values import Denial
 
 MAX_DENIALS = 10  # reported for one command
@@ -54,6 +54,22 @@ _SENTENCES = {
     "limit": "The sandbox's {target} limit was reached ({rule}).",
     "quarantine": "The sandbox quarantined {target} ({rule}).",
 }
+
+
+def path_denial(
+    kind: Literal["read", "write"], path: str, rule: str, door: str, policy: Permissions
+) -> Denial:
+    """With the grant of `door`, unless the policy would block `path` even then."""
+    from policies.grants import make_grant
+
+    try:
+        grant = make_grant(kind, door, policy, "/")
+        wider = policy.with_grants([grant])
+    except (PolicyError, OSError):
+        return Denial(kind, path, rule)  # no grant opens it, as with our own home
+    if kind == "write" and not os.path.lexists(path) and wider.blocks_write(path):
+        return Denial(kind, path, f"{rule}; it can be granted once the user has created it")
+    return Denial(kind, path, rule, grant)
 
 
 def describe(denial: Denial, permissions: Permissions | None = None) -> str:

@@ -3,12 +3,11 @@
 import os
 import re
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from policies.grants import make_grant
 from policies.paths import beneath, depth, unique
-from policies.permissions import Grant, Permissions, PolicyError
-from sandbox.denials import ErrorLine
+from policies.permissions import Permissions
+from sandbox.denials import ErrorLine, path_denial
 from sandbox.values import Denial
 from sandbox.workspace import files
 from sandbox.workspace.repository import top_of
@@ -94,7 +93,7 @@ def _check(name: str, line: ErrorLine, command: _Command) -> Denial | None:
     if line.cause in ("forbidden", "missing"):
         for path in paths:
             if (rule := command.permissions.blocks_read(path)) and os.access(path, os.R_OK):
-                return Denial("read", path, rule, _grant("read", path, command))
+                return path_denial("read", path, rule, path, command.permissions)
     if line.cause == "missing":
         paths = tuple(path for path in paths[:1] if _made_in_unseen_folder(name, path, line, command))
     if line.cause == "forbidden" and _has_plain_cause(name, paths, command):
@@ -103,7 +102,7 @@ def _check(name: str, line: ErrorLine, command: _Command) -> Denial | None:
         rule = command.permissions.blocks_write(path)
         door = _door(path, line, command.permissions)
         if rule and os.access(door, os.W_OK) and not _is_private(path, line, command):
-            return Denial("write", path, rule, _grant("write", door, command))
+            return path_denial("write", path, rule, door, command.permissions)
     return None
 
 
@@ -145,10 +144,3 @@ def _door(path: str, line: ErrorLine, permissions: Permissions) -> str:
     if _CHANGES_FOLDER.search(line.before.replace(path, "") + line.after.replace(path, "")):
         return _existing(os.path.dirname(path))
     return _existing(path)
-
-
-def _grant(kind: Literal["read", "write"], path: str, command: _Command) -> Grant | None:
-    try:
-        return make_grant(kind, path, command.permissions, command.bases[-1])
-    except (PolicyError, OSError):
-        return None  # no grant opens it, as with our own home

@@ -8,7 +8,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from policies.permissions import Grant, Permissions, PolicyError
+from policies.permissions import Grant, Permissions
+from sandbox.denials import path_denial
 from sandbox.values import Denial
 
 
@@ -44,13 +45,9 @@ class Link:
             return b""
 
     def _denial(self, kind: Any, target: str, rule: str, door: str) -> Denial:
-        from policies.grants import make_grant
-
-        try:
-            grant: Grant | None = make_grant(kind, door, self.permissions, "/") if door else None
-        except PolicyError:
-            grant = None  # No grant opens it, as with our own home.
-        return Denial(kind, target, rule, grant)
+        if door and kind in ("read", "write"):
+            return path_denial(kind, target, rule, door, self.permissions)
+        return Denial(kind, target, rule, Grant(kind, door) if door else None)
 
     def tighten(self, hidden: list[str], protected: list[str]) -> bool:
         try:

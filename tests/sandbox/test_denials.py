@@ -70,6 +70,15 @@ def test_a_file_that_exists_is_granted_alone(explain, outside):
     assert f"grant write {outside}/old" in denials.describe(denial)
 
 
+@pytest.mark.parametrize("name", [".netrc", ".bashrc"])
+def test_a_grant_that_would_not_lift_the_denial_is_not_offered(name, explain, home):
+    output = f"touch: cannot touch 'HOME/{name}': Read-only file system"
+    (denial,) = explain(output)
+    assert denial.grant is None and "created it" in denial.rule
+    (home / name).touch()
+    assert explain(output)[0].grant == Grant("write", str(home / name))
+
+
 def test_gits_config_is_found_from_a_subfolder(explain, workspace):
     output = "error: could not write config file .git/config: Device or resource busy"
     (denial,) = explain(output, "git config a.b c", workspace / "src")
