@@ -59,10 +59,10 @@ def run(
     command: Sequence[str],
     binds: Sequence[Bind],
     temp_volume: str,
-    network_of: str | None,
+    network: str,
     limits: Limits,
 ) -> list[str]:
-    """`network_of` is an earlier container of the same sandbox. The network has only a loopback."""
+    """`network` is "none", which has only a loopback, or that of an earlier container of the same sandbox."""
     uid, gid = user(engine)
     words = [
         "run",
@@ -77,7 +77,7 @@ def run(
             f"--tmpfs={path}:{options}" for path, options in _PODMAN_TMPFS.items() if path not in shared
         ]
     words += [f"--group-add={group}" for group in os.getgroups() if not engine.rootless]
-    words.append(f"--network=container:{network_of}" if network_of else "--network=none")
+    words.append(f"--network={network}")
     words += _limits(engine, limits)
     words.append(f"--volume={temp_volume}")
     return [*words, *map(_mount, binds), f"--entrypoint={command[0]}", image, *command[1:]]

@@ -3,10 +3,11 @@
 import os
 import select
 import socket
+import struct
 import subprocess
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 from policies.paths import depth, unique
 from policies.permissions import Permissions
@@ -22,6 +23,21 @@ from sandbox.values import SandboxError
 
 _PACKAGE, _CACHES, _SOCKET = "/.agent/sandbox", "/.agent/caches", "/.agent/control"  # inside
 _START_SECONDS, _STOP_SECONDS = 60, 5
+
+
+class _Network(NamedTuple):
+    path: str
+    inode: int | None
+
+
+def _network_of(control: socket.socket) -> _Network:
+    """The namespace of the launcher that has just connected. Once confined, it can no longer be looked at."""
+    pid, _, _ = struct.unpack("3i", control.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    path = f"/proc/{pid}/ns/net"
+    try:
+        return _Network(path, os.stat(path).st_ino)
+    except OSError:
+        return _Network(path, None)
 
 
 class DockerBackend(Backend):
@@ -74,6 +90,7 @@ class DockerBackend(Backend):
         shared = mounts.binds(plan.kinds, f"{folder}/masks")
         own_binds, environment = self._furnish(permissions, plan, folder)
         temp = "/var/tmp" if "/tmp" in plan.kinds else "/tmp"
+        earlier = self._containers[-1] if self._containers else None
         words = arguments.run(
             self.engine,
             name=name,
@@ -81,11 +98,12 @@ class DockerBackend(Backend):
             command=interpreter.command("os", python="python3", package=_PACKAGE, connect=_SOCKET),
             binds=[*shared, *own_binds],
             temp_volume=f"{self._name}:{temp}",
-            network_of=self._containers[-1].name if self._containers else None,
+            network=self._join(earlier) if earlier else "none",
             limits=permissions.limits,
         )
         inside = _inside_plan(permissions, plan, shared, temp)
         client, control = self._start(words, folder)
+        network = _network_of(control)
         interpreter.begin(control, "sandbox.container.inside", inside)
         try:
             wire.send_request(control, None, [self._owned.fileno()])
@@ -96,9 +114,16 @@ class DockerBackend(Backend):
             "Of the host's files only the workspace and granted paths exist: ask to read any other.",
             "A server from before a grant stays reachable, but its process cannot be seen or killed.",
         )
-        return _Container(
-            self.engine.client, name, client, plan, control, temp=temp, environment=environment, notes=notes
-        )
+        rest = {"temp": temp, "environment": environment, "notes": notes}
+        container = _Container(self.engine.client, name, client, plan, network, control, **rest)
+        if self.engine.podman and earlier and not (network.inode and network.inode == earlier.network.inode):
+            container.close()  # the earlier one ended just then, and another process took its pid
+            raise SandboxError("the container did not join the sandbox's network. Try again")
+        return container
+
+    def _join(self, earlier: "_Container") -> str:
+        """Podman would keep a container that another one names, and start it again."""
+        return f"ns:{earlier.network.path}" if self.engine.podman else f"container:{earlier.name}"
 
     def _furnish(
         self, permissions: Permissions, plan: mounts.Plan, folder: str
@@ -188,10 +213,12 @@ class _Container(Launcher):
         name: str,
         process: "subprocess.Popen[bytes]",
         plan: mounts.Plan,
+        network: _Network,
         control: socket.socket,
         **rest: Any,
     ) -> None:
         self.name, self._engine, self._process, self._plan = name, engine_client, process, plan
+        self.network = network
         try:
             super().__init__(control, **rest)
         except SandboxError:

@@ -113,6 +113,18 @@ def test_a_server_and_the_temp_folder_outlast_a_grant(start, outside):
     assert works(box, f"touch {outside}/new; {fetch(url)} > /dev/null; cat /tmp/note") == "kept"
 
 
+def test_retired_containers_go_at_once_and_later_ones_share_the_network(start, engine, outside, home):
+    box = start()
+    name, network = sandbox_name(home), works(box, "readlink /proc/self/ns/net")
+    for number in range(4):
+        (folder := outside / str(number)).mkdir()
+        box.update(box.permissions.with_grants([Grant("write", str(folder))]))
+        assert works(box, "readlink /proc/self/ns/net") == network
+    eventually(lambda: sorted(leftovers(engine, name)) == [name, f"{name}-5"])
+    box.close()
+    assert not leftovers(engine, name)
+
+
 def test_a_server_outlasts_what_commands_themselves_create(start):
     box = start()
     url = serve(box)

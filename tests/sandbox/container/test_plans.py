@@ -25,7 +25,7 @@ LOCAL = {"KernelVersion": os.uname().release, "MemoryLimit": True, "PidsLimit": 
 
 
 def command(engine=DOCKER, binds=()):
-    options = {"temp_volume": "v:/tmp", "network_of": None, "limits": Limits(1 << 30, 100)}
+    options = {"temp_volume": "v:/tmp", "network": "none", "limits": Limits(1 << 30, 100)}
     return arguments.run(engine, name="n", image="i", command=["python3"], binds=binds, **options)
 
 
