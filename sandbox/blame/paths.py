@@ -95,7 +95,7 @@ def _check(name: str, line: ErrorLine, command: _Command) -> Denial | None:
             if (rule := command.permissions.blocks_read(path)) and os.access(path, os.R_OK):
                 return path_denial("read", path, rule, path, command.permissions)
     if line.cause == "missing":
-        paths = tuple(path for path in paths[:1] if _made_in_unseen_folder(name, path, line, command))
+        paths = tuple(path for path in paths[:1] if _only_seems_missing(name, path, line, command))
     if line.cause == "forbidden" and _has_plain_cause(name, paths, command):
         return None
     for path in paths:
@@ -106,10 +106,16 @@ def _check(name: str, line: ErrorLine, command: _Command) -> Denial | None:
     return None
 
 
-def _made_in_unseen_folder(name: str, path: str, line: ErrorLine, command: _Command) -> bool:
-    """In a container, a folder of the host's that is not mounted is simply not there."""
-    folder = os.path.dirname(path)
-    if not os.path.isdir(folder) or not command.permissions.blocks_read(folder):
+def _only_seems_missing(name: str, path: str, line: ErrorLine, command: _Command) -> bool:
+    """In a container, a folder of the host's that is not mounted is simply not there.
+
+    And Node's recursive mkdir gives this error in place of "read-only".
+    """
+    if not os.path.isdir(folder := os.path.dirname(path)):
+        return False
+    if line.after.startswith(", mkdir '"):
+        return True
+    if not command.permissions.blocks_read(folder):
         return False
     quoted = rf"""['"\\]*{re.escape(name)}['"\\]*"""
     writes = re.search(rf""">\s*{quoted}|{quoted},\s*['"\\]+[wax]""", command.script)

@@ -40,6 +40,7 @@ def explain(workspace, outside, home):
         ("tar: new: Cannot mkdir: Permission denied", "tar -xf x.tar --directory=OUT"),
         ("OSError: [Errno 30] Read-only file system: 'OUT/new'", "x"),
         ("Error: EROFS: read-only file system, open 'OUT/new'", "x"),
+        ("Error: ENOENT: no such file or directory, mkdir 'OUT/new'", "x"),
         (
             "error: failed to create `OUT/new`\n\nCaused by:\n  Read-only file system (os error 30)",
             "x",
@@ -96,6 +97,7 @@ def test_a_hidden_file_is_a_denied_read(error, explain, home):
     ("output", "command"),
     [
         ("cat: OUT/sandbox/denied: No such file or directory", "x"),
+        ("Error: ENOENT: no such file or directory, mkdir 'OUT/absent/new'", "x"),
         ("cat: HOME/.aws/credentials: No such file or directory", "x"),
         ("bash: OUT/old: Permission denied", "OUT/old --help"),
         ("git@example.com: Permission denied (publickey).", "x"),
