@@ -32,7 +32,9 @@ STORES = {
     "Library/Application%Support/Firefox Library/Application%Support/BraveSoftware "
     "Library/Application%Support/Microsoft%Edge",
     "history": ".bash_history .zsh_history .zsh_sessions .histfile .history .local/share/fish/fish_history "
-    ".local/share/atuin .python_history .node_repl_history .psql_history .mysql_history .rediscli_history",
+    ".local/share/atuin .python_history .node_repl_history .psql_history .mysql_history .rediscli_history "
+    ".ipython/profile_default/history.sqlite",
+    "notebook servers": ".local/share/jupyter/runtime",
     "other agents": ".agent .codex .claude .claude.json .gemini .cursor/mcp.json .config/github-copilot "
     ".copilot .continue .codeium .local/share/opencode .config/goose .env",
     "the system": "/etc/shadow /etc/shadow- /etc/gshadow /etc/gshadow- /etc/ssl/private /etc/kubernetes "

@@ -15,6 +15,7 @@ CACHES = {
     ".cache/ccache": "CCACHE_DIR",
     ".npm": "npm_config_cache",
     ".yarn/berry": "YARN_GLOBAL_FOLDER",
+    ".local/share/pnpm": "PNPM_HOME",
     ".local/share/pnpm/store": "npm_config_store_dir",
     ".bun/install/cache": "BUN_INSTALL_CACHE_DIR",
     ".cargo": "CARGO_HOME",
@@ -23,6 +24,7 @@ CACHES = {
     ".ivy2": None,
     "go/pkg": "GOMODCACHE",
     ".nuget/packages": "NUGET_PACKAGES",
+    ".config/matplotlib": "MPLCONFIGDIR",
     "Library/Caches": None,
 }
 

@@ -84,8 +84,8 @@ def variables(permissions: Permissions, folder: str, overlaid: Collection[str] =
         if variable is None:
             continue
         names = [name for name in {variable, variable.upper()} if os.environ.get(name)]
-        if not names and not _has_own_default(place, permissions.workspace):
-            continue
+        if not names and os.path.dirname(place) in CACHES:
+            continue  # it follows the one above it
         if not usable(os.environ[names[0]] if names else os.path.join(permissions.home, place)):
             moved |= dict.fromkeys(names or [variable], os.path.join(folder, place.lstrip(".")))
     if not usable(os.path.join(permissions.home, ".m2")):
@@ -93,12 +93,6 @@ def variables(permissions: Permissions, folder: str, overlaid: Collection[str] =
     if "UV_LINK_MODE" not in os.environ:
         moved["UV_LINK_MODE"] = "copy"  # the cache is on another mount, and uv warns when a link fails
     return moved
-
-
-def _has_own_default(place: str, workspace: str) -> bool:
-    if "pnpm" in place:  # npm warns about pnpm's variable on every run
-        return os.path.exists(os.path.join(workspace, "pnpm-lock.yaml"))
-    return not place.startswith(".cache/")  # these follow XDG_CACHE_HOME
 
 
 def clear(agent_home: str, workspace: str) -> int:

@@ -8,6 +8,14 @@ from policies.permissions import Permissions
 from sandbox.backend import Launcher
 from sandbox.network import NODE_PRELOAD, proxy_environment
 
+# For tools that take no notice of TMPDIR, and do not start without a folder for sockets, locks or history.
+_RUNTIME_FOLDERS = {
+    "XDG_RUNTIME_DIR": "",
+    "TMUX_TMPDIR": "",
+    "JUPYTER_RUNTIME_DIR": "/.jupyter",
+    "IPYTHONDIR": "/.ipython",
+}
+
 
 def environment(
     permissions: Permissions, launcher: Launcher, proxy_port: int, ignore_rules: bytes
@@ -15,7 +23,10 @@ def environment(
     variables = command_environment(permissions, os.environ)
     if permissions.mode == "danger-full-access":
         return variables
-    variables |= {name: launcher.temp for name in ("TMP", "TEMP", "XDG_RUNTIME_DIR") if name in variables}
+    variables |= {name: launcher.temp for name in ("TMP", "TEMP") if name in variables}
+    for name, folder in _RUNTIME_FOLDERS.items():
+        if name not in variables or permissions.blocks_write(os.path.realpath(variables[name])):
+            variables[name] = launcher.temp + folder
     variables |= {"TMPDIR": launcher.temp} | launcher.environment
     variables |= proxy_environment(proxy_port, variables, _node_preload(permissions, launcher))
     if (settings := git_stand_in(permissions, os.environ)) is not None:

@@ -35,6 +35,8 @@ SHELL = {
     "write through a symlink": "mkdir a; ln -s a/f link; echo ok > link; cat a/f",
     "run a new script": "printf '#!/bin/sh\\necho ok' > s; chmod +x s; ./s",
     "run a script in temp": "s=$(mktemp); printf '#!/bin/sh\\necho ok' > $s; chmod +x $s; $s",
+    "folders that tools need": 'for d in "$XDG_RUNTIME_DIR" "$TMUX_TMPDIR" "$JUPYTER_RUNTIME_DIR" '
+    '"$IPYTHONDIR" "$PNPM_HOME" "$MPLCONFIGDIR"; do mkdir -p "$d" && touch "$d/new" || exit; done; echo ok',
     "move from temp": "d=$(mktemp -d); echo ok > $d/f; mv $d here; cat here/f",
     "set times": "touch new; touch -t 200101010000 old; test new -nt old; echo ok",
     "copy with modes": "mkdir a; echo ok > a/f; chmod 400 a/f; cp -Rp a b; cat b/f",
