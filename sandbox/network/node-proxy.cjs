@@ -2,8 +2,10 @@
 // It loads nothing until the first fetch, so that other programs start as fast as they do outside.
 "use strict";
 
-const proxy = process.env.https_proxy;
-const direct = (process.env.no_proxy || "").split(",");
+// Deno and Bun load it too. They honour the variables themselves, and Deno would refuse to show them here.
+const variables = process.versions.deno || process.versions.bun ? {} : process.env;
+const proxy = variables.https_proxy;
+const direct = (variables.no_proxy || "").split(",");
 const original = globalThis.fetch;
 
 // undici's connector: calls back with a socket to the origin.

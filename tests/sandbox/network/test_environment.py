@@ -46,6 +46,16 @@ def test_the_preload_may_lie_under_an_odd_name(rig, tmp_path):
     assert node(rig(), "console.log(1)", preload=str(odd)) == ["1"]
 
 
+@pytest.mark.parametrize(("runtime", "reads"), [("deno", "false"), ("other", "true")])
+def test_the_preload_reads_no_variable_under_deno_which_would_refuse(rig, runtime, reads):
+    script = f"""
+        process.versions.{runtime} = "2"; let read = false;
+        process.env = new Proxy({{}}, {{get: (_, name) => void (read ||= name === "https_proxy")}});
+        await import(process.argv[1]); console.log(String(read))
+    """
+    assert node(rig(), script, NODE_PRELOAD, preload=None) == [reads]
+
+
 def test_the_users_own_options_are_kept():
     variables = proxy_environment(1, {"NODE_OPTIONS": "--no-warnings", "MAVEN_OPTS": "-Xmx1g"}, "/p.cjs")
     assert variables["NODE_OPTIONS"] == '--no-warnings --require "/p.cjs"'
