@@ -19,7 +19,7 @@ _MOVES_TO = re.compile(
 )
 _MAKE_ENTERS = re.compile(r"Entering directory ['`]([^'\n]+)'")
 # What a program's own error has after the wording. Other text there means prose or source code.
-_ENDINGS = re.compile(r"$|\.?$|\.  Stop|[:,)] ?| \((?:os error )?\d+\)| @ | or locked| at ")
+_ENDINGS = re.compile(r"$|\.?$|\.  Stop|[:,)] ?| \((?:os error )?\d+\)| @ | or locked| at | : '")
 _NOT_A_NAME = re.compile(
     r"(?i)(?:line )?\d+$|cannot \w+$|(?:fatal )?(?:error|warning|fatal)$|.*(?:Error|Exception)$"
 )

@@ -51,6 +51,7 @@ def explain(workspace, outside, home):
         ),
         ("open OUT/new: read-only file system", "x"),
         ("java.io.FileNotFoundException: OUT/new (Read-only file system)", "x"),
+        ("System.IO.IOException: Read-only file system : 'OUT/new'", "x"),
         ("java.nio.file.AccessDeniedException: OUT/new", "x"),
         ("Permission denied @ rb_sysopen - OUT/new (Errno::EACCES)", "x"),
         ("sed: couldn't open temporary file OUT/sedAb12: Read-only file system", "x"),
