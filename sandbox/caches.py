@@ -84,7 +84,7 @@ def variables(permissions: Permissions, folder: str, overlaid: Collection[str] =
         if variable is None:
             continue
         names = [name for name in {variable, variable.upper()} if os.environ.get(name)]
-        if not names and os.path.dirname(place) in CACHES:
+        if not names and CACHES.get(os.path.dirname(place)):
             continue  # it follows the one above it
         if not usable(os.environ[names[0]] if names else os.path.join(permissions.home, place)):
             moved |= dict.fromkeys(names or [variable], os.path.join(folder, place.lstrip(".")))

@@ -1,15 +1,18 @@
-"""Warms a project's private caches, once, with links to the user's own. There is no overlay here."""
+"""Warms a project's private caches with links to the user's own. There is no overlay here."""
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from glob import iglob
 from itertools import islice
 from typing import NamedTuple
 
-from policies.paths import entries
+from policies.paths import depth, entries
 from policies.permissions import Permissions
 from policies.toolchains import CACHES
 
 MAX_FILES = 20_000  # of one cache, which takes about a second; the rest is downloaded again
+MAX_LINKS = 2000  # to settings and installed programs, in one cache
 
 
 class Cache(NamedTuple):
@@ -27,12 +30,22 @@ WARMED = (
         ".m2/repository", "m2", ("pom.xml",), ("",), (".repositories", ".lastUpdated", ".xml", ".properties")
     ),
     Cache(".cache/pip", "cache/pip", ("pyproject.toml", "requirements.txt", "setup.py"), ("",)),
+    Cache("go/pkg/mod", "go/pkg/mod", ("go.mod",), ("cache/download",), (".lock", "/list", ".ziphash")),
+    # Its index names each hook's folder in full.
+    Cache(".cache/pre-commit", "cache/pre-commit", (".pre-commit-config.yaml",), ("db.db",), ("db.db",)),
 )
 # Settings that a tool looks for beside its cache, such as a registry's mirror.
 SETTINGS = {".cargo": ("config.toml", "config"), ".gradle": ("gradle.properties", "init.gradle", "init.d")}
+# What a tool installs in its cache, and could not run without. These programs are for the host's system.
+INSTALLED = {
+    ".cache": ("pypoetry/virtualenvs/*-py*", "ms-playwright/*", "node/corepack/v1/*/*"),
+    ".local/share/virtualenvs": ("*",),
+    ".local/share/hatch": ("env/virtual/*/*/*",),
+    ".local/share/pnpm": (".tools/*/*",),
+}
 
 
-def warm(permissions: Permissions, folder: str) -> None:
+def warm(permissions: Permissions, folder: str, *, programs: bool = True) -> None:
     """Commands can write `folder`, so nothing in it is followed: trees are built beside it and moved in."""
     for cache in WARMED:
         used = any(os.path.exists(os.path.join(permissions.workspace, name)) for name in cache.projects)
@@ -40,27 +53,31 @@ def warm(permissions: Permissions, folder: str) -> None:
         if used and os.path.isdir(source) and not os.path.lexists(os.path.join(folder, cache.private)):
             files = (file for part in cache.parts for file in _files(permissions, os.path.join(source, part)))
             _install(folder, cache.private, source, list(islice(files, MAX_FILES)), cache.copied)
-    for place, names in SETTINGS.items():
-        for path in (os.path.join(_source(permissions, place), name) for name in names):
-            if os.path.exists(path) and not permissions.blocks_read(os.path.realpath(path)):
-                _place(folder, f"{place[1:]}/{os.path.basename(path)}", path, link=True)
+    for place, patterns in (SETTINGS | INSTALLED if programs else SETTINGS).items():
+        source = _source(permissions, place)
+        for root in (source, os.path.join(folder, place[1:])):
+            names = (name for pattern in patterns for name in iglob(pattern, root_dir=root))
+            for name in islice(names, MAX_LINKS):
+                if not permissions.blocks_read(os.path.realpath(path := os.path.join(source, name))):
+                    _link(folder, f"{place[1:]}/{name}", path)
 
 
 def _source(permissions: Permissions, place: str) -> str:
-    moved = os.environ.get(CACHES.get(place) or "")
-    return os.path.realpath(moved or os.path.join(permissions.home, place))
+    """The user's own variable may have moved it, or a folder above it."""
+    moved = {above: value for above, name in CACHES.items() if name and (value := os.environ.get(name))}
+    cut = depth(place, moved)
+    return os.path.realpath(moved[place[:cut]] + place[cut:] if cut else f"{permissions.home}/{place}")
 
 
-def _files(permissions: Permissions, folder: str) -> Iterator[str]:
-    if os.path.islink(folder) or permissions.blocks_write(folder) is None:
-        return  # Commands could have planted anything there.
-    for entry in entries(folder):
-        if permissions.blocks_read(entry.path):
-            continue
-        if entry.is_dir(follow_symlinks=False):
+def _files(permissions: Permissions, path: str) -> Iterator[str]:
+    # Commands could have planted anything where they can write.
+    if os.path.islink(path) or permissions.blocks_read(path) or permissions.blocks_write(path) is None:
+        return
+    if os.path.isfile(path):
+        yield path
+    else:
+        for entry in entries(path):
             yield from _files(permissions, entry.path)
-        elif entry.is_file(follow_symlinks=False):
-            yield entry.path
 
 
 def _install(folder: str, name: str, source: str, files: list[str], copied: tuple[str, ...]) -> None:
@@ -74,20 +91,32 @@ def _install(folder: str, name: str, source: str, files: list[str], copied: tupl
             target = staging + file.removeprefix(source)
             os.makedirs(os.path.dirname(target), exist_ok=True)
             (shutil.copyfile if any(part in file for part in copied) else os.symlink)(file, target)
-        _place(folder, name, staging, link=False)
+        with _parent(folder, name) as parent:
+            os.rename(staging, os.path.basename(name), dst_dir_fd=parent)
     except OSError:
         pass  # A cold cache costs only time.
 
 
-def _place(folder: str, name: str, source: str, *, link: bool) -> None:
-    """`name` has at most one folder above it."""
-    above, last = os.path.split(name)
+def _link(folder: str, name: str, source: str) -> None:
+    """Makes a link, or takes ours away once its source has gone."""
+    with suppress(OSError), _parent(folder, name) as parent:  # It is there already, or is a command's own.
+        last = os.path.basename(name)
+        if os.path.exists(source):
+            os.symlink(source, last, dir_fd=parent)
+        elif os.readlink(last, dir_fd=parent) == source:
+            os.unlink(last, dir_fd=parent)
+
+
+@contextmanager
+def _parent(folder: str, name: str) -> Iterator[int]:
+    """The folder that is to hold `name`, made and opened without following a link."""
+    parent = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        os.makedirs(os.path.join(folder, above), exist_ok=True)
-        parent = os.open(os.path.join(folder, above), os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        try:
-            os.symlink(source, last, dir_fd=parent) if link else os.rename(source, last, dst_dir_fd=parent)
-        finally:
-            os.close(parent)
-    except OSError:
-        pass  # It is there already.
+        for step in name.split("/")[:-1]:
+            with suppress(FileExistsError):
+                os.mkdir(step, 0o700, dir_fd=parent)
+            above, parent = parent, os.open(step, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+            os.close(above)
+        yield parent
+    finally:
+        os.close(parent)

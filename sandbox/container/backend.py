@@ -143,7 +143,7 @@ class DockerBackend(Backend):
         if permissions.mode == "workspace-write":
             if not self._layers:
                 self._layers = caches.Layers(permissions)
-                warm(permissions, self._layers.folder())
+                warm(permissions, self._layers.folder(), programs=False)
             binds.append(Bind(self._layers.folder(), _CACHES, True))
             environment |= caches.variables(permissions, _CACHES)
         return binds, environment
