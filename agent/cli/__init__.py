@@ -46,5 +46,12 @@ def complain(message: str) -> None:
 
 def _trust_only_our_path() -> None:
     ours = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    theirs = {os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)}
-    sys.path[:] = [entry for entry in sys.path if entry == ours or os.path.abspath(entry) not in theirs]
+    theirs = {_absolute(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)}
+    sys.path[:] = [entry for entry in sys.path if entry == ours or _absolute(entry) not in theirs]
+
+
+def _absolute(path: str) -> str:
+    try:
+        return os.path.abspath(path)
+    except FileNotFoundError:  # the working directory is gone, which the command reports
+        return path

@@ -21,6 +21,13 @@ def test_sandbox_passes_stdin_and_the_exit_code_and_explains_denials(workspace, 
     assert agent("sandbox", "--add-dir", outside, "--", "touch", outside / "f", cwd=workspace).returncode == 0
 
 
+def test_a_deleted_working_directory_is_named(workspace, monkeypatch):
+    monkeypatch.chdir(workspace)
+    workspace.rmdir()
+    result = agent("sandbox", "--", "true", cwd=None)
+    assert result.returncode == 2 and "current folder was deleted" in result.stderr
+
+
 def test_sandbox_has_exit_codes_of_its_own(workspace):
     assert agent("sandbox", "--timeout", "0.2", "--", "sleep", "30", cwd=workspace).returncode == 124
     assert agent("sandbox", "--", "no-such-program", "x", cwd=workspace).returncode == 127
