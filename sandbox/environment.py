@@ -4,9 +4,11 @@ import os
 import zlib
 
 from policies.environment import command_environment, git_stand_in
+from policies.paths import depth
 from policies.permissions import Permissions
 from sandbox.backend import Launcher
 from sandbox.network import NODE_PRELOAD, proxy_environment
+from sandbox.workspace import repository
 
 # For tools that take no notice of TMPDIR, and do not start without a folder for sockets, locks or history.
 _RUNTIME_FOLDERS = {
@@ -32,12 +34,27 @@ def environment(
     if (settings := git_stand_in(permissions, os.environ)) is not None:
         variables["GIT_CONFIG_GLOBAL"] = _put(launcher, "gitconfig", settings) or os.devnull
     if ignore_rules and (path := _put(launcher, "gitignore", ignore_rules)):
-        count = variables.get("GIT_CONFIG_COUNT", "")
-        number = int(count) if count.isdecimal() else 0
-        variables[f"GIT_CONFIG_KEY_{number}"] = "core.excludesFile"
-        variables[f"GIT_CONFIG_VALUE_{number}"] = path
-        variables["GIT_CONFIG_COUNT"] = str(number + 1)
+        _set_for_git(variables, "core.excludesFile", path)
+    if _cannot_sign(permissions):
+        for key in repository.SIGNING:
+            _set_for_git(variables, key, "false")
+        launcher.notes += ("Commits and tags are not signed here, because the user's keys are hidden.",)
     return variables
+
+
+def _set_for_git(variables: dict[str, str], key: str, value: str) -> None:
+    count = variables.get("GIT_CONFIG_COUNT", "")
+    number = int(count) if count.isdecimal() else 0
+    variables[f"GIT_CONFIG_KEY_{number}"], variables[f"GIT_CONFIG_VALUE_{number}"] = key, value
+    variables["GIT_CONFIG_COUNT"] = str(number + 1)
+
+
+def _cannot_sign(permissions: Permissions) -> bool:
+    """Then every commit would fail, and the way out on offer would be to reveal the key."""
+    stores = [os.path.realpath(f"{permissions.home}/{name}") for name in (".gnupg", ".ssh")]
+    if not permissions.writable or any(depth(path, stores) for path in permissions.revealed):
+        return False
+    return repository.signs(permissions.workspace, permissions.home)
 
 
 def _node_preload(permissions: Permissions, launcher: Launcher) -> str | None:

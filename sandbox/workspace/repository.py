@@ -9,6 +9,7 @@ from sandbox.workspace import files, gitconfig
 CONFIGS = ("config", "config.worktree")
 # What git obeys in a git folder: its settings, its hooks, and the two files that redirect it.
 OBEYED = (*CONFIGS, "hooks", "commondir", "gitdir")
+SIGNING = ("commit.gpgsign", "tag.gpgsign")
 _MAX_INCLUDES = 100
 
 
@@ -118,6 +119,17 @@ def path_settings(configs: list[str], home: str) -> Iterator[tuple[str, str]]:
                 yield "include", path
             elif path and setting.key in ("core.hookspath", "core.fsmonitor", "core.excludesfile"):
                 yield setting.key, path
+
+
+def signs(workspace: str, home: str) -> bool:
+    """Whether any of the settings that apply there has git sign commits or tags."""
+    configs = user_configs(home)
+    if (top := top_of(workspace)) and (folder := git_folder_of(top)):
+        configs.append(f"{common_folder(folder)}/config")
+    configs += [path for key, path in path_settings(configs, home) if key == "include"]
+    texts = (text for text in map(files.read, configs) if text and b"gpgsign" in text.lower())
+    found = (s for text in texts for s in gitconfig.parse(text)[0] if s.key in SIGNING)
+    return any(s.value is None or s.value.lower() not in ("false", "no", "off", "0", "") for s in found)
 
 
 def obeyed_paths(settings: list[tuple[str, str]], top: str) -> Iterator[str]:

@@ -1,4 +1,4 @@
-from tests.conformance.steps import cases, host, works
+from tests.conformance.steps import attempt, cases, host, works, write
 
 COMMIT = "echo two > second; git add second; git commit -qm second"
 SIDE = "git switch -qc side; echo side > side; git add side; git commit -qm side; git switch -q main"
@@ -102,3 +102,13 @@ def test_a_hidden_env_file_does_not_upset_git(repository, sandbox):
     host("echo .env > .gitignore; echo A=1 > .env", repository)
     works(sandbox(), "git add -A; git commit -qm all; echo x > file; git stash -u; git stash pop")
     assert (repository / ".env").read_text() == "A=1\n"
+
+
+def test_a_user_who_signs_can_commit_and_the_model_is_told(repository, sandbox, home):
+    write(home, {".ssh/key": "", "signing": "[commit]\ngpgSign\n[gpg]\nprogram = false\n"})
+    host(f"git config include.path {home}/signing", repository)
+    box = sandbox()
+    works(box, COMMIT)
+    assert any("not signed" in note for note in box.enforcement.notes)
+    revealed = sandbox(allow_read=[home / ".ssh/key", home / "signing"])
+    assert "failed to sign" in attempt(revealed, "git commit --allow-empty -m third").stderr
