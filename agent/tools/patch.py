@@ -1,6 +1,7 @@
 """`apply_patch`: works out every file's new bytes, then has the sandbox write them all or none."""
 
 import os
+import re
 
 from agent.approvals import Refused
 from agent.context.items import Json
@@ -17,6 +18,7 @@ from sandbox import Denial, FileWrite
 from sandbox.denials import describe
 
 MAX_FILE_BYTES = 64 << 20
+_HEREDOC = r"""(?s)apply_patch *<< *(['"]?)(\w+)\1 *\n(.*)\n\2"""
 
 _DESCRIPTION = """Edit files; all of a patch applies or none. The format:
 *** Begin Patch
@@ -34,6 +36,18 @@ FREEFORM: Json = {"type": "custom", "name": "apply_patch", "description": _DESCR
 DEFINITION = function("apply_patch", _DESCRIPTION, table("input", input=field("string", "The whole patch")))
 
 
+def sent_as_command(arguments: Json) -> Json | None:
+    """The patch in a `shell` call that is nothing else. Some models have learnt to edit this way."""
+    command, text = arguments["command"], None
+    if isinstance(command, list) and len(command) == 3 and command[1] in ("-c", "-lc"):
+        command = command[2]
+    if isinstance(command, str):
+        text = (found := re.fullmatch(_HEREDOC, command.strip())) and found[3]
+    elif len(command) == 2 and command[0] == "apply_patch":
+        text = command[1]
+    return {"input": text, "workdir": arguments.get("workdir")} if text else None
+
+
 class ApplyPatch:
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -43,7 +57,7 @@ class ApplyPatch:
 
     def run(self, arguments: Json) -> str:
         context = self._context
-        draft = _Draft(context, new_item_id())
+        draft = _Draft(context, new_item_id(), resolve(arguments.get("workdir") or ".", context.cwd))
         try:
             for section in parse(arguments["input"]):
                 draft.apply(section)
@@ -96,17 +110,18 @@ class ApplyPatch:
 class _Draft:
     """The files that a patch touches, as they are and as they will be."""
 
-    def __init__(self, context: Context, item_id: str) -> None:
+    def __init__(self, context: Context, item_id: str, folder: str) -> None:
         self.id = item_id
         self.changes: list[Change] = []
         self._context = context
+        self._folder = folder  # where relative paths start
         self._before: dict[str, bytes | None] = {}
         self._after: dict[str, bytes | None] = {}
         self._moved_from: dict[str, str] = {}
 
     def apply(self, section: Section) -> None:
-        path = resolve(section.path, self._context.cwd)
-        target = resolve(section.move_to, self._context.cwd) if section.move_to else path
+        path = resolve(section.path, self._folder)
+        target = resolve(section.move_to, self._folder) if section.move_to else path
         if section.action == "delete" or target != path:
             self._refuse_link(section.path)
         old = self._read(path)
@@ -118,7 +133,7 @@ class _Draft:
             new = self._after[path] = encode(section.content)
             self._note(Change(path, "add", whole("+", new)), None, path)
         elif old is None:
-            raise PatchError(f"{section.path} does not exist. Paths are relative to {self._context.cwd}.")
+            raise PatchError(f"{section.path} does not exist. Paths are relative to {self._folder}.")
         elif section.action == "delete":
             self._after[path] = None
             self._note(Change(path, "delete", whole("-", old)), path, None)
@@ -150,7 +165,7 @@ class _Draft:
 
     def _refuse_link(self, name: str) -> None:
         """Paths are resolved, so going on would remove the link's target and not the link."""
-        if os.path.islink(os.path.join(self._context.cwd, os.path.expanduser(name))):
+        if os.path.islink(os.path.join(self._folder, os.path.expanduser(name))):
             raise PatchError(f"{name} is a symbolic link. Move or delete it with a command.")
 
     def _read(self, path: str) -> bytes | None:

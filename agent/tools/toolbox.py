@@ -101,7 +101,10 @@ class Toolbox:
         name, arguments = str(call.get("name")), _arguments(call)
         if name in self._own:
             schema, tool = self._own[name]
-            return tool, conform(arguments, schema, name)
+            arguments = conform(arguments, schema, name)
+            if tool is self.shell and (as_patch := patch.sent_as_command(arguments)):
+                return self._own["apply_patch"][1], as_patch
+            return tool, arguments
         for offered in self._servers.tools() if self._servers else ():
             if self._servers and offered.name == name:
                 return Mcp(self._context, self._servers, offered), arguments

@@ -4,7 +4,7 @@ import pytest
 
 from agent.events import Answer
 from tests.support.driver import envelope
-from tests.support.responses import patch
+from tests.support.responses import call, patch
 
 
 def edit(*lines):
@@ -91,3 +91,25 @@ def test_read_only_asks_for_each_patch(driver, workspace):
     )
     assert [path.name for path in workspace.iterdir()] == ["a"]
     assert driver.questions[0].scopes == ("once",)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda text: ["apply_patch", text],
+        lambda text: f"apply_patch <<'EOF'\n{text}\nEOF\n",
+        lambda text: ["bash", "-lc", f"apply_patch << PATCH\n{text}\nPATCH"],
+    ],
+)
+def test_a_patch_sent_as_a_command_is_a_patch_and_its_workdir_opens_nothing(driver, workspace, outside, form):
+    command = form(envelope("*** Add File: new", "+$HOME"))
+    driver.open(command="exec", sandbox_mode="workspace-write")
+    inside, beyond = driver.turn(*(call("shell", command=command, workdir=d) for d in ("sub", str(outside))))
+    assert inside == "Applied:\nA sub/new" and (workspace / "sub/new").read_text() == "$HOME\n"
+    assert "No file was changed" in beyond and not list(outside.iterdir())
+
+
+def test_a_script_that_does_more_than_one_patch_is_never_half_taken(driver, workspace):
+    one = f"apply_patch <<EOF\n{envelope('*** Add File: new', '+a')}\nEOF"
+    (output,) = driver.turn(call("shell", command=f"{one}\ntouch other\n{one}"))
+    assert "No file was changed" in output and not list(workspace.iterdir())
