@@ -11,13 +11,15 @@ STORES = {
     "SSH and GPG": ".ssh .gnupg",
     "cloud CLIs": ".aws .azure .config/gcloud .gsutil .boto .s3cfg .oci .config/doctl .config/hcloud .fly "
     ".aliyun .config/rclone .config/.wrangler .wrangler/config .local/share/com.vercel.cli .config/netlify",
+    "hosted services": ".config/configstore/firebase-tools.json .cloudflared .config/ngrok .config/stripe "
+    ".sentryclirc .supabase/access-token .railway/config.json .modal.toml .config/openstack .config/scw",
     "infrastructure": ".terraform.d/credentials.tfrc.json .terraformrc .pulumi/credentials.json .vault-token "
-    ".config/sops/age .databrickscfg",
+    ".config/sops/age .databrickscfg .doppler .tsh .snowsql/config .snowflake",
     "Kubernetes": ".kube .config/helm/repositories.yaml .config/helm/registry .config/argocd",
     "containers": ".docker/config.json .dockercfg .config/containers/auth.json",
     "git and forges": ".git-credentials .config/git/credentials .cache/git/credential .config/gh .config/hub "
-    ".config/glab-cli",
-    "logins": ".netrc .authinfo .pgpass .my.cnf .mylogin.cnf",
+    ".config/glab-cli .subversion/auth",
+    "logins": ".netrc .authinfo .pgpass .my.cnf .mylogin.cnf .Xauthority",
     "package managers": ".pypirc .cargo/credentials .cargo/credentials.toml .gem/credentials "
     ".local/share/gem/credentials .config/pypoetry/auth.toml .local/share/uv/credentials .composer/auth.json "
     ".config/composer/auth.json .m2/settings-security.xml .ivy2/.credentials "
@@ -31,12 +33,15 @@ STORES = {
     ".var/app Library/Cookies Library/Safari Library/Application%Support/Google/Chrome "
     "Library/Application%Support/Firefox Library/Application%Support/BraveSoftware "
     "Library/Application%Support/Microsoft%Edge",
+    "chat and editor sessions": ".config/Slack .config/discord .config/Signal "
+    ".config/Code/User/globalStorage/state.vscdb .config/Cursor/User/globalStorage/state.vscdb "
+    "Library/Application%Support/Slack Library/Application%Support/discord",
     "history": ".bash_history .zsh_history .zsh_sessions .histfile .history .local/share/fish/fish_history "
     ".local/share/atuin .python_history .node_repl_history .psql_history .mysql_history .rediscli_history "
-    ".ipython/profile_default/history.sqlite",
+    ".sqlite_history .irb_history .ipython/profile_default/history.sqlite",
     "notebook servers": ".local/share/jupyter/runtime",
     "other agents": ".agent .codex .claude .claude.json .gemini .cursor/mcp.json .config/github-copilot "
-    ".copilot .continue .codeium .local/share/opencode .config/goose .env",
+    ".copilot .continue .codeium .local/share/opencode .config/goose .config/io.datasette.llm/keys.json .env",
     "the system": "/etc/shadow /etc/shadow- /etc/gshadow /etc/gshadow- /etc/ssl/private /etc/kubernetes "
     "/etc/ssh/ssh_host_rsa_key /etc/ssh/ssh_host_ecdsa_key /etc/ssh/ssh_host_ed25519_key /run/secrets",
 }
@@ -47,7 +52,7 @@ SETTINGS = {
     "JavaScript": ".npmrc .yarnrc .yarnrc.yml .bunfig.toml .config/pnpm/rc",
     "Python": ".pip/pip.conf .config/pip/pip.conf .config/uv/uv.toml .condarc /etc/pip.conf",
     "others": ".m2/settings.xml .gradle/gradle.properties .cargo/config .cargo/config.toml .bundle/config "
-    ".gemrc .config/go/env .nuget/NuGet/NuGet.Config .curlrc .wgetrc",
+    ".gemrc .config/go/env .nuget/NuGet/NuGet.Config .curlrc .wgetrc .hgrc .dbt/profiles.yml .aider.conf.yml",
     "shells, which export tokens": ".bashrc .bash_profile .profile .zshrc .zshenv .zprofile "
     ".config/fish/config.fish .config/fish/fish_variables",
 }
