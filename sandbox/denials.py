@@ -59,7 +59,7 @@ _SENTENCES = {
 def path_denial(
     kind: Literal["read", "write"], path: str, rule: str, door: str, policy: Permissions
 ) -> Denial:
-    """With the grant of `door`, unless the policy would block `path` even then."""
+    """With the grant of `door`, unless `path` is a new name that the policy would block even then."""
     from policies.grants import make_grant
 
     try:
