@@ -7,8 +7,8 @@ from policies.environment import command_environment, git_stand_in
 from policies.paths import depth
 from policies.permissions import Permissions
 from sandbox.backend import Launcher
+from sandbox.git import repository
 from sandbox.network import NODE_PRELOAD, proxy_environment
-from sandbox.workspace import repository
 
 # For tools that take no notice of TMPDIR, and do not start without a folder for sockets, locks or history.
 _RUNTIME_FOLDERS = {

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from policies.paths import beneath, depth, unique
 from policies.permissions import Permissions
+from sandbox import files
 from sandbox.denials import ErrorLine, path_denial
+from sandbox.git.repository import top_of
 from sandbox.values import Denial
-from sandbox.workspace import files
-from sandbox.workspace.repository import top_of
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _QUOTED = re.compile(r"(?<!\w)['\"`\u2018]([^'\"`\u2018\u2019\n]+)['\"`\u2019](?!\w)")

@@ -9,8 +9,8 @@ from policies.permissions import HIDDEN, Permissions
 from policies.toolchains import SYSTEM
 from sandbox import layout, narrowing
 from sandbox.container.inside import mount_points
+from sandbox.git.repository import top_of
 from sandbox.values import SandboxError
-from sandbox.workspace.repository import top_of
 
 _GIT_SETTINGS = (".gitconfig", ".config/git")  # who the user is, so that commits work
 _SKILLS = ".agents/skills"  # the user's own, which the model reads with a command

@@ -9,7 +9,9 @@ import stat
 from collections.abc import Collection
 
 from policies.paths import beneath, depth
-from sandbox.workspace import files, gitindex, ledger, repository
+from sandbox import files
+from sandbox.git import gitindex, repository
+from sandbox.workspace import ledger
 
 _TEMPLATES = (".env.example", ".env.sample", ".env.template", ".env.dist")
 

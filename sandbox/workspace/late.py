@@ -1,7 +1,9 @@
 """The checks that wait for a command to end, because they would disturb it or cost too much at each event."""
 
 from policies.paths import depth
-from sandbox.workspace import files, gitindex, quarantine, repository
+from sandbox import files
+from sandbox.git import gitindex, repository
+from sandbox.workspace import quarantine
 from sandbox.workspace.envfiles import EnvFiles
 from sandbox.workspace.survey import SKIPPED, Blame, Survey, anybody
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from policies.errors import PolicyError
 from policies.paths import depth, entries
-from sandbox.workspace import files
+from sandbox import files
 
 VERSION = "1"
 GRACE = 2 * 10**9  # ns that a command may outlive the last heartbeat of a killed agent

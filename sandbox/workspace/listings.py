@@ -3,7 +3,8 @@
 import os
 
 from policies.protected import AUTO_RUN
-from sandbox.workspace import files, ledger
+from sandbox import files
+from sandbox.workspace import ledger
 
 WORTH_SAVING = 500  # folders that had to be read
 _UNDOTTED = frozenset({"head", *(name for name in AUTO_RUN if name[0] != ".")})

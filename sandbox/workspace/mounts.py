@@ -11,7 +11,7 @@ import stat
 import sys
 from collections.abc import Collection, Iterable
 
-from sandbox.workspace import files
+from sandbox import files
 
 MAX_HELD = 64  # descriptors; past that, a change while commands run is judged, whoever made it
 _FLAGS = getattr(os, "O_PATH", os.O_RDONLY) | os.O_NOFOLLOW | os.O_NONBLOCK

@@ -3,7 +3,8 @@
 import os
 from typing import TYPE_CHECKING, NamedTuple
 
-from sandbox.workspace import files, gitconfig, repository
+from sandbox import files
+from sandbox.git import gitconfig, repository
 from sandbox.workspace.places import Role
 
 if TYPE_CHECKING:

@@ -13,7 +13,9 @@ from policies.paths import beneath, depth
 from policies.permissions import Permissions
 from policies.protected import AUTO_RUN, PACKAGE_FOLDERS, hook_manager_files
 from policies.secrets import is_env_file
-from sandbox.workspace import files, ledger, listings, plants, repository
+from sandbox import files
+from sandbox.git import repository
+from sandbox.workspace import ledger, listings, plants
 from sandbox.workspace.monitor import Change, Monitor
 from sandbox.workspace.mounts import Mounts
 from sandbox.workspace.places import SETTINGS_FOLDERS, Places, Role

@@ -15,8 +15,10 @@ from collections.abc import Callable, Sequence
 from policies.paths import beneath, depth, entries, outermost, unique
 from policies.permissions import Permissions
 from policies.secrets import is_env_file
+from sandbox import files
+from sandbox.git import repository
 from sandbox.values import Denial
-from sandbox.workspace import envfiles, files, late, ledger, mounts, quarantine, repository
+from sandbox.workspace import envfiles, late, ledger, mounts, quarantine
 from sandbox.workspace.monitor import BATCH
 from sandbox.workspace.plants import Verdict
 from sandbox.workspace.survey import Survey, anybody, nobody

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from agent.threads.checkpoints.store import Store, digest_of
 from agent.threads.checkpoints.trees import FILE, Entry
-from sandbox.workspace.gitindex import entries
+from sandbox.git.gitindex import entries
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec

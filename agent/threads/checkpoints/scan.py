@@ -27,7 +27,7 @@ from agent.threads.checkpoints.trees import (
 from policies import Permissions
 from policies.paths import beneath, outermost
 from policies.secrets import is_env_file
-from sandbox.workspace.files import CLOCK_SLACK
+from sandbox.files import CLOCK_SLACK
 
 MAX_FILE = 64 << 20  # git's own files have no limit
 MAX_NEW_BYTES = 4 << 30

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from policies.secrets import is_env_file
-from sandbox.workspace import files
+from sandbox import files
 
 MAX_BYTES = 1 << 29  # about five million entries
 _MAX_NAME = 4096

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from sandbox.workspace import gitconfig
+from sandbox.git import gitconfig
 
 PIECES = [
     *("[core]", "[a.B]", '[a "b\\"c"]', '[a.b "c"]', "\nname = ", "\npager=", "x", "=", " ", "\t", '"', "\\"),

@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterator
 
 from policies.paths import beneath
-from sandbox.workspace import files, gitconfig
+from sandbox import files
+from sandbox.git import gitconfig
 
 CONFIGS = ("config", "config.worktree")
 # What git obeys in a git folder: its settings, its hooks, and the two files that redirect it.
