@@ -3,6 +3,8 @@
 import json
 from collections.abc import Iterable
 
+from sandbox.log import conceal
+
 _SHORTEST = 8  # anything shorter is a placeholder, and would match ordinary words
 
 
@@ -14,6 +16,8 @@ class Redactor:
         held = [secret.strip() for secret in secrets if len(secret.strip()) >= _SHORTEST]
         held += [secret.replace("\n", "\r\n") for secret in held]  # as a terminal prints it
         forms = {form for secret in held for form in (secret, json.dumps(secret)[1:-1])}
+        for form in forms:
+            conceal(form)
         self._forms = sorted({*self._forms, *forms}, key=len, reverse=True)
 
     def __call__(self, text: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from policies.permissions import Permissions, PolicyError
 from sandbox.backend import Backend, Unconfined
+from sandbox.log import log
 from sandbox.values import SandboxError
 
 T = TypeVar("T")
@@ -48,12 +49,17 @@ def choose(
     """What `prove` returns for the first backend on which it works. Why others did not goes to `failures`."""
     names = candidates(wanted)
     if permissions.mode == "danger-full-access":
+        log("backend: none, as the mode is danger-full-access")
         return prove(Unconfined(permissions, **options))
     for name in names:
         try:
-            return _attempt(name, permissions, prove, options)
+            proved = _attempt(name, permissions, prove, options)
         except (SandboxError, OSError) as error:
+            log(f"backend {name}: cannot start", error=error)
             failures[name] = str(error)
+        else:
+            log(f"backend {name}: started, {permissions.mode} in {permissions.workspace}")
+            return proved
     reasons = "".join(f"\n  {name}: {reason}" for name, reason in failures.items())
     raise SandboxError(
         f"No sandbox can start here, so nothing was run.{reasons or f' {sys.platform} has none.'}"

@@ -13,6 +13,7 @@ from agent.mcp.tools import McpResult, McpTool
 from agent.model.errors import blot, redact
 from policies import PolicyError
 from sandbox import Denial
+from sandbox.log import log
 
 if TYPE_CHECKING:
     from agent.config import Settings
@@ -55,6 +56,7 @@ class _Server:
     def launch(self) -> None:
         from agent.mcp.connection import Connection
 
+        log(f"mcp {self.name}: starting")
         self.target = self.target or spec.target(self.table, self._settings)
         self.connection = Connection(self.target, on_tools=self._keep, on_denial=self._denied)
         self._deadline = time.monotonic() + self.table.get("startup_timeout_sec", STARTUP_TIMEOUT)
@@ -75,6 +77,7 @@ class _Server:
             connection = self.await_ready(aborted)
         if aborted.done():
             raise _Failure("the user interrupted the call")
+        log(f"mcp {self.name}: calling {tool}")
         reply, timeout = connection.call(tool, arguments), self.table.get("tool_timeout_sec", TOOL_TIMEOUT)
         try:
             self._await(connection, reply, aborted, timeout, f"no answer in {timeout:g} s (tool_timeout_sec)")
@@ -99,6 +102,7 @@ class _Server:
 
     def _stop(self, connection: "Connection", reason: str) -> _Failure:
         reason = connection.ended.result() if connection.ended.done() else reason
+        log(f"mcp {self.name}: stopped: {redact(reason, self.secrets)}")
         connection.stop()
         wait([connection.ended], STOP_TIMEOUT)
         if said := connection.stderr.decode(errors="replace").strip():
@@ -118,6 +122,7 @@ class _Server:
                 self._notice(
                     f"MCP server {self.name}: {tool['name']:.100} is left out: its schema is too large."
                 )
+        log(f"mcp {self.name}: lists {len(listed)} tools, of which {len(kept)} are kept")
         self.listed = kept
 
     def _denied(self, denial: Denial) -> None:

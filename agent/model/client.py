@@ -15,6 +15,7 @@ from agent.model.request import History, declare, encode
 from agent.model.sse import EventParser
 from agent.model.stream import Assembler, Item, OnDelta, Response
 from agent.model.transport import Exchange, Transport
+from sandbox.log import conceal, log
 
 if TYPE_CHECKING:
     from agent.config import Settings
@@ -76,6 +77,7 @@ class Client:
                 self._rehearse(body)
             response = self._read(self._post("responses", body, "text/event-stream"), on_delta)
             used = response.usage.input_tokens + response.usage.output_tokens
+            log(f"model: answered with {len(response.items)} items, {response.usage}")
             self._answered = True
             # Local servers call an answer complete when room runs out.
             if dialect.small and 0 < limit <= used:
@@ -146,9 +148,11 @@ class Client:
             from agent.model import signin
 
             self._token = signin.access_token(self.provider.sign_in)
+            conceal(self._token)
             headers.append(("authorization", f"Bearer {self._token}"))
             headers.append(("session_id", self._cache_key))  # a plan's requests find their cache by this
         self._check_aborted()
+        log(f"model: POST {self.provider.url(route)}, {len(body)} bytes for {self.provider.model}")
         exchange = self._transport.send(self.provider.url(route), headers, body)
         self._check_aborted()
         return exchange
@@ -200,6 +204,7 @@ class Client:
             try:
                 return attempt()
             except ModelError as error:
+                log(f"model: failed with status {error.status}: {self._describe(error)}")
                 self._transport.hang_up()
                 self._check_aborted()
                 if error.status == 401 and self.provider.sign_in and not renewed:
@@ -249,6 +254,7 @@ class Client:
             else:
                 backoff = min(FIRST_BACKOFF * 2 ** min(count - 1, 16), MAX_BACKOFF) * random.uniform(0.75, 1)
                 delay = backoff if error.delay is None else error.delay * random.uniform(1, 1.1)
+                log(f"model: retry {count} of {limit} in {delay:.1f} s")
                 on_retry(f"{message}; retry {count} of {limit} in {delay:.1f} s")
                 self._aborted.wait(delay)
                 return

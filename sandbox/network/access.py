@@ -7,6 +7,7 @@ from typing import Literal
 
 from policies import hosts
 from policies.permissions import Grant, Network, PolicyError
+from sandbox.log import log
 from sandbox.network import upstream
 from sandbox.network.link import Link
 from sandbox.network.questions import Questions
@@ -39,6 +40,7 @@ class Access:
         self, kind: Literal["host", "port", "limit"], target: str, rule: str, grant: Grant | None
     ) -> Refusal:
         """Reports before the client hears, so that the denial is known by the time its command ends."""
+        log(f"proxy: denied {kind} {target}: {rule}")
         if self._on_denial:
             self._on_denial(Denial(kind, target, rule, grant))
         advice = f" The user can allow it with --allow-{grant.kind} {grant.target}" if grant else ""
@@ -88,6 +90,7 @@ class Access:
             )
 
         self.hold(link, permitted)
+        log(f"proxy: connecting to {target} at {'the upstream proxy' if proxy else ', '.join(addresses)}")
         if self._on_host:
             self._on_host(host, port)
         try:
@@ -101,6 +104,7 @@ class Access:
         except Refusal:
             raise
         except OSError as error:
+            log(f"proxy: cannot reach {target}: {error}")
             way = " through the upstream proxy" if proxy else ""
             raise Refusal(502, f"Cannot reach {target}{way}: {error.strerror or error}.") from None
         return None
@@ -122,6 +126,7 @@ class Access:
         try:
             found = [str(entry[4][0]) for entry in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
         except OSError as error:
+            log(f"proxy: cannot resolve {host}: {error}")
             if required:
                 raise Refusal(502, f"Cannot resolve {host}: {error.strerror}.") from None
             # Behind a proxy, often only the proxy can resolve, and a lookup here takes seconds to fail.

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from policies.permissions import Network
+from sandbox.log import log
 from sandbox.values import Denial, SandboxError
 
 if TYPE_CHECKING:
@@ -35,8 +36,11 @@ class Gateway:
         ask_host: Callable[[str, int], bool] | None = None,
         on_host: Callable[[str, int], None] | None = None,
         on_denial: Callable[[Denial], None] | None = None,
+        on_failure: Callable[[str], None] | None = None,
     ) -> None:
+        """`on_failure` is told why, if the gateway stops by itself. It is closed by then."""
         self._network = network
+        self._on_failure = on_failure
         self._callbacks = ask_host, on_host, on_denial
         self._environ = {name: os.environ[name] for name in os.environ if name.lower().endswith("_proxy")}
         self._lock = threading.RLock()
@@ -102,8 +106,16 @@ class Gateway:
 
     def close(self) -> None:
         with self._lock:
-            if self._closed.is_set():
-                return
+            self._shut()
+            acceptor, self._acceptor = self._acceptor, None
+        if acceptor:
+            os.write(self._wake, b".")  # not by closing the pipe: a forked child may hold it too
+            acceptor.join()
+            os.close(self._wake)
+            os.close(self._woken)
+
+    def _shut(self) -> None:
+        with self._lock:
             self._closed.set()
             if self._access:
                 self._access.questions.close()
@@ -111,11 +123,6 @@ class Gateway:
                 link.cut()
             for listener, _ in list(self._listeners.values()):
                 self._drop(listener)
-        if self._acceptor:
-            os.write(self._wake, b".")  # not by closing the pipe: a forked child may hold it too
-            self._acceptor.join()
-            os.close(self._wake)
-            os.close(self._woken)
 
     def _listen(self, listener: socket, handle: Handler) -> None:
         with self._lock:
@@ -129,13 +136,24 @@ class Gateway:
                 os.write(self._wake, b".")
                 return
             self._woken, self._wake = os.pipe()
-            self._acceptor = threading.Thread(target=self._watch, name="gateway", daemon=True)
+            self._acceptor = threading.Thread(target=self._run, name="gateway", daemon=True)
             self._acceptor.start()
 
     def _drop(self, listener: socket) -> None:
         self._listeners.pop(listener.fileno(), None)
         listener.close()
         os.write(self._wake, b".")
+
+    def _run(self) -> None:
+        try:
+            self._watch()
+        except BaseException as error:
+            log("proxy: its thread failed", error=error)
+            self._shut()
+            if self._on_failure:
+                # From another thread: `close` joins this one, perhaps under a lock that the callback takes.
+                why = f"the network proxy failed ({type(error).__name__}: {error})"
+                threading.Thread(target=self._on_failure, args=(why,), daemon=True).start()
 
     def _watch(self) -> None:
         while not self._closed.is_set():
@@ -151,7 +169,8 @@ class Gateway:
                     self._accept(descriptor)
                 except (BlockingIOError, ConnectionError):
                     pass  # the client gave up first
-                except (OSError, RuntimeError):
+                except (OSError, RuntimeError) as error:
+                    log(f"proxy: cannot accept a connection: {error}")
                     self._closed.wait(0.1)  # out of descriptors or threads: the backlog waits
 
     def _accept(self, descriptor: int) -> None:
@@ -176,8 +195,10 @@ class Gateway:
     def _serve(self, link: Link, handle: Handler, access: Access) -> None:
         try:
             handle(link, access)
-        except (OSError, SandboxError):
-            pass  # a peer went away or a forward was refused: closing says so
+        except (OSError, SandboxError) as error:  # a peer went away or a forward was refused: closing says so
+            log(f"proxy: a connection ended: {error}")
+        except Exception as error:  # closing denies this connection, and no other depends on it
+            log("proxy: a connection's thread failed", error=error)
         finally:
             with self._lock:
                 self._links.discard(link)

@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Callable
 
+from sandbox.log import log
+
 ANSWER_TIMEOUT = 600.0
 MAX_OPEN = 32
 
@@ -47,7 +49,8 @@ class Questions:
     def _put(self, ask: Callable[[str, int], bool], key: tuple[str, int], answer: list[bool]) -> None:
         try:
             approved = ask(*key) is True
-        except Exception:
+        except Exception as error:
+            log("proxy: a question failed", error=error)
             approved = False  # a closed terminal, or any other failure, is a no
         with self._changed:
             answer.append(approved)

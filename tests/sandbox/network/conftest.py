@@ -1,5 +1,6 @@
 import contextlib
 import ipaddress
+import queue
 import socket
 import ssl
 import subprocess
@@ -17,8 +18,13 @@ class Rig:
 
     def __init__(self, stack, network, ask):
         self.stack, self.denials, self.reached = stack, [], []
+        self.failures = queue.SimpleQueue()
         self.gateway = Gateway(
-            network, ask_host=ask, on_denial=self.denials.append, on_host=lambda *to: self.reached.append(to)
+            network,
+            ask_host=ask,
+            on_denial=self.denials.append,
+            on_host=lambda *to: self.reached.append(to),
+            on_failure=self.failures.put,
         )
         stack.callback(self.gateway.close)
         listener = socket.create_server(("127.0.0.1", 0))

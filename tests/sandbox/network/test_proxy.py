@@ -279,3 +279,14 @@ def test_the_hosts_loopback_by_way_of_the_proxy_needs_a_port_grant(rig, stack, n
         f"http://{name}:{port}"
     )
     assert rig(ports=(port,)).get(f"http://{name}:{port}").endswith(b"hello")
+
+
+def test_a_failure_of_the_acceptor_closes_the_gateway_and_says_why(rig, echoing, monkeypatch):
+    proxy = rig(echoing.address)
+    tunnel = proxy.tunnel(echoing.address)
+    monkeypatch.setattr(proxy.gateway, "_accept", lambda descriptor: 1 / 0)
+    proxy.connect()
+    assert proxy.failures.get(timeout=30) == "the network proxy failed (ZeroDivisionError: division by zero)"
+    assert proxy.rest(tunnel) == b""
+    with pytest.raises(ConnectionRefusedError):
+        proxy.connect()
