@@ -11,7 +11,7 @@ from agent.events import Answer, ApprovalDecided, Ask, Decided, Emit, Notice, Qu
 from policies import ApprovalPolicy, Grant, Permissions, PolicyError
 from policies.decision import Decision
 from policies.grants import make_grant
-from sandbox import SandboxError
+from sandbox import ProtectedChange, SandboxError
 
 
 class Refused(Exception):
@@ -71,7 +71,8 @@ class Approvals:
         verdict, reason = decision.decision, decision.reason
         if question.kind == "command":
             self._host_answers.clear()  # what a background command was allowed once is not this one's
-        if forbidden := self.settings.ceiling.refuses(question.grants, question.unsandboxed):
+        ceiling = self.settings.ceiling
+        if forbidden := ceiling.refuses(question.grants, question.unsandboxed, question.path):
             verdict, reason = "refuse", forbidden
         elif verdict == "run" and (question.grants or question.unsandboxed):
             verdict = "ask"  # whatever a rule allows, only the user widens
@@ -112,6 +113,16 @@ class Approvals:
                 self._host_answers[grant] = False
                 self._remarks.append(f"{target}: {refusal}")
         return self._host_answers.get(grant, False)
+
+    def ask_change(self, change: ProtectedChange) -> bool:
+        """Called by the broker while the command waits. A yes covers this content, this once."""
+        question = Question("change", change.diff, "", path=change.path)
+        try:
+            self.settle(Decision("ask", change.reason, False), question)
+        except Refused as refusal:
+            self._remarks.append(f"The change to the protected file {change.path!r} was not made. {refusal}")
+            return False
+        return True
 
     def end_command(self) -> list[str]:
         """Ends the answers about hosts that were given once. Returns the refusals, for the model."""

@@ -29,7 +29,7 @@ class Usage(NamedTuple):
 class Question(NamedTuple):
     """What the user is asked to approve."""
 
-    kind: Literal["command", "patch", "host", "mcp"]
+    kind: Literal["command", "patch", "host", "mcp", "change"]
     subject: str  # the exact command, diff, host or call
     reason: str  # ours, for asking
     justification: str = ""  # the model's
@@ -38,6 +38,7 @@ class Question(NamedTuple):
     unsandboxed: bool = False
     scopes: tuple[Scope, ...] = ("once",)  # the answers on offer, besides a refusal
     item_id: str = ""
+    path: str = ""  # the protected file that a change is to
 
 
 class Answer(NamedTuple):

@@ -2,7 +2,17 @@
 
 from typing import TYPE_CHECKING, Any
 
-from sandbox.values import DEVNULL, PIPE, STDOUT, Denial, FileWrite, ProcessInfo, Result, SandboxError
+from sandbox.values import (
+    DEVNULL,
+    PIPE,
+    STDOUT,
+    Denial,
+    FileWrite,
+    ProcessInfo,
+    ProtectedChange,
+    Result,
+    SandboxError,
+)
 
 if TYPE_CHECKING:
     from sandbox.box import Sandbox
@@ -17,6 +27,7 @@ __all__ = [
     "FileWrite",
     "Process",
     "ProcessInfo",
+    "ProtectedChange",
     "Result",
     "Sandbox",
     "SandboxError",

@@ -36,6 +36,14 @@ class FileWrite(NamedTuple):
     mode_from: str | None = None  # a new file takes this file's mode
 
 
+class ProtectedChange(NamedTuple):
+    """A change to a protected file, which waits for a yes. Escape its text: a command wrote it."""
+
+    path: str
+    reason: str  # why the file is protected
+    diff: str  # unified
+
+
 class ProcessInfo(NamedTuple):
     pid: int  # as the host sees it
     command: str

@@ -50,8 +50,12 @@ class Ceiling(NamedTuple):
         """The values that `setting` may take; None if any."""
         return next((self.values.get(key) for key, bound in _BOUNDS.items() if bound == setting), None)
 
-    def refuses(self, grants: Iterable[Grant] = (), unsandboxed: bool = False) -> str | None:
-        """Why this may not be approved, by anyone."""
+    def refuses(
+        self, grants: Iterable[Grant] = (), unsandboxed: bool = False, change: str = ""
+    ) -> str | None:
+        """Why this may not be approved, by anyone. `change` is a protected file in a writable folder."""
+        if change and depth(change, self.values.get("hide", ())):
+            return self._refusal(f"a change to {change}")
         if unsandboxed and not self._allows_mode("danger-full-access"):
             return self._refusal("running outside the sandbox")
         return next(

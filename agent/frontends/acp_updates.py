@@ -23,7 +23,7 @@ _STATUSES: dict[e.Status, Literal["in_progress", "completed", "failed"]] = {
     "failed": "failed",
     "declined": "failed",
 }
-_KINDS = {"command": "execute", "patch": "edit", "host": "fetch", "mcp": "other"}
+_KINDS = {"command": "execute", "patch": "edit", "change": "edit", "host": "fetch", "mcp": "other"}
 
 
 def text(value: str) -> s.TextContentBlock:
@@ -102,7 +102,9 @@ def permission(question: e.Question, call_id: str) -> tuple[s.ToolCallUpdate, li
         f"{label}: {' '.join(exact(value).split(chr(10)))}" for label, value in facts.items() if value
     )
     subject = exact(question.subject)
-    title = f"{approval.title(question)} (opens: {opens})" + f" {subject}" * (question.kind != "patch")
+    title = f"{approval.title(question)} (opens: {opens})" + f" {subject}" * (
+        not approval.shows_diff(question)
+    )
     call = {"tool_call_id": call_id, "kind": _KINDS[question.kind], "title": title}
     options = [
         s.PermissionOption(

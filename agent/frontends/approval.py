@@ -14,7 +14,12 @@ _TITLES = {
     "patch": "Apply this patch?",
     "host": "Connect to this host?",
     "mcp": "Call this MCP tool?",
+    "change": "Let this protected file change?",
 }
+
+
+def shows_diff(question: Question) -> bool:
+    return question.kind in ("patch", "change")
 
 
 def title(question: Question) -> str:
@@ -25,4 +30,6 @@ def opens(question: Question) -> list[str]:
     """Exactly what a yes opens."""
     if question.unsandboxed:
         return ["everything that you can reach: all your files, secrets and the network"]
+    if question.kind == "change":
+        return [f"this one change to {question.path}"]
     return [describe(grant) for grant in question.grants] or ["nothing new"]

@@ -74,12 +74,12 @@ def question(asked: e.Question, width: int, height: int) -> list[Text]:
     colour, inner = BAD if asked.unsandboxed else WARY, width - 2
     heading = Text(approval.title(asked), f"bold {colour}" + " reverse" * asked.unsandboxed)
     subject = verbatim(
-        asked.subject, inner, "$ " if asked.kind == "command" else "  ", diff=asked.kind == "patch"
+        asked.subject, inner, "$ " if asked.kind == "command" else "  ", diff=approval.shows_diff(asked)
     )
     said = [("Model says", Text(one_line(asked.justification), "italic"))] if asked.justification else []
     where = [("In", Text(one_line(asked.cwd)))] if asked.cwd else []
     opens = [
-        Text(one_line(what), f"bold {colour}" if asked.grants or asked.unsandboxed else "")
+        Text(one_line(what), f"bold {colour}" if asked.grants or asked.unsandboxed or asked.path else "")
         for what in approval.opens(asked)
     ]
     pairs = [*said, ("Reason", Text(one_line(asked.reason))), *where]
