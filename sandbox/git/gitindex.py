@@ -24,17 +24,55 @@ def load(git_folder: str, common: str, folders: Collection[str] = ()) -> Index:
     id_size = 32 if b"objectformat=sha256" in config.lower().translate(None, b' \t"') else 20
     found = Index({}, [])
     try:
-        shared = [name for name in os.listdir(git_folder) if name.startswith("sharedindex.")]
-        for part in (*shared, "index"):
-            data = files.read(f"{git_folder}/{part}", MAX_BYTES) or b""
-            for at, name in entries(data, id_size) if _may_matter(data, folders) else ():
-                if data[at + 26] >> 4 == 0o16:
-                    found.gitlinks.append(os.fsdecode(name))
-                elif b".env" in name and is_env_file(os.path.basename(path := os.fsdecode(name))):
-                    found.env_files[path] = data[at + 40 : at + 40 + id_size]
+        for data, at, name in _current(git_folder, id_size, folders):
+            if data[at + 26] >> 4 == 0o16:
+                found.gitlinks.append(os.fsdecode(name))
+            elif b".env" in name and is_env_file(os.path.basename(path := os.fsdecode(name))):
+                found.env_files[path] = data[at + 40 : at + 40 + id_size]
     except (OSError, ValueError, IndexError):
         pass
     return found
+
+
+def _current(git_folder: str, id_size: int, folders: Collection[str]) -> Iterator[tuple[bytes, int, bytes]]:
+    """Each entry's data, offset and name. A split index lists changes to a shared one."""
+    data = files.read(f"{git_folder}/index", MAX_BYTES) or b""
+    if not any(name.startswith("sharedindex.") for name in os.listdir(git_folder)):
+        if _may_matter(data, folders):
+            yield from ((data, at, name) for at, name, _ in _entries(data, id_size))
+        return
+    own = list(_entries(data, id_size))
+    end = own[-1][2] if own else 12
+    while end < len(data) - id_size and data[end : end + 4] != b"link":
+        end += 8 + int.from_bytes(data[end + 4 : end + 8])
+    changes = iter(own)
+    if data[end : end + 4] == b"link":
+        link = data[end + 8 : end + 8 + int.from_bytes(data[end + 4 : end + 8])]
+        shared = files.read(f"{git_folder}/sharedindex.{link[:id_size].hex()}", MAX_BYTES) or b""
+        deleted, rest = _bitmap(link[id_size:], len(shared) // 40)
+        replaced, _ = _bitmap(rest, len(shared) // 40)
+        for number, (at, name, _) in enumerate(_entries(shared, id_size)):
+            replacement = next(changes, None) if number in replaced else None
+            if number not in deleted:
+                yield (data, replacement[0], name) if replacement else (shared, at, name)
+    yield from ((data, at, name) for at, name, _ in changes)
+
+
+def _bitmap(data: bytes, limit: int) -> tuple[set[int], bytes]:
+    """The set bits of an EWAH bitmap (bitmap-format in git's technical notes), and what follows it."""
+    end = 8 + 8 * int.from_bytes(data[4:8])
+    words = (int.from_bytes(data[at : at + 8]) for at in range(8, min(end, len(data)), 8))
+    bits: set[int] = set()
+    position = 0
+    for marker in words:
+        run = 64 * (marker >> 1 & 0xFFFFFFFF)
+        if marker & 1:
+            bits.update(range(position, min(position + run, limit)))
+        position += run
+        for _, word in zip(range(marker >> 33), words, strict=False):
+            bits.update(position + bit for bit in range(64) if word >> bit & 1)
+            position += 64
+    return bits, data[end + 4 :]
 
 
 def holds(object_id: bytes, data: bytes) -> bool:
@@ -58,6 +96,11 @@ def _may_matter(data: bytes, folders: Collection[str]) -> bool:
 
 def entries(data: bytes, id_size: int) -> Iterator[tuple[int, bytes]]:
     """The offset and name of each entry. Raises ValueError or IndexError where the file is cut short."""
+    return ((at, name) for at, name, _ in _entries(data, id_size))
+
+
+def _entries(data: bytes, id_size: int) -> Iterator[tuple[int, bytes, int]]:
+    """The same, with where each entry ends."""
     if not data.startswith(b"DIRC"):
         return
     compressed = data[7] == 4
@@ -74,5 +117,6 @@ def entries(data: bytes, id_size: int) -> Iterator[tuple[int, bytes]]:
         else:
             end = data.index(0, start)
             name = data[start:end]
-        yield at, name
-        at = end + 1 if compressed else at + (end - at + 8 & ~7)
+        end = end + 1 if compressed else at + (end - at + 8 & ~7)
+        yield at, name, end
+        at = end

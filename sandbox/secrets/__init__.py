@@ -1,0 +1,1 @@
+"""Finds the secrets in the folders that commands share with the user."""
