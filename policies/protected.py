@@ -29,6 +29,7 @@ AUTO_RUN = {
     ".gemini/settings.json": "Gemini CLI's hooks and MCP servers",
     ".opencode": "plugins that opencode loads",
     "opencode.json": "MCP servers that opencode starts",
+    "opencode.jsonc": "the same, with comments",
     ".aider.conf.yml": "lint and test commands that aider runs",
     ".vscode/settings.json": "names programs that extensions start",
     ".vscode/tasks.json": "tasks can run when the folder opens",
@@ -38,6 +39,22 @@ AUTO_RUN = {
     ".idea/startup.xml": "the same, shared",
     ".idea/watchertasks.xml": "programs that run when a file is saved",
     ".envrc": "direnv runs it on entering the folder",
+    # mise trusts a path, not a content, and runs a trusted file's hooks on entering the folder.
+    "mise.toml": "mise's hooks and environment",
+    "mise.local.toml": "the same, for one user",
+    ".mise.toml": "the same, hidden",
+    ".mise.local.toml": "the same, hidden and for one user",
+    ".config/mise.toml": "the same, among other settings",
+    ".config/mise": "the same, as a folder",
+    "mise/config.toml": "the same, in a folder of its own",
+    ".mise/config.toml": "the same, beside its tasks",
+    ".mise/conf.d": "the same, in parts",
+    "devcontainer.json": "its initializeCommand runs on the host whenever the container starts",
+    ".devcontainer.json": "the same, at the top of a project",
+    ".hg/hgrc": "Mercurial's hooks and extensions",
+    ".hg/hgrc-not-shared": "the same, for one share",
+    ".hg/sharedpath": "redirects Mercurial to another folder's settings",
+    ".sl/config": "Sapling's hooks and extensions",
 }
 # The same, for files that are known by the end of their name.
 AUTO_RUN_ENDINGS = {".code-workspace": "VS Code's settings and tasks, for a set of folders"}

@@ -4,9 +4,11 @@ import os
 import stat
 import time
 from collections.abc import Iterator
+from itertools import islice
 
 SMALL = 1 << 20  # bytes; far above any git config, hook or editor setting
 CLOCK_SLACK = 20_000_000  # ns by which a ctime may lag: changes within one tick share it
+MAX_LISTED = 100_000
 MAX_LINKS = 40  # the kernel's own limit for one path
 
 Stamp = tuple[int, int, int]
@@ -50,6 +52,15 @@ def read(path: str, limit: int = SMALL) -> bytes | None:
             return file.read(status.st_size)
     except (OSError, ValueError):
         return None
+
+
+def listing(folder: str) -> Iterator[os.DirEntry[str]]:
+    """A folder's entries, up to MAX_LISTED; none if it cannot be listed."""
+    try:
+        with os.scandir(folder) as entries:
+            yield from islice(entries, MAX_LISTED)
+    except (OSError, ValueError):
+        return
 
 
 def content(path: str, status: os.stat_result) -> bytes | str | None:

@@ -1,51 +1,26 @@
-"""Git's config files, read without running git, and the table of settings that run nothing."""
+"""Git's config files, read without running git, and what a command may not add to them."""
 
 import os
+from collections.abc import Iterable
 from typing import NamedTuple
 
-# Settings that only describe a repository. `*` stands for any subsection. All else is taken to run something.
-_INERT = {
-    "core": "repositoryformatversion filemode bare logallrefupdates ignorecase precomposeunicode symlinks "
-    "autocrlf eol safecrlf quotepath sparsecheckout sparsecheckoutcone untrackedcache compression abbrev "
-    "longpaths whitespace commentchar trustctime preloadindex sharedrepository",
-    "extensions": "objectformat refstorage worktreeconfig partialclone preciousobjects relativeworktrees",
-    "user": "name email useconfigonly",
-    "author": "name email",
-    "committer": "name email",
-    "init": "defaultbranch",
-    "remote": "pushdefault",
-    "remote.*": "fetch push mirror tagopt prune promisor partialclonefilter gh-resolved",
-    "branch": "autosetupmerge autosetuprebase sort",
-    "branch.*": "merge rebase description vscode-merge-base",
-    "submodule": "active",
-    "submodule.*": "active branch ignore shallow",
-    "commit": "gpgsign verbose cleanup",
-    "tag": "gpgsign sort",
-    "pull": "rebase ff",
-    "push": "default autosetupremote followtags",
-    "fetch": "prune",
-    "merge": "ff conflictstyle renames",
-    "rebase": "autostash autosquash",
-    "diff": "renames algorithm",
-    "rerere": "enabled",
-    "receive": "denycurrentbranch denynonfastforwards denydeletes",
-    "uploadpack": "allowfilter allowanysha1inwant",
-    "gc": "auto autodetach",
-    "maintenance": "auto",
-    "index": "sparse version",
-    "status": "showuntrackedfiles",
-    "color": "ui",
-    "advice": "detachedhead",
-    "lfs": "repositoryformatversion",
+from sandbox.git import inert
+
+# Settings that decide where the user's next push goes, or what it overwrites there.
+_PUSHING = ("remote.*.url", "remote.*.pushurl", "remote.*.push", "remote.*.mirror")
+_PUSH_REMOTES = ("remote.pushdefault", "branch.*.pushremote")
+# Settings that take the name of a remote, and treat any other word as an address.
+_TRACKING = ("branch.*.remote", "extensions.partialclone")
+# How the names of settings that hold a program or a command line end, in git-config(1) and git-lfs-config(5).
+PROGRAM_ENDINGS = (
+    *("askpass", "browser", "clean", "cmd", "command", "difffilter", "driver", "editor", "external"),
+    *("fsmonitor", "gitproxy", "helper", "hook", "httpd", "pager", "path", "process", "program"),
+    *("receivepack", "smtpserver", "smudge", "textconv", "tunnel", "uploadpack"),
+)
+_SPELLINGS = {
+    name.lower(): name for name in ("hooksPath", "sshCommand", "askPass", "pushDefault", "pushRemote")
 }
-# Settings that can name a program, with the values that do not.
-_INERT_VALUES = {
-    "core.hookspath": ("/dev/null",),
-    "core.fsmonitor": ("false", ""),
-    "submodule.*.update": ("checkout", "rebase", "merge", "none"),
-}
-# Settings that name a repository: inert unless the address picks a helper program.
-_ADDRESSES = ("remote.*.url", "remote.*.pushurl", "submodule.*.url", "branch.*.remote", "branch.*.pushremote")
+_MAX_SHOWN = 120  # characters of one setting
 _SCHEMES = ("https", "http", "ssh", "git", "file")
 _ESCAPES = {"n": "\n", "t": "\t", "b": "\b", "\\": "\\", '"': '"', "\n": ""}
 _SPACE = " \t\r"
@@ -62,14 +37,104 @@ class Setting(NamedTuple):
         return f"{self.section}.{'' if self.subsection is None else '*.'}{self.name}"
 
 
+_Name = tuple[str, str | None]  # a setting's key and subsection
+_Values = dict[_Name, list[str | None]]
+
+
+def objections(new: bytes, known: Iterable[bytes], *, users_repository: bool) -> list[str]:
+    """Each reason why a command may not land this config. `known` are versions that the user stands behind.
+
+    `core.worktree` is left to the caller, who knows where the file lies.
+    """
+    versions = set(known)
+    if new in versions:
+        return []
+    settings, whole = parse(new)
+    if not whole:
+        return ["it is not a well-formed git config"]
+    now, before = _values(settings), [_values(parse(version)[0]) for version in versions]
+    approved: dict[_Name, list[list[str | None]]] = {}
+    for version in before:
+        for (key, subsection), values in version.items():
+            approved.setdefault((key, subsection), []).append(values)
+            if key.startswith("branch.*.") and (key, subsection) not in now:  # the branch may be renamed
+                approved.setdefault((key, None), []).append(values)
+    remotes = {name for version in before for key, name in version if key.startswith("remote.*.")}
+    found = []
+    for setting in settings:
+        key, subsection, value = setting.key, setting.subsection, setting.value
+        lists = approved.get((key, subsection), []) + approved.get((key, None), []) * (subsection is not None)
+        # The last value wins, so one that the user had overridden is not theirs to end with.
+        last = value == now[key, subsection][-1]
+        if any(value == values[-1] if last else value in values for values in lists):
+            continue
+        if users_repository and key.startswith("remote.*.") and subsection not in remotes:
+            found.append(f"{_printable(subsection or '')} is a new remote")
+        elif harm := _harm(setting, now, users_repository):
+            found.append(f"{_shown(setting)} {harm}")
+    # A setting is dropped if each known version has it.
+    for key, subsection in before[0] if before else ():
+        if (key, subsection) in now or not all((key, subsection) in version for version in before):
+            continue
+        if key == "core.hookspath":
+            found.append("without core.hooksPath, other hooks run")
+        elif key == "remote.*.pushurl" and users_repository and ("remote.*.url", subsection) in now:
+            found.append(f"without its pushurl, a push to {_printable(subsection or '')} goes elsewhere")
+    return list(dict.fromkeys(found))
+
+
+def _values(settings: list[Setting]) -> _Values:
+    values: _Values = {}
+    for setting in settings:
+        values.setdefault((setting.key, setting.subsection), []).append(setting.value)
+    return values
+
+
+def _harm(setting: Setting, config: _Values, users_repository: bool) -> str | None:
+    key, value, runs = setting.key, setting.value or "", "can run a program"
+    if key.startswith("remote.*.") and not _is_plain_address(setting.subsection or ""):
+        return runs  # with no url, a remote's name is its address
+    if key in (*_PUSHING, *_PUSH_REMOTES, *_TRACKING, "submodule.*.url"):
+        if not _is_plain_address(value):
+            return runs
+        tracks = key in _TRACKING and (value == "." or ("remote.*.url", value) in config)
+        harmless = tracks or key == "submodule.*.url" or not users_repository
+        return None if harmless else "redirects your next push"
+    if key == "core.hookspath" and value == os.devnull:
+        return "turns your hooks off" if users_repository else None
+    if key == "core.worktree" or inert.covers(key, value):
+        return None
+    return runs if names_program(setting) else "is not known to be harmless"
+
+
+def names_program(setting: Setting) -> bool:
+    """Whether git runs the value, or takes hooks or more settings from it."""
+    if setting.section == "alias" or setting.key == "submodule.*.update":
+        return (setting.value or "").startswith("!")
+    return setting.section == "pager" or setting.name.endswith(PROGRAM_ENDINGS)
+
+
+def _is_plain_address(value: str) -> bool:
+    """Any other picks a helper program."""
+    scheme, separator, _ = value.partition("://")
+    if separator and scheme in _SCHEMES:
+        return True
+    return not separator and "::" not in value and not value.startswith("-")
+
+
+def _printable(text: str) -> str:
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:_MAX_SHOWN])
+    return shown + "..." * (len(text) > _MAX_SHOWN)
+
+
+def _shown(setting: Setting) -> str:
+    name = _SPELLINGS.get(setting.name, setting.name)
+    key = ".".join(part for part in (setting.section, setting.subsection, name) if part is not None)
+    return _printable(key) + ("" if setting.value is None else f" = {_printable(setting.value)}")
+
+
 def is_inert(setting: Setting) -> bool:
-    value = setting.value or ""
-    if setting.key in _ADDRESSES:
-        scheme, separator, _ = value.partition("://")
-        return "::" not in value and not value.startswith("-") and (not separator or scheme in _SCHEMES)
-    if setting.key in _INERT_VALUES:
-        return value in _INERT_VALUES[setting.key]
-    return setting.name in _INERT.get(setting.key.rpartition(".")[0], "").split()
+    return setting.key != "core.worktree" and _harm(setting, {}, False) is None
 
 
 def parse(data: bytes) -> tuple[list[Setting], bool]:

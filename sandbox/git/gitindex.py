@@ -20,15 +20,14 @@ class Index(NamedTuple):
 
 def load(git_folder: str, common: str, folders: Collection[str] = ()) -> Index:
     """Gitlinks are sure to be found only beneath `folders`. What cannot be read counts as untracked."""
-    config = files.read(f"{common}/config") or b""
-    id_size = 32 if b"objectformat=sha256" in config.lower().translate(None, b' \t"') else 20
+    size = id_size(common)
     found = Index({}, [])
     try:
-        for data, at, name in _current(git_folder, id_size, folders):
+        for data, at, name in _current(git_folder, size, folders):
             if data[at + 26] >> 4 == 0o16:
                 found.gitlinks.append(os.fsdecode(name))
             elif b".env" in name and is_env_file(os.path.basename(path := os.fsdecode(name))):
-                found.env_files[path] = data[at + 40 : at + 40 + id_size]
+                found.env_files[path] = data[at + 40 : at + 40 + size]
     except (OSError, ValueError, IndexError):
         pass
     return found
@@ -73,6 +72,23 @@ def _bitmap(data: bytes, limit: int) -> tuple[set[int], bytes]:
             bits.update(position + bit for bit in range(64) if word >> bit & 1)
             position += 64
     return bits, data[end + 4 :]
+
+
+def id_size(common: str) -> int:
+    """The length in bytes of this repository's object ids."""
+    config = files.read(f"{common}/config") or b""
+    return 32 if b"objectformat=sha256" in config.lower().translate(None, b' \t"') else 20
+
+
+def parts(git_folder: str) -> Iterator[bytes]:
+    """The shared halves of a split index, then the index. Together they stay within MAX_BYTES."""
+    index = files.read(f"{git_folder}/index", MAX_BYTES) or b""
+    left = MAX_BYTES - len(index)
+    for entry in files.listing(git_folder):
+        if entry.name.startswith("sharedindex.") and (shared := files.read(entry.path, left)):
+            left -= len(shared)
+            yield shared
+    yield index
 
 
 def holds(object_id: bytes, data: bytes) -> bool:

@@ -1,0 +1,1 @@
+"""Keeps commands from writing what would run outside the sandbox unasked."""
