@@ -19,6 +19,11 @@ def exact(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else _escape(c) for c in text)
 
 
+def one_line(text: str) -> str:
+    """For a name: a line break in it must not start a line that could pass for ours."""
+    return exact(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
 def printable(text: str) -> str:
     """For prose and output: colour codes are dropped, and other controls are spelled out."""
     if text.replace("\n", "").isprintable():

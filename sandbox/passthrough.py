@@ -10,10 +10,12 @@ import os
 import select
 import stat
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from sandbox.box import Sandbox
+from sandbox.console import Console, write
 from sandbox.generation import KILL_SECONDS
 from sandbox.process import Process
 from sandbox.values import DEVNULL, PIPE, STDOUT, Result
@@ -26,18 +28,28 @@ Undo = list[Callable[[], object]]
 
 
 def run(
-    box: Sandbox, argv: str | Sequence[str], *, cwd: str | None = None, timeout: float | None = None
+    box: Sandbox,
+    argv: str | Sequence[str],
+    *,
+    cwd: str | None = None,
+    timeout: float | None = None,
+    console: Console | None = None,
 ) -> int:
-    """Returns the exit code as a shell gives it. Denials go to `box.on_denial`. Call from the main thread."""
+    """Returns the exit code as a shell gives it. Denials go to `box.on_denial`. Call from the main thread.
+
+    `console` can put questions to the user meanwhile, if both our input and our output are a terminal.
+    """
     box.start()
+    console = console or Console()
     undo: Undo = []
     try:
-        result = _run(box, argv, cwd, timeout, undo)
+        result = _run(box, argv, cwd, timeout, console, undo)
     finally:
+        console.attach(None)
         for step in reversed(undo):
             step()
     if isinstance(result, OSError):
-        _write(2, f"{result.filename or argv[0]!r}: {result.strerror}\n".encode(errors="replace"))
+        write(2, f"{result.filename or argv[0]!r}: {result.strerror}\n".encode(errors="replace"))
         return NOT_FOUND if result.errno == errno.ENOENT else CANNOT_RUN
     for denial in result.denials if box.on_denial else ():
         box.on_denial(denial)  # type: ignore[misc]
@@ -47,17 +59,22 @@ def run(
 
 
 def _run(
-    box: Sandbox, argv: str | Sequence[str], cwd: str | None, timeout: float | None, undo: Undo
+    box: Sandbox,
+    argv: str | Sequence[str],
+    cwd: str | None,
+    timeout: float | None,
+    console: Console,
+    undo: Undo,
 ) -> Result | OSError:
     tty = os.isatty(1)
     typed = tty and _in_foreground(0)
     merged = _status(1) and _status(2) and os.path.sameopenfile(1, 2)
     direct = _is(1, stat.S_ISFIFO) and not merged  # the other streams pass through us, to explain denials
-    stderr = STDOUT if merged else _relay_stderr(undo) if tty else PIPE
+    stderr = STDOUT if merged else _relay_stderr(console, undo) if tty else PIPE
     started: list[Process] = []
     starting = threading.Lock()
     starting.acquire()
-    _forward_signals(started, starting, undo)
+    _forward_signals(started, starting, console, undo)
     try:
         process = box.spawn(
             argv,
@@ -75,16 +92,27 @@ def _run(
     finally:
         starting.release()
     if typed:
-        _forward_keys(process, undo)
+        _forward_keys(process, console, undo)
+    else:
+        console.attach(None)
 
     def copy(fd: int, data: bytes) -> None:
-        if not _write(fd, data):
+        if not console.show(fd, data):
             process.send_signal(_signal.SIGPIPE)
 
-    result = process.collect(timeout, lambda data: copy(1, data), lambda data: copy(2, data))
+    def collect(seconds: float | None) -> Result:
+        return process.collect(seconds, partial(copy, 1), partial(copy, 2))
+
+    began, result = time.monotonic(), collect(timeout)
+    while timeout and result.returncode is None:  # time spent at a question does not count
+        console.await_answer()
+        if (left := began + timeout + console.asked_seconds - time.monotonic()) <= 0:
+            break
+        later = collect(left)
+        result = later._replace(denials=result.denials + later.denials)
     process.kill()  # what it left behind would hold our pipes open
     if result.returncode is None:
-        process.collect(KILL_SECONDS, lambda data: copy(1, data), lambda data: copy(2, data))
+        collect(KILL_SECONDS)
     return result
 
 
@@ -109,18 +137,6 @@ def _in_foreground(fd: int) -> bool:
 def _size() -> tuple[int, int]:
     columns, rows = os.get_terminal_size(1)
     return rows or 24, columns or 80
-
-
-def _write(fd: int, data: bytes) -> bool:
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.write(fd, rest) :]
-        except BlockingIOError:
-            select.select([], [fd], [])
-        except OSError:
-            return False
-    return True
 
 
 def _read(fd: int) -> bytes:
@@ -149,7 +165,7 @@ def _stdin(tty: bool, undo: Undo) -> int:
     done = threading.Event()
 
     def copy() -> None:
-        while not silent and not done.is_set() and (data := _read(0)) and _write(ours, data):
+        while not silent and not done.is_set() and (data := _read(0)) and write(ours, data):
             pass
         os.close(ours)
 
@@ -164,12 +180,12 @@ def _stdin(tty: bool, undo: Undo) -> int:
     return theirs
 
 
-def _relay_stderr(undo: Undo) -> int:
+def _relay_stderr(console: Console, undo: Undo) -> int:
     """Beside a terminal, for `2> errors`."""
     ours, theirs = os.pipe()
 
     def copy() -> None:
-        while (data := _read(ours)) and _write(2, data):
+        while (data := _read(ours)) and console.show(2, data):
             pass
         os.close(ours)
 
@@ -178,10 +194,14 @@ def _relay_stderr(undo: Undo) -> int:
     return theirs
 
 
-def _forward_signals(started: list[Process], starting: "threading.Lock", undo: Undo) -> None:
+def _forward_signals(
+    started: list[Process], starting: "threading.Lock", console: Console, undo: Undo
+) -> None:
     """In place before the command starts, so that none is missed."""
 
     def forward(number: int) -> None:
+        if number != _signal.SIGWINCH:
+            console.refuse()
         with starting:
             for process in started:
                 process.resize(*_size()) if number == _signal.SIGWINCH else process.send_signal(number)
@@ -196,7 +216,7 @@ def _forward_signals(started: list[Process], starting: "threading.Lock", undo: U
             undo.append(partial(_signal.signal, number, before))
 
 
-def _forward_keys(process: Process, undo: Undo) -> None:
+def _forward_keys(process: Process, console: Console, undo: Undo) -> None:
     """Our terminal turns raw, so that the command's own does the editing and makes the signals."""
     import termios
     import tty
@@ -212,10 +232,13 @@ def _forward_keys(process: Process, undo: Undo) -> None:
     def copy() -> None:
         try:
             while data := _read(0):
-                process.write(data)
+                console.typed(data)
         except BrokenPipeError:
             pass
+        finally:
+            console.attach(None)
 
     undo.append(restore)
     tty.setraw(0, termios.TCSADRAIN)
+    console.attach(process.write)
     _in_background(copy)

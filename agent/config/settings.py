@@ -21,7 +21,7 @@ Command = Literal["interactive", "exec", "sandbox"]
 _STARTS_WITH: dict[Command, tuple[str, str]] = {
     "interactive": ("workspace-write", "on-request"),
     "exec": ("read-only", "never"),
-    "sandbox": ("workspace-write", "never"),
+    "sandbox": ("workspace-write", "on-request"),
 }
 _DEFAULTS = {
     "backend": "auto",

@@ -12,6 +12,7 @@ from agent.frontends import approval
 from agent.frontends.terminal.channel import Facts, Option
 from agent.frontends.terminal.paint import ACCENT, BAD, FAINT, GOOD, WARY, chop, clip, count, hang, words
 from agent.text import exact, printable
+from agent.text import one_line as one_line
 from policies.paths import beneath
 
 INDENT = Text("  ")
@@ -22,11 +23,6 @@ _DIFF_STYLES = {"+": GOOD, "-": BAD, "@": ACCENT, "\\": FAINT}
 
 def marked(mark: str, style: str, text: Text, width: int) -> list[Text]:
     return hang(Text(f"{mark} ", style), INDENT, text, width)
-
-
-def one_line(text: str) -> str:
-    """For a name: a line break in it must not start a line that could pass for ours."""
-    return exact(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def relative(path: str, cwd: str) -> str:
