@@ -11,6 +11,7 @@ from agent.events import Answer, ApprovalDecided, Ask, Decided, Emit, Notice, Qu
 from policies import ApprovalPolicy, Grant, Permissions, PolicyError
 from policies.decision import Decision
 from policies.grants import make_grant
+from policies.opens import opened_by
 from sandbox import ProtectedChange, SandboxError
 
 
@@ -27,6 +28,7 @@ class Approvals:
         ask: Ask | None,
         emit: Emit,
         enforce: Callable[[Permissions], None],
+        enforced: Callable[[], Permissions],
     ) -> None:
         self.settings = settings
         self.grants = list(grants)  # those that last for the thread
@@ -34,6 +36,7 @@ class Approvals:
         self._ask = ask
         self._emit = emit
         self._enforce = enforce
+        self._enforced = enforced
         self._one_at_a_time = threading.Lock()
         self._host_answers: dict[Grant, bool] = {}  # these last until the next command
         self._remarks: list[str] = []
@@ -84,9 +87,9 @@ class Approvals:
         if verdict == "refuse":
             self._emit(ApprovalDecided(question._replace(reason=reason), Answer(None, by="policy")))
             raise Refused(f"Refused: {reason.rstrip('.')}. Go on without it, or say what you need.")
-        answer = self._put(
-            question._replace(reason=reason, scopes=self._scopes(question) if may_last else ("once",))
-        )
+        scopes = self._scopes(question) if may_last else ("once",)
+        opens = opened_by(question.grants, self._enforced())
+        answer = self._put(question._replace(reason=reason, scopes=scopes, opens=opens))
         if answer.scope is None:
             words = f" They said: {answer.message}" if answer.message else " Do not try it another way."
             raise Refused(f"The user refused.{words}")

@@ -34,10 +34,11 @@ class Question(NamedTuple):
     reason: str  # ours, for asking
     justification: str = ""  # the model's
     cwd: str = ""
-    grants: tuple[Grant, ...] = ()  # exactly what a yes opens
+    grants: tuple[Grant, ...] = ()
     unsandboxed: bool = False
     scopes: tuple[Scope, ...] = ("once",)  # the answers on offer, besides a refusal
     item_id: str = ""
+    opens: tuple[str, ...] = ()  # exactly what the grants open, in words
     path: str = ""  # the protected file that a change is to
 
 

@@ -17,7 +17,6 @@ from agent.conversation import Conversation
 from agent.interrupt import Interrupt, Stopped
 from agent.loop import Terms, run_turn
 from agent.model import Aborted, Client, ModelError, resolve
-from agent.secrets import Redactor
 from agent.threads import resume as resuming
 from agent.threads.audit import Audit, read_audit
 from agent.threads.checkpoints import CheckpointError, Checkpoints, UndoResult
@@ -30,6 +29,7 @@ from agent.wire import from_json
 from policies import ApprovalPolicy, Grant, Mode, Permissions, PolicyError, paths
 from sandbox import Denial, Sandbox, SandboxError
 from sandbox.denials import describe
+from sandbox.redaction import Redactor, passwords
 
 if TYPE_CHECKING:
     from agent.mcp import McpServers
@@ -59,7 +59,14 @@ class Session:
         with ExitStack() as self._closers:
             settings = self._open_thread(settings, resume)
             grants = (Grant(*grant) for grant in self._thread.state.get("grants", ()))
-            self._approvals = Approvals(settings, grants, ask=ask, emit=self._emit, enforce=self._enforce)
+            self._approvals = Approvals(
+                settings,
+                grants,
+                ask=ask,
+                emit=self._emit,
+                enforce=self._enforce,
+                enforced=lambda: self.box.permissions,
+            )
             # First, so that httpx loads while the launcher's interpreter boots.
             client = Client(self.provider, settings, cache_key=self.thread_id)
             self._open_tools(settings)
@@ -212,7 +219,8 @@ class Session:
         self.redact.learn(
             os.environ.get(name, "") for name in (*environment.provider_keys, *environment.keep)
         )
-        self.box = Sandbox(
+        self.redact.learn(part for _, value in environment.set for part in passwords(value))
+        self.box: Sandbox = Sandbox(
             self._approvals.permissions(),
             backend=settings.backend,
             image=settings.container_image,
@@ -234,10 +242,9 @@ class Session:
         if settings.mcp_servers:
             from agent import mcp
 
-            self.mcp = mcp.McpServers(settings, notice=self._warn)
+            self.mcp = mcp.McpServers(settings, notice=self._warn, redact=self.redact)
             self._closers.callback(self.mcp.close)
             self.mcp.start()
-            self.redact.learn(self.mcp.secrets)
         context = Context(self.box, self._approvals, self._emit, self._interrupt, self._before_change)
         self._toolbox = Toolbox(
             context, self.mcp, keep_plan=lambda p: self._thread.remember(plan=p), redact=self.redact

@@ -42,7 +42,8 @@ def _for_new_path(grant: Grant, permissions: Permissions) -> Grant:
     if permissions.blocks_write(os.path.join(folder, "new")) is None:
         return grant  # only its name stands in the way
     wider = Grant("write", folder)
-    if needed(grant, apply(permissions, [wider])):
+    # A grant to a hidden folder would reveal all that is in it, for the sake of one new name.
+    if permissions.blocks_read(folder) == HIDDEN or needed(grant, apply(permissions, [wider])):
         raise PolicyError(
             f"{grant.target!r} is protected or hidden and does not exist. The user must create it."
         )

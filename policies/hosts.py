@@ -47,6 +47,11 @@ def is_address(host: str) -> bool:
     return ":" in host or host.rpartition(".")[2].isdigit()
 
 
+def is_loopback(host: str) -> bool:
+    """Whether a host in normal form is an address that leads to this machine's loopback."""
+    return is_address(host) and (host.startswith(("127.", "0.")) or host in ("::1", "::"))
+
+
 def is_public(ip: str) -> bool:
     from ipaddress import IPv4Address, ip_address, ip_network
 

@@ -45,6 +45,19 @@ def resolve_opened(path: StrPath, workspace: str) -> str:
     return real
 
 
+def search_path_without(roots: Iterable[str], path: str) -> str:
+    """A value for PATH, less each folder that is relative, lies in `roots`, or is reached through one."""
+    roots = tuple(roots)
+
+    def safe(folder: str) -> bool:
+        if folder == "/":
+            return True
+        return not depth(os.path.realpath(folder), roots) and safe(os.path.dirname(folder))
+
+    folders = ("/" + folder.lstrip("/") for folder in path.split(os.pathsep) if folder.startswith("/"))
+    return os.pathsep.join(filter(safe, folders)) or os.defpath
+
+
 def unique(paths: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(paths))
 

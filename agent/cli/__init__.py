@@ -9,8 +9,7 @@ import sys
 def main() -> None:
     gc.set_threshold(50_000)  # importing makes many objects and no garbage
     arguments = sys.argv[1:]
-    # PYTHONPATH=. puts the workspace on the path, where a command could plant a module.
-    _trust_only_our_path()
+    _restore_variables()
     if arguments[:1] in (["sandbox"], ["exec"]):
         from sandbox import prestart
 
@@ -44,14 +43,7 @@ def complain(message: str) -> None:
     print(f"agent: {printable(message)}", file=sys.stderr, flush=True)
 
 
-def _trust_only_our_path() -> None:
-    ours = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    theirs = {_absolute(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)}
-    sys.path[:] = [entry for entry in sys.path if entry == ours or _absolute(entry) not in theirs]
-
-
-def _absolute(path: str) -> str:
-    try:
-        return os.path.abspath(path)
-    except FileNotFoundError:  # the working directory is gone, which the command reports
-        return path
+def _restore_variables() -> None:
+    """Those that agent.sh kept from this interpreter. Commands get them as the user set them."""
+    for name in [name for name in os.environ if name.startswith("AGENT_ASIDE_")]:
+        os.environ[name.removeprefix("AGENT_ASIDE_")] = os.environ.pop(name)

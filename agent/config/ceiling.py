@@ -1,5 +1,7 @@
 """The administrator's requirements: a ceiling that no layer, grant or approval passes."""
 
+import os
+import pwd
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -7,7 +9,7 @@ from agent.config import files, schema
 from policies import Grant, hosts
 from policies.grants import describe
 from policies.modes import MODES
-from policies.paths import depth, resolve
+from policies.paths import depth, resolve, unique
 from policies.protections import PROTECTIONS
 
 PATH = "/etc/agent/requirements.toml"
@@ -77,6 +79,8 @@ class Ceiling(NamedTuple):
             return value in allowed
         if key in ("add_dirs", "allow_read"):
             return self._allows(Grant("write" if key == "add_dirs" else "read", resolve(value, cwd)))
+        if key in ("model_instructions_file", "cwd"):
+            return self._allows(Grant("read", resolve(value, cwd)))
         if key in ("allow_hosts", "allow_ports", "publish"):
             return self._allows(Grant("host" if key == "allow_hosts" else "port", str(value)))
         if key in ("max_memory", "max_processes"):
@@ -86,6 +90,10 @@ class Ceiling(NamedTuple):
     def _allows(self, grant: Grant) -> bool:
         limits, target = self.values, grant.target
         if grant.kind == "host":
+            name, port = hosts.split(target)
+            limited = "allowed_ports" in limits and hosts.is_loopback(name.strip("[]"))
+            if limited and (port is None or int(port) not in limits["allowed_ports"]):
+                return False
             return any(hosts.covers(pattern, target) for pattern in limits.get("allowed_hosts", [target]))
         if grant.kind == "port":
             return int(target) in limits.get("allowed_ports", [int(target)])
@@ -103,14 +111,26 @@ class Ceiling(NamedTuple):
         return f"{self.path} does not allow {what}. Only an administrator can change that."
 
 
+def _for_account(entries: list[str]) -> list[str]:
+    """With `~` as the account's home folder, which no variable moves. An account may have none."""
+    try:
+        homes = [pwd.getpwuid(os.getuid()).pw_dir]
+    except KeyError:
+        homes = []
+    at_home = [entry for entry in entries if entry.partition("/")[0] == "~"]
+    return [e for e in entries if e not in at_home] + [home + e[1:] for home in homes for e in at_home]
+
+
 def load(path: str, cwd: str) -> Ceiling:
     content = files.read(path)
     if content is None:
         return Ceiling(path, {})
     values = schema.check_layer(files.parse(content, path), path, _KEYS)
-    for key in ("hide", "allowed_add_dirs"):
-        if key in values:
-            values[key] = [resolve(entry, cwd) for entry in values[key]]
+    if "hide" in values:  # in the account's home, and wherever HOME points too
+        entries = (*values["hide"], *_for_account(values["hide"]))
+        values["hide"] = list(unique(resolve(entry, cwd) for entry in entries))
+    if "allowed_add_dirs" in values:
+        values["allowed_add_dirs"] = [resolve(e, cwd) for e in _for_account(values["allowed_add_dirs"])]
     if any(key in values for key in _CONFINING):
         values.setdefault("allowed_sandbox_modes", ["read-only", "workspace-write"])
         values.setdefault("allowed_without", [])  # a waived protection would undo them

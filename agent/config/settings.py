@@ -97,7 +97,7 @@ def load(
     _apply_ceiling(merged, limit, cwd)
     permissions = _permissions(merged, given, cwd)
     permissions = permissions.with_grants(_stored_grants(merged, given, permissions, project, limit))
-    permissions = _reveal_instructions(permissions, project, merged.values)
+    permissions = _reveal_instructions(permissions, project, merged.values, limit)
     fields: dict[str, Any] = {name: merged.values.get(name) for name in Settings._fields}
     fields |= {name: fields[name] or {} for name in ("model_providers", "mcp_servers")}
     fields |= {name: tuple(fields[name] or ()) for name in ("rules", "project_doc_fallback_filenames")}
@@ -221,7 +221,9 @@ def _stored_grants(
             yield grant
 
 
-def _reveal_instructions(permissions: Permissions, project: str, values: Mapping[str, Any]) -> Permissions:
+def _reveal_instructions(
+    permissions: Permissions, project: str, values: Mapping[str, Any], limit: Ceiling
+) -> Permissions:
     """Instructions and skills are read through the sandbox. A link opens nothing: its target is judged."""
     ours = [os.path.join(permissions.agent_home, name) for name in (*_INSTRUCTIONS, "skills")]
     others = []
@@ -237,4 +239,5 @@ def _reveal_instructions(permissions: Permissions, project: str, values: Mapping
     closed = [path for path in ours if permissions.blocks_read(path)]
     closed += [path for path in others if permissions.blocks_read(path) == NOT_READABLE]
     real = [path for path in closed if os.path.exists(path) and os.path.realpath(path) == path]
+    real = [path for path in real if not limit.refuses([Grant("read", path)])]
     return permissions._replace(revealed=unique((*permissions.revealed, *real)))

@@ -1,7 +1,6 @@
 """The words of an approval question, which the terminal and editors share."""
 
 from agent.events import Question, Scope
-from policies.grants import describe
 
 SCOPE_LABELS: dict[Scope, str] = {
     "once": "Allow once",
@@ -32,4 +31,4 @@ def opens(question: Question) -> list[str]:
         return ["everything that you can reach: all your files, secrets and the network"]
     if question.kind == "change":
         return [f"this one change to {question.path}"]
-    return [describe(grant) for grant in question.grants] or ["nothing new"]
+    return list(question.opens) or ["nothing new"]

@@ -18,6 +18,7 @@ from agent.context.items import Json
 from agent.mcp import transports
 from agent.mcp.spec import Local, Remote
 from sandbox import Denial
+from sandbox.redaction import Redactor, Stream
 
 MAX_TOOLS = 1000
 
@@ -33,11 +34,12 @@ class Connection:
         *,
         on_tools: Callable[[list[Json]], None],
         on_denial: Callable[[Denial], None],
+        redact: Redactor,
     ) -> None:
         self.ready: Future[None] = Future()
         self.ended: Future[str] = Future()  # with the reason
         self.stderr = bytearray()  # its tail
-        self._on_tools = on_tools
+        self._on_tools, self._redact = on_tools, redact
         self._loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
         self._stale = asyncio.Event()
@@ -69,7 +71,7 @@ class Connection:
                     transport = transports.http(target)
                 else:
                     pipes = stack.enter_context(transports.sandboxed(target, on_denial))
-                    transport = transports.Stdio(pipes, self.stderr).streams()
+                    transport = transports.Stdio(pipes, self.stderr, Stream(self._redact)).streams()
                 runner.run(self._until_stopped(transport))
         except Exception as error:
             reason = cause(error)

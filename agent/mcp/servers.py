@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from agent.context.items import Json
 from agent.mcp import spec, tools
 from agent.mcp.tools import McpResult, McpTool
-from agent.model.errors import blot, redact
+from agent.model.errors import redact
 from policies import PolicyError
 from sandbox import Denial
 from sandbox.log import log
+from sandbox.redaction import Redactor
 
 if TYPE_CHECKING:
     from agent.config import Settings
@@ -37,7 +38,12 @@ class _Failure(Exception):
 
 class _Server:
     def __init__(
-        self, name: str, table: spec.Table, settings: "Settings", notice: Callable[[str], None]
+        self,
+        name: str,
+        table: spec.Table,
+        settings: "Settings",
+        notice: Callable[[str], None],
+        redact: Redactor,
     ) -> None:
         self.name, self.table = name, table
         self.listed: list[Json] = []
@@ -46,7 +52,7 @@ class _Server:
         self.failure = ""
         self.secrets = spec.secrets(table)
         self.lock = threading.Lock()  # parallel calls share one restart
-        self._settings, self._notice = settings, notice
+        self._settings, self._notice, self._redact = settings, notice, redact
         self._deadline = 0.0
         self._denials: set[Denial] = set()
 
@@ -58,7 +64,9 @@ class _Server:
 
         log(f"mcp {self.name}: starting")
         self.target = self.target or spec.target(self.table, self._settings)
-        self.connection = Connection(self.target, on_tools=self._keep, on_denial=self._denied)
+        self.connection = Connection(
+            self.target, on_tools=self._keep, on_denial=self._denied, redact=self._redact
+        )
         self._deadline = time.monotonic() + self.table.get("startup_timeout_sec", STARTUP_TIMEOUT)
 
     def await_ready(self, aborted: Future[None]) -> "Connection":
@@ -135,15 +143,19 @@ class _Server:
 
 
 class McpServers:
-    def __init__(self, settings: "Settings", *, notice: Callable[[str], None]) -> None:
+    def __init__(
+        self, settings: "Settings", *, notice: Callable[[str], None], redact: Redactor | None = None
+    ) -> None:
+        self._redact = redact = redact or Redactor()
         tables = sorted(settings.mcp_servers.items())
-        self._servers = {name: _Server(name, table, settings, notice) for name, table in tables}
+        self._servers = {name: _Server(name, table, settings, notice, redact) for name, table in tables}
         self._notice = notice
         self._aborted: Future[None] = Future()
         self._lock = threading.Lock()
         self._tools: list[McpTool] = []
         self._tools_from: list[list[Json]] | None = None
         self.secrets = tuple(secret for server in self._servers.values() for secret in server.secrets)
+        redact.learn(self.secrets)
         self.follow(settings.permissions.mode, settings.approval_policy)
 
     def follow(self, mode: str, approval_policy: str) -> None:
@@ -213,7 +225,7 @@ class McpServers:
             reply = self._servers[tool.server].call(tool.tool, arguments, self._aborted)
         except _Failure as failure:
             return McpResult(f"Error: MCP server {tool.server}: {redact(str(failure), self.secrets)}", True)
-        return tools.result(reply, lambda text: blot(text, self.secrets))
+        return tools.result(reply, self._redact)
 
     def status(self) -> list[McpStatus]:
         found = []

@@ -8,7 +8,7 @@ from agent.model.credentials import MIN_SECRET, fits_header
 from policies import Permissions, PolicyError
 from policies.environment import is_secret
 from policies.grants import check_openable, open_paths
-from policies.paths import depth, resolve, unique
+from policies.paths import depth, resolve, search_path_without, unique
 from policies.permissions import Environment
 
 if TYPE_CHECKING:
@@ -87,9 +87,7 @@ def _local(table: Table, settings: "Settings") -> Local:
     if local.reaches_out or writes_more or table.get("allow_read") or secrets(table):
         # `npx NAME` and `python -m NAME` prefer code in their folder, and commands can write the workspace.
         # A server that has what commands lack starts elsewhere, and finds no program that they could plant.
-        folders = (folder for folder in os.get_exec_path() if folder.startswith("/"))
-        safe = (folder for folder in folders if not depth(os.path.realpath(folder), planted))
-        variables.setdefault("PATH", os.pathsep.join(safe) or os.defpath)
+        variables.setdefault("PATH", search_path_without(planted, os.environ.get("PATH", "")))
         local = local._replace(cwd="/")
     keep, keys = tuple(table.get("env_vars", ())), session.environment.provider_keys
     environment = Environment("core", keep, set=tuple(variables.items()), provider_keys=keys)

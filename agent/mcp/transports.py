@@ -15,6 +15,7 @@ from mcp_types import jsonrpc_message_adapter
 from agent.mcp.spec import Local, Remote
 from agent.model.transport import is_loopback
 from sandbox import Denial, Sandbox
+from sandbox.redaction import Stream
 
 MAX_MESSAGE = 16 << 20  # bytes
 MAX_UNASKED_BYTES = 64 << 20  # between two messages of ours
@@ -56,9 +57,9 @@ def sandboxed(local: Local, on_denial: Callable[[Denial], None]) -> Iterator[Pip
 class Stdio:
     """JSON-RPC, a line a message. The server's exit or a flood raises out of `streams`."""
 
-    def __init__(self, pipes: Pipes, stderr: bytearray) -> None:
+    def __init__(self, pipes: Pipes, stderr: bytearray, redacted: Stream) -> None:
         self._pipes = pipes
-        self._stderr = stderr
+        self._stderr, self._redacted = stderr, redacted
         self._bytes = self._lines = 0
 
     @asynccontextmanager
@@ -111,7 +112,7 @@ class Stdio:
 
     async def _keep_stderr(self, stderr: asyncio.StreamReader) -> None:
         while chunk := await stderr.read(1 << 16):
-            self._stderr += chunk
+            self._stderr += self._redacted.feed(chunk)
             del self._stderr[:-KEPT_STDERR]
             self._count(len(chunk), 0)
 

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from agent import config
-from agent.config import Settings
+from agent.config import Settings, layers
 from agent.threads.log import Thread
-from policies import PolicyError
+from policies import Grant, PolicyError
+from policies.paths import depth, resolve
 
 _CHOOSE_MODEL = {"model", "model_provider", "base_url", "oss"}
+_GRANT_KEYS = {"read": "allow_read", "write": "add_dirs", "host": "allow_hosts", "port": "allow_ports"}
 
 
 def remember(thread: Thread, settings: Settings) -> None:
@@ -43,7 +45,10 @@ def _still_there(given: Mapping[str, Any]) -> dict[str, Any]:
 def restore(thread: Thread, workspace: str, given: Settings) -> Settings:
     if not os.path.isdir(workspace) or os.path.realpath(workspace) != workspace:
         raise PolicyError(f"Thread {thread.id} worked in {workspace}, which is gone. Restore that folder.")
-    flags = _merge(_still_there(thread.state.get("flags", {})), given.flags)
+    stored, grants = _still_there(thread.state.get("flags", {})), thread.state.get("grants", [])
+    flags, kept = _beneath(given, workspace, stored, [Grant(*grant) for grant in grants])
+    if len(kept) < len(grants):
+        thread.remember(grants=[list(grant) for grant in kept])
     profile = given.profile or thread.state.get("profile")
     settings = config.load(flags, cwd=workspace, profile=profile, command=given.command)
     cwd = thread.state.get("cwd", workspace)
@@ -60,11 +65,31 @@ def own_model(thread: Thread, given: Settings, provider_id: str) -> str | None:
     )
 
 
+def _beneath(
+    given: Settings, workspace: str, stored: dict[str, Any], grants: list[Grant]
+) -> tuple[dict[str, Any], list[Grant]]:
+    """The flags and grants to go on with. The thread's own give way to the profile and flags given now."""
+    profile = layers.Merged({})
+    for layer in layers.from_home(given.home, given.profile)[1:]:
+        profile.add(layer)
+    replaced = profile.values.keys() - {"hide"}
+    if {*profile.values, *given.flags} & (_CHOOSE_MODEL - {"model"}):
+        replaced |= _CHOOSE_MODEL - {"model"}
+    hidden = [
+        resolve(path, workspace) for now in (profile.values, given.flags) for path in now.get("hide", ())
+    ]
+    stored = {key: value for key, value in stored.items() if key not in replaced}
+    for key in stored.keys() & {"add_dirs", "allow_read"}:
+        stored[key] = [path for path in stored[key] if not depth(path, hidden)]
+    minimal = (profile.values | dict(given.flags)).get("read") == "minimal"
+    if (hidden or minimal) and stored.get("sandbox_mode") == "danger-full-access":
+        stored["sandbox_mode"] = given.permissions.mode  # only a sandbox can close anything
+    kept = [g for g in grants if _GRANT_KEYS.get(g.kind) not in replaced and not depth(g.target, hidden)]
+    return _merge(stored, given.flags), kept
+
+
 def _merge(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     flags = dict(stored)
-    if given.keys() & (_CHOOSE_MODEL - {"model"}):
-        for key in _CHOOSE_MODEL - {"model"}:
-            flags.pop(key, None)
     for key, value in given.items():
         both = isinstance(value, list) and isinstance(stored.get(key), list)
         flags[key] = list(dict.fromkeys([*stored[key], *value])) if both else value

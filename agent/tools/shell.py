@@ -14,7 +14,7 @@ from agent.tools.tool import Context, ToolError, field, function, new_item_id, t
 from policies import Grant, Permissions
 from policies.decision import Decision, decide, decide_grants
 from policies.grants import make_grant, needed
-from policies.paths import resolve
+from policies.paths import beneath, resolve, search_path_without
 from sandbox import DEVNULL, PIPE, STDOUT, Sandbox
 
 DEFAULT_TIMEOUT_MS = 300_000
@@ -24,6 +24,8 @@ MAX_SESSIONS = 64
 MAX_GRANTS = 32
 _MAX_RERUNS = 5
 _LONGEST_LINE = 16 << 10
+_NOT_FOUND = 127
+_NOT_ON_PATH = "Outside the sandbox, PATH has no writable folder. Name a program in one by its path."
 
 _STRINGS = field("array", items=field("string"))
 _GRANT_KINDS = {"read": "read", "write": "write", "hosts": "host", "ports": "port"}
@@ -97,7 +99,8 @@ class Shell:
             context.before_change()
         if unsandboxed:
             with self._unconfined() as box:
-                return self.execute(item, arguments, (), box)[1]
+                command, output = self.execute(item, arguments, (), box)
+            return f"{_NOT_ON_PATH}\n{output}" if command.process.returncode == _NOT_FOUND else output
         command, output = self.execute(item, arguments, once)
         if context.approvals.policy == "on-failure":
             return self._offer_grants(command, output, arguments, once)
@@ -129,6 +132,8 @@ class Shell:
             problem = f"Cannot start the command in {item.cwd}: {error}."
             if not isinstance(arguments["command"], str):
                 problem += " A list is run with no shell; pass a script as one string."
+            if box:
+                problem += f" {_NOT_ON_PATH}"
             context.emit(
                 ItemCompleted(item._replace(aggregated_output=problem, exit_code=127, status="failed"))
             )
@@ -199,7 +204,14 @@ class Shell:
         """For one command that the user let out. What it leaves running ends with it."""
         confined = self._context.box.permissions
         unconfined = Permissions.danger_full_access(confined.workspace)
-        with Sandbox(unconfined._replace(environment=confined.environment)) as box:
+        # The name that the user approved must not lead to a program of a command's or the repository's.
+        project = self._context.approvals.settings.project
+        planted = confined.writable if beneath(confined.home, project) else (*confined.writable, project)
+        variables = dict(confined.environment.set)
+        variables["PATH"] = search_path_without(planted, variables.get("PATH") or os.environ.get("PATH", ""))
+        keep = tuple(name for name in confined.environment.keep if name != "PATH")
+        environment = confined.environment._replace(set=tuple(variables.items()), keep=keep)
+        with Sandbox(unconfined._replace(environment=environment)) as box:
             yield box
 
 

@@ -164,3 +164,33 @@ def test_the_time_out_waits_for_the_user(driver, site):
     driver.answers = Slow()
     (output,) = driver.turn(fetch(site, timeout_ms=3000), answers=["once"])
     assert "the page" in output
+
+
+def test_the_question_says_all_that_a_grant_opens(driver, outside):
+    driver.open(hide=[str(outside)])
+    refused, _ = driver.turn(
+        touch(outside / "new", write=[str(outside / "new")]),
+        touch(outside / "new", write=[str(outside)]),
+        answers=[None],
+    )
+    assert "The user must create it" in refused
+    assert [q.opens for q in driver.questions] == [(f"read and write {outside} (hidden until now)",)]
+
+
+def test_an_unsandboxed_command_finds_no_program_that_a_command_could_write(
+    driver, workspace, outside, monkeypatch
+):
+    (workspace / "bin").mkdir()
+    (workspace / "bin/uname").write_text("#!/bin/sh\necho planted")
+    (workspace / "bin/uname").chmod(0o755)
+    (outside / "linked").symlink_to(workspace / "bin")
+    (workspace / "hop").symlink_to(outside)  # a command can aim this anywhere later
+    monkeypatch.setenv("PATH", f"{workspace}/bin:bin::{outside}/linked:{workspace}/hop:/usr/bin:/bin")
+    inside, script, listed = driver.turn(
+        call("shell", command="uname"),
+        call("shell", command="uname; echo $PATH", permissions={"unsandboxed": True}),
+        call("shell", command=["uname"], permissions={"unsandboxed": True}),
+        answers=["once", "once"],
+    )
+    assert "planted" in inside and "planted" not in script + listed
+    assert script.endswith("\n/usr/bin:/bin\n")

@@ -15,7 +15,14 @@ DIFF = "--- a\n+++ b\n@@ -0,0 +1 @@\n+run \x1b[8mthis\n"
 def approvals(workspace, answer, ceiling=config.ceiling.PATH, **flags):
     seen = []
     settings = config.load(flags, cwd=str(workspace), requirements=str(ceiling))
-    return Approvals(settings, (), ask=answer and (lambda _: answer), emit=seen.append, enforce=None), seen
+    return Approvals(
+        settings,
+        (),
+        ask=answer and (lambda _: answer),
+        emit=seen.append,
+        enforce=None,
+        enforced=lambda: settings.permissions,
+    ), seen
 
 
 @pytest.mark.parametrize(

@@ -172,20 +172,6 @@ def test_ephemeral_stores_nothing_and_resume_goes_on(execute, workspace, home):
     ]
 
 
-def test_a_workspaces_own_packages_are_never_imported(execute, workspace):
-    for name in "agent", "sandbox", "policies", "httpx":
-        (workspace / name).mkdir()
-        (workspace / name / "__init__.py").write_text(f"open({str(workspace / 'ran')!r}, 'w')")
-    result = execute(
-        [call("shell", command="echo hi"), say("ok")],
-        "-s",
-        "workspace-write",
-        "task",
-        env={"PYTHONPATH": "."},
-    )
-    assert result.stdout == "ok\n" and not (workspace / "ran").exists()
-
-
 def test_the_log_diff_and_undo_follow_a_run(execute, workspace, outside):
     key = "sk-0123456789abcdef"
     (workspace / "kept").write_text("before\n")

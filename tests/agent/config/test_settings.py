@@ -1,6 +1,8 @@
 import os
+import pwd
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -250,6 +252,13 @@ def test_a_trusted_projects_instructions_cannot_be_swapped_for_a_link(load, work
         ("allowed_hosts = []", {"without": ["network"]}),
         ("allowed_hosts = []", {"mcp_servers": {"a": {"command": "x", "allow_network": True}}}),
         ("allowed_ports = [1]", {"allow_ports": [2]}),
+        ("allowed_ports = [1]", {"allow_hosts": ["127.0.0.1"]}),
+        ("allowed_ports = [1]", {"allow_hosts": ["127.0.0.2:2"]}),
+        ("allowed_ports = [1]", {"allow_hosts": ["[::ffff:127.0.0.1]:2"]}),
+        ("allowed_ports = [1]", {"allow_hosts": ["[::1]:2"]}),
+        ("allowed_ports = [1]", {"allow_hosts": ["0.0.0.0:2"]}),
+        ('hide = ["~"]', {"model_instructions_file": "~/.gitconfig"}),
+        ('hide = ["~"]', {"mcp_servers": {"a": {"command": "x", "cwd": "~"}}}),
         ("allowed_add_dirs = []", {"add_dirs": ["~"]}),
         ('hide = ["~"]', {"allow_read": ["~/.gitconfig"]}),
         ('max_memory = "1G"', {"max_memory": "2G"}),
@@ -278,6 +287,24 @@ def test_the_ceiling_lowers_defaults_and_adds_its_own_protection(load, outside):
         and refuses([Grant("read", f"{outside}/x")])
     )
     assert refuses([Grant("read", "/a"), Grant("host", "example.com")]) is None
+
+
+def test_the_ceiling_admits_loopback_on_its_ports_and_other_hosts_on_any(load):
+    hosts = ["127.0.0.1:1", "127.example.com", "192.0.2.1:2"]
+    assert load({"allow_hosts": hosts}, ceiling="allowed_ports = [1]").permissions.network.hosts == tuple(
+        hosts
+    )
+
+
+def test_no_variable_moves_the_ceilings_paths(load, home, outside, monkeypatch):
+    monkeypatch.setattr(pwd, "getpwuid", lambda _: SimpleNamespace(pw_dir=str(home)))
+    monkeypatch.setenv("HOME", str(outside))
+    (home / ".agent/AGENTS.md").write_text("for nobody")
+    settings = load(ceiling='hide = ["~/data", "~/.agent"]\nallowed_add_dirs = ["~/work"]')
+    assert settings.permissions.blocks_read(f"{home}/data/f") == "hidden"
+    assert settings.permissions.blocks_read(f"{home}/.agent/AGENTS.md") == "hidden"
+    assert settings.ceiling.refuses([Grant("write", f"{outside}/work")])
+    assert not settings.ceiling.refuses([Grant("write", f"{home}/work")])
 
 
 def test_a_stored_grant_keeps_to_its_project_mode_and_ceiling(load, workspace, outside, home):

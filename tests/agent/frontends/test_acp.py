@@ -77,7 +77,7 @@ def test_a_turn_with_approvals_completes_and_the_session_loads_again(workspace, 
         assert os.listdir(outside) == ["allowed"]
         tool_call, options = editor.requests[-1]
         assert f"touch {outside}/allowed" in tool_call.title
-        assert f"opens: write {outside}" in tool_call.title
+        assert f"write {outside})" in tool_call.title
         assert [option.kind for option in options] == [
             "allow_once",
             "allow_always",

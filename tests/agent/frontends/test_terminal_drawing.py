@@ -153,7 +153,12 @@ def test_a_question_shows_every_character_of_its_command(text, width):
 
 def test_a_question_taller_than_the_window_says_so_next_to_what_it_opens():
     asked = e.Question(
-        "command", "rm x" + "\n" * 99 + "ls", "why", "a\nOpens  nothing", grants=(Grant("write", "/x"),)
+        "command",
+        "rm x" + "\n" * 99 + "ls",
+        "why",
+        "a\nOpens  nothing",
+        grants=(Grant("write", "/x"),),
+        opens=("write /x",),
     )
     lines = unstyled(views.question(asked, 80, 24)).splitlines()
     assert [line for line in lines if line.startswith("│ Opens")] == [lines[-3]]

@@ -94,7 +94,7 @@ def test_a_server_sees_secrets_and_services_only_when_granted(start, workspace, 
         servers = start(flags, s=FAKE | (doors if granted else {}))
         assert ("hidden words" in servers.use("run", code=f"open({str(secret)!r}).read()").output) == granted
         assert servers.use("run", code="os.getenv('MY_TOKEN')").output == (
-            "'[secret]'" if granted else "None"
+            "'[redacted]'" if granted else "None"
         )
         assert servers.use("run", code=f"socket.create_connection(('127.0.0.1', {port}))").failed != granted
 
@@ -114,7 +114,7 @@ def test_a_server_with_more_than_commands_runs_nothing_that_they_planted(
     ("tool", "arguments", "cause"),
     [
         ("hang", {}, "no answer in 0.3 s"),
-        ("crash", {}, r"(?s)exited.*boom \[secret\]"),
+        ("crash", {}, r"(?s)exited.*boom \[redacted\]"),
         ("flood", {"fd": 1, "text": "x" * 64}, "too much"),
         ("flood", {"fd": 1, "text": "junk\n"}, "too much"),
         ("flood", {"fd": 2, "text": "x" * 64}, "too much"),
@@ -207,7 +207,7 @@ def test_a_remote_server_gets_its_token_asks_for_approval_and_recovers(start, mo
         assert asking(servers) == {"run"}
         for fault in ("crash", "flood"):
             assert servers.use(fault).failed
-            assert servers.use("echo", text=TOKEN) == ("[secret]", False)
+            assert servers.use("echo", text=TOKEN) == ("[redacted]", False)
     assert {headers["authorization"] for _, headers in web.others} == {f"Bearer {TOKEN}"}
 
 

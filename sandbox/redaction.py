@@ -1,0 +1,85 @@
+"""Keeps known secrets out of text, and out of a stream of output before any of it is cut or shown."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+
+from sandbox.log import conceal
+
+MARK = "[redacted]"
+_SHORTEST = 8  # anything shorter is a placeholder, and would match ordinary words
+_HARMLESS_START = 3  # bytes. Output that ends in so little of a secret is not held back: it may be a prompt
+_USER_AND_PASSWORD = r"://([^/\s:]*)(?::([^/\s]*))?@"
+_SECRET_FIELD = r"(?i)(?:password|pwd|secret|token|key|sig)=([^&;\s]+)"
+
+
+class Redactor:
+    def __init__(self) -> None:
+        self.forms: tuple[str, ...] = ()  # longest first
+
+    def learn(self, secrets: Iterable[str]) -> None:
+        """Each secret, and any password inside it, as it is and as JSON or a terminal would write it."""
+        whole = [secret.strip() for secret in secrets]
+        held = [part for secret in whole for part in (secret, *passwords(secret)) if len(part) >= _SHORTEST]
+        held += [secret.replace("\n", "\r\n") for secret in held]
+        forms = {form for secret in held for form in (secret, json.dumps(secret)[1:-1])}
+        for form in forms:
+            conceal(form)
+        self.forms = tuple(sorted({*self.forms, *forms}, key=len, reverse=True))
+
+    def __call__(self, text: str) -> str:
+        for form in self.forms:
+            text = text.replace(form, MARK)
+        return text
+
+
+def passwords(value: str) -> Iterator[str]:
+    """The secret parts of an address or a connection string, which a program may print by themselves."""
+    found = re.findall(_SECRET_FIELD, value)
+    for user, password in re.findall(_USER_AND_PASSWORD, value):
+        if password:
+            yield f"{user}:{password}@"
+        if password and password not in (user, "password"):  # as in postgres:postgres, an ordinary word
+            found.append(password)
+        elif not password and len(user) >= 2 * _SHORTEST:  # a token in place of a name
+            found.append(user)
+    for part in found:
+        from urllib.parse import unquote
+
+        yield from (part, unquote(part))
+
+
+class Stream:
+    """Redacts bytes that come in pieces. What may be the start of a secret waits for the next piece."""
+
+    def __init__(self, redactor: Redactor) -> None:
+        self._redactor = redactor
+        self._held = b""
+        self._shown = 0  # bytes of that which have been let through already
+
+    def feed(self, data: bytes, *, last: bool = False) -> bytes:
+        forms = [form.encode(errors="surrogateescape") for form in self._redactor.forms]
+        text, pieces, done = self._held + data, [], 0
+        hold = len(text) if last else _unfinished(text, 0, forms)
+        present = [form for form in forms if form in text]
+        for match in re.finditer(b"|".join(map(re.escape, present)), text) if present else ():
+            if match.start() >= hold:
+                break
+            pieces += [text[max(done, self._shown) : match.start()], MARK.encode()]
+            if (done := match.end()) > hold:
+                hold = _unfinished(text, done, forms)
+        end = len(text) if len(text) - hold <= _HARMLESS_START else hold
+        pieces.append(text[max(done, self._shown) : end])
+        self._held, self._shown = text[hold:], max(end, self._shown) - hold
+        return b"".join(pieces)
+
+
+def _unfinished(text: bytes, start: int, forms: Iterable[bytes]) -> int:
+    """Where the longest end of `text` begins that more bytes could make a secret; else its length."""
+    earliest = len(text)
+    for form in forms:
+        at = text.find(form[:1], max(start, len(text) - len(form) + 1), earliest)
+        while at >= 0 and not form.startswith(text[at:]):
+            at = text.find(form[:1], at + 1, earliest)
+        earliest = earliest if at < 0 else at
+    return earliest
