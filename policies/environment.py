@@ -3,8 +3,9 @@
 import os
 from collections.abc import Iterator, Mapping
 
-from policies.permissions import Permissions
-from policies.secrets import holds_credential, is_secret_name, is_secret_value, read_settings
+from policies import detection
+from policies.permissions import Environment, Permissions
+from policies.secrets import holds_credential, read_settings
 
 # Each leads to a program on the host that signs, types or runs things for whoever connects.
 AGENT_SOCKETS = frozenset(
@@ -42,11 +43,11 @@ def command_environment(permissions: Permissions, environ: Mapping[str, str]) ->
     confined = permissions.mode != "danger-full-access"
     result = {}
     for name, value in environ.items():
-        inherited = policy.inherit == "all" or (policy.inherit == "core" and name in _CORE)
-        if not inherited or name in policy.provider_keys or _matches(name, policy.exclude):
+        if not _inherits(policy, name):
             continue
-        if not any(key in value for key in keys) and not (confined and is_secret(name, value)):
-            result[name] = value
+        shown = _shown(name, value) if confined else value
+        if shown is not None and not any(key in shown for key in keys):
+            result[name] = shown
         elif name.startswith(("GIT_CONFIG_KEY_", "GIT_CONFIG_VALUE_")):
             # git refuses to run if one of its counted settings is missing.
             result[name] = "agent.removed" if "_KEY_" in name else ""
@@ -81,9 +82,62 @@ def _harmless_lines(settings: str) -> Iterator[str]:
 
 
 def is_secret(name: str, value: str) -> bool:
-    if name in AGENT_SOCKETS or name.startswith("OP_SESSION_") or is_secret_value(value):
-        return True
-    return is_secret_name(name) and not name.startswith("GIT_CONFIG_KEY_")
+    """Whether the variable is withheld or masked."""
+    return name in AGENT_SOCKETS or bool(_secrets_in(name, value))
+
+
+def secret_values(environ: Mapping[str, str]) -> set[str]:
+    """What is secret in these variables: a whole value, or a part such as the password in an address."""
+    return {secret for name, value in environ.items() for secret in _secrets_in(name, value)}
+
+
+def secret_names(permissions: Permissions, environ: Mapping[str, str]) -> tuple[list[str], list[str]]:
+    """The variables that commands would have had, were they not secret: those withheld, and those masked."""
+    policy, given = permissions.environment, command_environment(permissions, environ)
+    names = [
+        name
+        for name in sorted(environ.keys() - AGENT_SOCKETS - {*policy.provider_keys, *dict(policy.set)})
+        if given.get(name) != environ[name] and _inherits(policy, name) and is_secret(name, environ[name])
+    ]
+    return [name for name in names if name not in given], [name for name in names if name in given]
+
+
+def _inherits(policy: Environment, name: str) -> bool:
+    inherited = policy.inherit == "all" or (policy.inherit == "core" and name in _CORE)
+    return inherited and name not in policy.provider_keys and not _matches(name, policy.exclude)
+
+
+def _secrets_in(name: str, value: str) -> list[str]:
+    if name.startswith("GIT_CONFIG_KEY_"):
+        name = ""  # its value is a setting's name
+    if name.startswith("OP_SESSION_") or name == "BW_SESSION" or detection.is_secret(name, value):
+        return [value]
+    if (
+        not any(mark in value for mark in ":= ")
+        or _is_search_path(name)
+        or not detection.may_hold_secret(value)
+    ):
+        return []
+    from policies import masking
+
+    return [value[start:end] for start, end, _ in masking.inside(value)]
+
+
+def _is_search_path(name: str) -> bool:
+    return name.endswith("PATH") or name == "LS_COLORS"
+
+
+def _shown(name: str, value: str) -> str | None:
+    """None if it is withheld. An address stays, masked: without it a tool would turn to its default one."""
+    if name in AGENT_SOCKETS or (secrets := _secrets_in(name, value)) == [value]:
+        return None
+    if not secrets:
+        return value
+    from policies import masking
+
+    logins = list(masking.logins(value))
+    only_logins = set(secrets) == {value[start:end] for start, end, _ in logins}
+    return masking.replace(value, logins) if only_logins else None
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:

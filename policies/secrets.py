@@ -1,10 +1,12 @@
-"""Where credentials are kept, and what they look like."""
+"""Where credentials are kept."""
 
 import os
 import stat
 from collections.abc import Iterator, Mapping
 
+from policies.detection import may_hold_secret
 from policies.paths import beneath, entries, unique
+from policies.secretfiles import is_env_file as is_env_file
 
 # Always hidden. A path is absolute, or relative to the home folder; % stands for a space.
 STORES = {
@@ -95,131 +97,16 @@ MOVED_BY = {
 # Dotfile managers link the files in these folders one by one, from a folder that is readable.
 _LINKED = (".ssh", ".aws", ".kube", ".gnupg", ".config/gh")
 
-_TEMPLATES = frozenset({"example", "sample", "template", "tmpl", "tpl", "dist", "defaults", "schema"})
-_SECRET_WORDS = frozenset({"key", "pass", "pat", "auth", "authorization", "creds", "cookie", "jwt", "dsn"})
-_SECRET_ENDINGS = (
-    *("token", "secret", "secrets", "password", "passwd", "passphrase", "credential", "credentials"),
-    *("apikey", "apikeys", "accesskey", "secretkey", "privatekey", "authident"),
-)
-# A name that ends so says where a secret is or how it is used.
-_ABOUT_SECRETS = frozenset(
-    {"file", "path", "dir", "helper", "provider", "type", "mode", "backend", "enabled"}
-)
-_TOKEN_PREFIXES = (
-    "ghp_",
-    "gho_",
-    "ghs_",
-    "ghu_",
-    "github_pat_",
-    "glpat-",
-    "xoxb-",
-    "xoxp-",
-    "sk-",
-    "sk_live_",
-)
-_SWITCHES = frozenset({"", "true", "false", "yes", "no", "on", "off", "0", "1"})
-_HINTS = (
-    "key",
-    "pass",
-    "pat=",
-    "auth",
-    "token",
-    "secret",
-    "cred",
-    "user",
-    "webhook",
-    "pwd=",
-    "@",
-    "bundle_",
-    *_TOKEN_PREFIXES,
-)
 _MAX_SETTINGS = 1 << 20
-
-
-def is_env_file(name: str) -> bool:
-    """Whether a file of this name holds a project's secrets. Templates such as `.env.example` do not."""
-    name = name.lower()
-    if not name.startswith(".env") or not (
-        name[4:5] in ("", ".", "-", "_", "~") or name.startswith(".envrc")
-    ):
-        return False
-    return _TEMPLATES.isdisjoint(_words(name))
-
-
-def _words(name: str) -> list[str]:
-    return name.lower().replace("-", " ").replace("_", " ").replace(".", " ").split()
-
-
-def is_secret_name(name: str) -> bool:
-    """Judged by whole words, so that KEYBOARD and TOKENIZERS_PARALLELISM are not secret."""
-    words = [word.rstrip("0123456789") for word in _words(name)]
-    if not words or words[-1] in _ABOUT_SECRETS or "public" in words:
-        return False
-    if len(words) > 1 and (words[-1] == "pwd" or words[-2:] == ["api", "keys"] or "webhook" in words):
-        return True
-    return any(word in _SECRET_WORDS or word.endswith(_SECRET_ENDINGS) for word in words)
-
-
-def is_secret_value(value: str) -> bool:
-    """A private key, a well-known kind of token, an authorization header, or a URL with a password."""
-    lower = value.lower()
-    if "PRIVATE KEY-----" in value or (value.startswith(_TOKEN_PREFIXES) and len(value) >= 24):
-        return True
-    if any(mark in lower for mark in ("authorization:", "authorization=", ";password=", "?password=")):
-        return True
-    return any(_has_login(rest) for rest in value.split("://")[1:])
-
-
-def _has_login(url: str) -> bool:
-    login = url.partition("/")[0].partition(" ")[0].rpartition("@")[0]
-    user, _, password = login.partition(":")
-    return _is_literal(password) or (_is_literal(user) and len(user) >= 20)  # a token in the user's place
-
-
-def _is_literal(value: str) -> bool:
-    """Not a switch, and not a reference to a variable or a command."""
-    return value.lower() not in _SWITCHES and not value.startswith(("$", "`", "(", "%"))
 
 
 def holds_credential(text: str) -> bool:
     """Whether a settings file (INI, TOML, YAML, XML or shell) spells out a credential."""
-    lower = text.lower()
-    hints = [hint for hint in _HINTS if hint in lower]
-    is_xml = text.lstrip().startswith("<")
-    pieces = text.split("<") if is_xml else text.splitlines()
-    for piece in (piece for piece in pieces if any(map(piece.lower().__contains__, hints))):
-        pairs = _xml_pairs(piece) if is_xml else _pairs(piece.strip())
-        if is_secret_value(piece) or any(_is_credential(name, value) for name, value in pairs):
-            return True
-    return False
+    if not may_hold_secret(text):
+        return False
+    from policies.masking import masked_names
 
-
-def _xml_pairs(element: str) -> Iterator[tuple[str, str]]:
-    tag, _, content = element.partition(">")
-    if not tag.startswith(("/", "!")):
-        yield tag, content
-    if 'key="' in tag:  # NuGet's <add key="Password" value="..."/>
-        yield tag.partition('key="')[2].partition('"')[0], tag.partition('value="')[2].partition('"')[0]
-
-
-def _pairs(line: str) -> Iterator[tuple[str, str]]:
-    """Each name and value that the line may be setting, whatever its syntax."""
-    words = line.split()
-    for separator in ("=", ": "):
-        name, _, value = line.partition(separator)
-        yield name.strip().rpartition(" ")[2], value
-    yield from (word.partition("=")[::2] for word in words[1:])
-    if words[0] in ("set", "setenv") or (len(words) == 2 and "_" in words[0]):
-        yield words[-2:][0], words[-1]
-
-
-def _is_credential(name: str, value: str) -> bool:
-    name, value = name.strip("\"'#;").rpartition(":")[2], value.strip().strip("\"'")
-    if is_secret_value(value):
-        return True
-    if name in ("user", "proxy-user") or (name.startswith("BUNDLE_") and "__" in name):
-        return ":" in value and "://" not in value  # curl and Bundler keep `user:password`
-    return is_secret_name(name) and _is_literal(value) and not value.startswith(("/", "~"))
+    return bool(masked_names("", text.encode(errors="replace")))
 
 
 def read_settings(path: str) -> str:

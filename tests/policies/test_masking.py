@@ -1,0 +1,136 @@
+import base64
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from policies import Permissions
+from policies.detection import MASK
+from policies.environment import command_environment, secret_names, secret_values
+from policies.masking import mask, masked_names, unmask
+from policies.secretfiles import file_kind
+
+RANDOM = "q7Zk2Xv9Lm4Rt8Wb1Nc6Yh3J"
+PEM = f"-----BEGIN PRIVATE KEY-----\n{RANDOM * 2}\n{RANDOM}==\n-----END PRIVATE KEY-----"
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (".env", "PORT=3000\nDEBUG=true\nAUTH_URL=http://localhost:9000/auth\nDB_PW=@@\nNAME='My App'\n"),
+        (".env", 'export API_KEY="@@" # from the dashboard\nJWT_ALGORITHM=HS256\nEMPTY_TOKEN=\n'),
+        (".env", "DATABASE_URL=postgres://app:@@@db:5432/shop\nOTHER=${DATABASE_URL}\n"),
+        ("prod.env", "STORE=Endpoint=x;AccountKey=@@;Suffix=y\nURL=https://a.example/?x=1&password=@@&y=2"),
+        (".npmrc", "registry=https://r.example/\n//r.example/:_authToken=@@\n//s.example/:_authToken=${T}\n"),
+        (".netrc", "machine a.example login me password @@\nmachine b\n  password\n  @@\n"),
+        (".pgpass", "db:5432:*:me:@@\n"),
+        (".git-credentials", "https://me:@@@forge.example\n"),
+        (
+            "config",
+            '[remote "origin"]\n\turl = https://ci:@@@forge.example/a.git\n\tfetch = +refs/*:refs/*\n',
+        ),
+        ("config", "[http]\n\textraheader = AUTHORIZATION: basic @@\n\textraHeader = X-Ours: @@\n"),
+        ("config", '[url "https://ci:@@@forge.example/"]\n\tinsteadOf = git@forge.example:\n'),
+        ("settings.xml", "<server><id>a</id><password>@@</password></server>"),
+        ("auth.json", '{"http-basic": {"a.example": {"username": "me", "password": "@@"}}, "n": 1}'),
+        ("secrets.yml", "db:\n  user: me\n  password: @@\n  port: 5432\nsecret: |\n  @@\nnext: 1\n"),
+        ("local_settings.py", "SECRET_KEY = '@@'\nPASSWORD = read_it()\nDEBUG = True\n"),
+        ("wp-config.php", "define('DB_PASSWORD', '@@');\ndefine('DB_NAME', 'blog');\n"),
+    ],
+)
+@pytest.mark.parametrize(
+    "save",
+    [str.encode, lambda t: f"\ufeff{t}".replace("\n", "\r\n").encode(), lambda t: t.encode("utf-16")],
+    ids=["clean", "bom-crlf", "utf-16"],
+)
+def test_a_stand_in_differs_only_in_its_secrets(name, text, save):
+    text = text.replace("@@", "\0")
+    assert mask(name, save(text.replace("\0", "hunter2"))) == save(text.replace("\0", MASK))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"ANYTHING={RANDOM}",
+        f"# OLD={RANDOM}",
+        f"PORT=1 # was {RANDOM}",
+        f"{RANDOM}",
+        f'CERT="{PEM}"',
+        f"CERT={PEM}",
+        f"BLOB={RANDOM}\n{RANDOM}=",
+        f"RPC=https://node.example/v3/{RANDOM}",
+        f"DB=mysql://me:a/b#{RANDOM}@db/x",
+        f"PASSWORD='a'{RANDOM}",
+        f'PASSWORD="never closed {RANDOM}\nPORT=1',
+        f"TOKEN=${{TOKEN:-{RANDOM}}}",
+        f'CONFIG={{"a": "{RANDOM}"}}',
+    ],
+)
+def test_nothing_random_in_an_env_file_survives(text):
+    assert RANDOM.encode() not in mask(".env", text.encode())
+
+
+@given(st.text(alphabet="<>/=: \n\"'`@#\\$aK1"), st.sampled_from([".env", ".npmrc", ".netrc"]))
+def test_a_token_is_masked_whatever_stands_before_it(text, name):
+    assert RANDOM.encode() not in mask(name, f"{text}\nA=ghp_{RANDOM}\n".encode())
+
+
+def test_a_masked_key_keeps_its_length():
+    key = base64.urlsafe_b64encode(bytes(range(100, 132)))
+    shown = mask(".env", b"FERNET_KEY=" + key).partition(b"=")[2]
+    assert shown.startswith(MASK.encode()) and len(base64.urlsafe_b64decode(shown)) == 32
+    assert masked_names(".env", b"PORT=1\nFERNET_KEY=" + key) == ["FERNET_KEY"]
+
+
+def test_an_edited_stand_in_gets_its_secrets_back_only_where_they_stay_masked():
+    real = b'[remote "origin"]\n\turl = https://ci:hunter2@forge.example/a\n[github]\n\ttoken = abc\n'
+    shown, more = mask("config", real), b"[user]\n\tname = A\n"
+    assert unmask("config", real, shown + more) == real + more
+    assert unmask("config", real, more) == more
+    assert unmask("config", real, shown.replace(b"forge.example", b"other.example")) is None
+    assert unmask("config", real, shown + shown) is None
+    netrc = b"machine a password\nhunter2\n"
+    assert unmask(".netrc", netrc, mask(".netrc", netrc).replace(b"password", b"login")) is None
+
+
+def test_files_are_sorted_by_name():
+    kinds = {
+        "env": ".env .ENV.local prod.env .flaskenv",
+        "key": "cert.p12 master.key",
+        "settings": ".npmrc secrets.yml service-account.json prod.tfvars",
+        "other": "id_ed25519 server.pem notes.txt config.example.json",
+        None: "main.py logo.png example.env .env.example debug.keystore",
+    }
+    assert [(name, kind) for kind in kinds for name in kinds[kind].split() if file_kind(name) != kind] == []
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        *("SSHPASS=x", "DB_PW=x", "SECRET_KEY_BASE=x", f"WHATEVER={RANDOM}", f"SESSION={RANDOM[:12]}"),
+        *("DB=jdbc:mysql://db/x?user=a&password=b", "STORE=AccountName=a;AccountKey=b", "PIN=1234"),
+        *(f"HOOK=https://hooks.example/T0/{RANDOM}", "JAVA_OPTS=-Xmx1g -Ddb.password=x", "BASIC_AUTH=me:x"),
+    ],
+)
+def test_a_secret_variable_is_withheld_and_named(entry, workspace):
+    environ = dict([entry.split("=", 1)])
+    assert not command_environment(Permissions.read_only(workspace), environ).keys() & environ.keys()
+    assert secret_names(Permissions.read_only(workspace), environ) == (list(environ), [])
+    assert secret_names(Permissions.read_only(workspace, pass_env=environ), environ) == ([], [])
+
+
+def test_settings_about_secrets_pass(workspace):
+    entries = """AUTH_URL=https://a.example/auth JWT_ALGORITHM=HS256 SKIP_AUTH=1 TOKEN_TTL=15m MAX_TOKEN=4096
+        SSH_KEY=/home/me/.ssh/id PASSWORD_MIN_LENGTH=8 CACHE_KEY=v2 AUTH=basic LANG=en_US.UTF-8
+        GITHUB_SHA=3f5175d0eafa8d138c56aed86549bfb59da3d47e TMP=/var/folders/zz/q7Zk2Xv9Lm4Rt8Wb1Nc6Yh3J/T"""
+    environ = dict(entry.split("=") for entry in entries.split())
+    assert command_environment(Permissions.read_only(workspace), environ).items() >= environ.items()
+
+
+def test_an_address_is_kept_without_its_password(workspace):
+    environ = {"PIP_INDEX_URL": "https://me:hunter2@index.example/simple"}
+    permissions = Permissions.read_only(workspace)
+    shown = command_environment(permissions, environ)["PIP_INDEX_URL"]
+    assert shown == f"https://me:{MASK}@index.example/simple"
+    assert secret_names(permissions, environ) == ([], ["PIP_INDEX_URL"])
+    assert secret_values(environ | {"GH_TOKEN": "abc", "HOME": "/h"}) == {"hunter2", "abc"}
