@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from typing import TypeVar, get_args
+from typing import Literal, TypeVar, get_args
 
 from policies import hosts, protected, secrets, toolchains
 from policies.errors import PolicyError, suggest
@@ -41,6 +41,7 @@ def build(
     publish: Iterable[int] = (),
     allow_network: bool = False,
     pass_env: Iterable[str] = (),
+    inherit_env: Literal["all", "core", "none"] = "all",
     max_memory: int | str | None = None,
     max_processes: int | None = None,
     without: Iterable[str] = (),
@@ -48,6 +49,7 @@ def build(
     """Relative paths in the options start at the workspace."""
     check_choice(mode, MODES, "sandbox mode")
     check_choice(read, ("all", "minimal"), "value of --read")
+    check_choice(inherit_env, ("all", "core", "none"), "value of inherit_env")
     workspace = resolve(path, ".")
     if not os.path.isdir(workspace):
         raise PolicyError(f"The workspace {workspace!r} is not a folder. Create it, or choose another.")
@@ -62,7 +64,7 @@ def build(
             tuple(sorted(set(map(hosts.parse_port, _many(publish))))),
             allow_network,
         ),
-        environment=Environment(keep=unique(map(check_variable, _many(pass_env)))),
+        environment=Environment(inherit_env, keep=unique(map(check_variable, _many(pass_env)))),
         limits=_limits(mode, max_memory, max_processes),
         waived=frozenset(check_choice(name, PROTECTIONS, "protection") for name in _many(without)),
     )

@@ -57,6 +57,7 @@ class Options(TypedDict, total=False):
     publish: Iterable[int]
     allow_network: bool
     pass_env: Iterable[str]
+    inherit_env: Literal["all", "core", "none"]  # as `shell_environment_policy.inherit`
     max_memory: int | str | None
     max_processes: int | None
     without: Iterable[str]

@@ -189,3 +189,12 @@ def test_the_manuals_examples_run(start, workspace, monkeypatch):
     for example in examples:
         exec(example, {})
     assert len(examples) == 3 and (workspace / "report.txt").exists()
+
+
+@pytest.mark.parametrize(("inherit", "printed"), [("all", "1 C 2 3"), ("core", "C 2 3"), ("none", "2 3")])
+def test_commands_can_start_from_an_empty_environment(workspace, monkeypatch, inherit, printed):
+    for name, value in {"OURS": "1", "LANG": "C", "PASSED": "2"}.items():
+        monkeypatch.setenv(name, value)
+    with Sandbox(Permissions.read_only(workspace, inherit_env=inherit, pass_env=["PASSED"])) as box:
+        result = box.run(["sh", "-c", "echo $OURS $LANG $PASSED $GIVEN"], env={"GIVEN": "3"}, text=True)
+    assert result.stdout == f"{printed}\n"
