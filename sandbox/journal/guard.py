@@ -1,0 +1,87 @@
+"""Undo runs unconfined, so it must not give a protected name to anything that a command wrote.
+
+What stood at a protected name may go back there. These checks cover what has been elsewhere meanwhile.
+They go by ctime, which no command can set.
+"""
+
+import os
+import stat
+
+from policies.paths import beneath
+from policies.permissions import PROTECTED, Permissions
+from policies.protected import AUTO_RUN, GIT_NAMES
+from sandbox.journal.changes import Change
+from sandbox.journal.folders import Folders
+
+UNSAFE = "it runs outside the sandbox, and may have been written inside it"
+_GIT_SHAPE = frozenset({"HEAD", "objects", "refs", *GIT_NAMES})
+# What a folder's name can make protected. The others are protected in a folder of any name.
+_PROBES = (
+    *GIT_NAMES,
+    "x/config",
+    "modules/x/config",
+    *AUTO_RUN,
+    *(n.partition("/")[2] or n for n in AUTO_RUN),
+)
+
+
+class Guard:
+    def __init__(self, permissions: Permissions, folders: Folders, began: int) -> None:
+        self._permissions, self._folders, self._began = permissions, folders, began
+
+    def is_protected(self, path: str) -> bool:
+        return self._permissions.blocks_write(path) == PROTECTED
+
+    def may_write(self, change: Change) -> bool:
+        """Whether the kept content may go back. Kept from an unprotected place, it must be untouched."""
+        before = change.before
+        if not before or not before.seen or not self._gains_protection(before.seen, change.path):
+            return True
+        if before.changed >= self._began or not before.kept or before.content[0] == "=":
+            return before.changed < self._began
+        kept, (*_, inode, _, written) = os.lstat(before.content), before.stamp.split(",")
+        return str(kept.st_ino) != inode or str(kept.st_mtime_ns) == written
+
+    def may_move(self, at: str, path: str, since: int, is_folder: bool) -> bool:
+        if not is_folder:
+            return not self._gains_protection(at, path)
+        if not self._shelters(at, path):
+            return True
+        for inner, status in self._folders.walk(at):
+            if status.st_ctime_ns >= since:
+                target = path + inner[len(at) :]
+                if self._gains_protection(inner, target):
+                    return False
+                if stat.S_ISDIR(status.st_mode) and self._shelters(inner, target):
+                    return False
+        return True
+
+    def mixed_git_folders(self, paths: set[str]) -> set[str]:
+        """Those of `paths` that would make a repository together with what was put beside them since."""
+        touched: dict[str, set[str]] = {}
+        for path in paths:
+            folder, _, name = path.rpartition("/")
+            if name not in _GIT_SHAPE and folder.endswith("/hooks"):
+                folder, name = folder.removesuffix("/hooks"), "hooks"
+            if name in _GIT_SHAPE and not self.is_protected(f"{folder}/config"):
+                touched.setdefault(folder, set()).add(path)
+        mixed: set[str] = set()
+        for folder, own in touched.items():
+            if f"{folder}/HEAD" not in own and not self._folders.status(f"{folder}/HEAD"):
+                continue
+            parts = {path: self._folders.status(path) for path in (f"{folder}/{n}" for n in _GIT_SHAPE)}
+            if (hooks := parts[f"{folder}/hooks"]) and stat.S_ISDIR(hooks.st_mode):
+                parts |= dict(self._folders.walk(f"{folder}/hooks"))
+            if f"{folder}/HEAD" in own:  # then only what git would obey matters
+                del parts[f"{folder}/objects"], parts[f"{folder}/refs"]
+            if any(s and s.st_ctime_ns >= self._began and p not in paths for p, s in parts.items()):
+                mixed |= own
+        return mixed
+
+    def _gains_protection(self, at: str, path: str) -> bool:
+        return self.is_protected(path) and not self.is_protected(at)
+
+    def _shelters(self, at: str, path: str) -> bool:
+        """Whether something in a folder would be protected at `path` that is not at `at`."""
+        listed = any(beneath(entry, path) for entry in self._permissions.protected)
+        return listed or any(self._gains_protection(f"{at}/{name}", f"{path}/{name}") for name in _PROBES)

@@ -1,0 +1,173 @@
+"""The agent's side of one sandbox's journal: it equips the brokers, and rolls commands back."""
+
+import fcntl
+import os
+import threading
+from typing import TYPE_CHECKING, Any, Protocol
+
+from policies.paths import outermost
+from policies.permissions import Permissions
+from sandbox.journal import segment
+from sandbox.journal.recorder import FROM_SAVEPOINTS, OFF, Recorder
+from sandbox.journal.records import LOG, OFFSET_BITS
+from sandbox.journal.segment import READ_FOLDER
+
+if TYPE_CHECKING:
+    from sandbox.journal.plan import Plan
+
+SCRATCH = "savepoints"  # in our home: stores that last only as long as their sandbox
+MAX_ROOTS = 60  # in further writable roots, a removed file is kept by a copy
+NO_RECORD = "(all of it: no record of its changes could be kept)"
+UNLIMITED = 1 << 62
+
+
+class Keep(Protocol):
+    """A store that lasts, for undo."""
+
+    folder: str
+
+    def for_recorder(self, roots: tuple[str, ...]) -> tuple[Any, list[int]]:
+        """What a `Recorder` takes. The caller closes the descriptors."""
+
+    def turn(self) -> int: ...
+
+    def note_alike(self, plan: "Plan", failed: dict[str, str]) -> None: ...
+
+
+class Journal:
+    """Without `keep`, it records only from each command's latest savepoint, and leaves nothing behind."""
+
+    def __init__(self, permissions: Permissions, keep: Keep | None = None) -> None:
+        self._permissions, self._keep = permissions, keep
+        self._lock = threading.Lock()
+        self._scratch: tuple[str, int] | None = None  # its path, and a descriptor that holds its lock
+
+    def for_broker(self, permissions: Permissions) -> tuple[Any, list[int]]:
+        """What a `Recorder` takes. The caller closes the descriptors."""
+        try:
+            if self._keep:
+                return self._keep.for_recorder(permissions.writable)
+            if permissions.writable:
+                store = os.open(self._open_scratch(), READ_FOLDER)
+                roots, fds = open_roots(permissions.writable)
+                return (FROM_SAVEPOINTS, UNLIMITED, roots), [store, *fds]
+        except OSError:
+            pass  # our home cannot be written
+        return (OFF, 0, []), [os.open(os.devnull, os.O_RDWR)]
+
+    def roll_back(self, tag: int, savepoint: int = 0, permissions: Permissions | None = None) -> list[str]:
+        """Puts back what a command has changed since a savepoint, or in this turn. Returns what it could not.
+
+        No command may change files meanwhile. `permissions` are those now enforced.
+        """
+        from sandbox.journal.plan import Planner
+        from sandbox.journal.replay import Replay
+        from sandbox.journal.restore import Restorer
+
+        permissions = permissions or self._permissions
+        number, offset = divmod(savepoint, 1 << OFFSET_BITS)
+        replay = Replay()
+        try:
+            if self._keep:
+                for turn in range(number or self._keep.turn(), self._keep.turn() + 1):
+                    if os.path.exists(f"{self._keep.folder}/{turn}/{LOG}"):
+                        replay.read(f"{self._keep.folder}/{turn}", offset if turn == number else 0, tag)
+            elif self._scratch:
+                replay.read(f"{self._scratch[0]}/{tag}.{number}")
+            else:
+                return [NO_RECORD]
+            planner = Planner(replay.result(), permissions)
+            plan = planner.plan()
+            if conflicts := plan.conflicts:
+                plan = planner.plan(keep=conflicts)
+            settings, fds = self.for_broker(permissions if self._keep else permissions._replace(writable=()))
+            recorder = Recorder(settings, fds)
+            try:
+                failed = Restorer(permissions, recorder, tag).apply(plan.steps)
+            finally:
+                recorder.close()
+                for fd in fds:
+                    os.close(fd)
+        except OSError:
+            return [NO_RECORD]
+        if self._keep:
+            self._keep.note_alike(plan, failed)
+        left = {*conflicts, *plan.skipped, *failed}
+        return sorted(path for path in left if not path.endswith("/__pycache__"))
+
+    def end(self, tag: int) -> None:
+        """The command will not be rolled back."""
+        with self._lock:
+            for name in os.listdir(self._scratch[1]) if self._scratch else ():
+                if self._scratch and name.startswith(f"{tag}."):
+                    segment.remove(self._scratch[1], name)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._scratch:
+                (path, fd), self._scratch = self._scratch, None
+                _remove_store(path, fd)
+                os.close(fd)
+                try:
+                    os.rmdir(os.path.dirname(path))
+                except OSError:
+                    pass  # others use it
+
+    def _open_scratch(self) -> str:
+        with self._lock:
+            parent = os.path.join(self._permissions.agent_home, SCRATCH)
+            while not self._scratch:
+                os.makedirs(self._permissions.agent_home, 0o700, exist_ok=True)
+                os.makedirs(parent, 0o700, exist_ok=True)
+                _sweep(parent)
+                try:
+                    os.mkdir(path := f"{parent}/{os.urandom(8).hex()}", 0o700)
+                    fd = os.open(path, READ_FOLDER)
+                except FileNotFoundError:
+                    continue  # another sandbox tidied up just then
+                fcntl.flock(fd, fcntl.LOCK_EX)
+                if os.path.isdir(path):
+                    self._scratch = path, fd
+                else:
+                    os.close(fd)
+            return self._scratch[0]
+
+
+def open_roots(writable: tuple[str, ...]) -> tuple[list[str], list[int]]:
+    """The writable folders as the host has them: only from there can a file be linked into the store."""
+    opened = {}
+    for root in outermost(writable)[:MAX_ROOTS]:
+        try:
+            opened[root] = os.open(root, READ_FOLDER | getattr(os, "O_PATH", 0))
+        except OSError:
+            continue  # a file, or not there
+    return list(opened), list(opened.values())
+
+
+def _sweep(parent: str) -> None:
+    """Removes the stores of sandboxes that were killed."""
+    try:
+        names = os.listdir(parent)
+    except FileNotFoundError:
+        return
+    for name in names:
+        try:
+            fd = os.open(path := f"{parent}/{name}", READ_FOLDER)
+        except OSError:
+            continue
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _remove_store(path, fd)
+        except OSError:
+            pass  # in use
+        finally:
+            os.close(fd)
+
+
+def _remove_store(path: str, fd: int) -> None:
+    try:
+        for name in os.listdir(fd):
+            segment.remove(fd, name)
+        os.rmdir(path)
+    except OSError:
+        pass  # the next start tries again

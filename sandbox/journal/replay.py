@@ -1,0 +1,174 @@
+"""Folds logs into net changes. Each file and folder is followed through its moves."""
+
+import os
+from collections.abc import Iterable
+
+from sandbox.journal import records as r
+from sandbox.journal.changes import Change, Changes, State, is_folder
+from sandbox.journal.records import LOST, NONE, stamp_of
+
+
+class _Node:
+    __slots__ = (
+        *("after", "before", "children", "disturbed", "folder", "gone"),
+        *("name", "new", "origin", "parent", "path", "since", "tag"),
+    )
+
+    def __init__(self, parent: "_Node | None", name: str, new: bool = False) -> None:
+        self.parent, self.name = self.origin = parent, name  # no parent: the root, or removed
+        self.path: str = f"{parent.path}/{name}" if parent else ""  # before any move
+        self.new, self.folder, self.disturbed, self.tag, self.since = new, True, False, 0, 0
+        self.before: State | None = None
+        self.after: str | None = None
+        self.children: dict[str, _Node] = {}
+        self.gone: dict[str, _Node] = {}  # what first had each of these names here, and has been removed
+
+
+class Replay:
+    def __init__(self) -> None:
+        self._root = _Node(None, "")
+        self._touched: dict[_Node, None] = {}
+        self._named: dict[str, dict[str, int]] = {}
+        self._began = 0
+        self._since: dict[str, int] = {}  # by tag
+
+    def read(self, segment: str, offset: int = 0, tag: int | None = None) -> None:
+        """Adds a segment's log, or one command's part of it."""
+        with open(os.path.join(segment, r.LOG), "rb") as file:
+            file.seek(offset)
+            records = r.decode(file.read())
+        self.add(segment, [record for record in records if tag is None or record[1] == str(tag)])
+
+    def add(self, segment: str, records: Iterable[list[str]]) -> None:
+        for kind, tag, path, stamp, content, other in _happened(list(records)):
+            if kind == r.BEGIN:
+                self._began, self._since[tag] = self._began or int(stamp), int(stamp)
+            elif kind == r.NAMED:
+                self._named.setdefault(other, {})[path] = int(tag)
+            elif kind == r.AFTER:
+                parent, name = self._slot(path)
+                if node := parent.children.get(name):
+                    node.after = stamp
+            elif kind == r.CREATE:
+                self._create(*self._slot(path), is_folder(stamp)).tag = int(tag)
+            else:
+                content = content if content[0] in (NONE, LOST, "=") else f"{segment}/{content}"
+                changed = int(other) if kind in (r.WRITE, r.REMOVE) else 1 << 63
+                node = self._existing(path, State(stamp, content, path, changed))
+                node.tag, node.since = int(tag), node.since or self._since.get(tag, 0)
+                if kind == r.REMOVE:
+                    self._remove(node)
+                elif kind in (r.MOVE, r.EXCHANGE):
+                    self._move(node, *self._slot(other), kind == r.EXCHANGE)
+
+    def result(self) -> Changes:
+        places: dict[_Node | None, str | None] = {self._root: "", None: None}
+
+        def locate(node: _Node) -> str | None:
+            chain: list[_Node] = []
+            above: _Node | None = node
+            while above and above not in places:
+                chain.append(above)
+                above = above.parent
+            for each in reversed(chain):
+                folder = places[each.parent]
+                places[each] = None if folder is None else f"{folder}/{each.name}"
+            return places[node]
+
+        changes = []
+        for node in self._touched:
+            at = locate(node)
+            if node.new and at and node.parent:
+                path = f"{node.parent.path}/{node.name}"
+                changes.append(Change(path, None, at, node.after, False, node.disturbed, node.tag))
+            elif node.before:
+                moved = bool(at) and (node.parent, node.name) != node.origin
+                rest = node.after, moved, node.disturbed, node.tag, node.since
+                changes.append(Change(node.path, node.before, at, *rest))
+        return Changes(changes, self._named, self._began)
+
+    def _slot(self, path: str) -> tuple[_Node, str]:
+        *names, last = path.split("/")[1:]
+        node = self._root
+        for name in names:
+            if name not in node.children:
+                node.children[name] = _Node(node, name)
+            node = node.children[name]
+        return node, last
+
+    def _create(self, parent: _Node, name: str, folder: bool) -> _Node:
+        """What takes the name of a removed thing of its kind counts as that thing, rewritten."""
+        if stale := parent.children.get(name):
+            self._remove(stale)  # by someone else
+        node = parent.gone.get(name)
+        if node and node.folder == folder:
+            del parent.gone[name]
+        else:
+            node = _Node(parent, name, new=True)
+        node.parent, node.name, node.folder, node.after = parent, name, folder, None
+        parent.children[name] = node
+        self._touched[node] = None
+        return node
+
+    def _existing(self, path: str, state: State) -> _Node:
+        parent, name = self._slot(path)
+        node = parent.children.get(name)
+        if node is None and name in parent.gone:  # someone else has put a file there since
+            node = self._create(parent, name, is_folder(state.stamp))
+            node.disturbed = True
+        elif node is None:
+            node = parent.children[name] = _Node(parent, name)
+        if node.after not in (None, state.stamp):
+            node.disturbed = True
+        if not node.new and not (node.before and node.before.content != NONE):
+            stamp = node.before.stamp if node.before else state.stamp
+            node.before = State(stamp, state.content, "" if path == node.path else path, state.changed)
+        node.folder, node.after = is_folder(state.stamp), None
+        self._touched[node] = None
+        return node
+
+    def _remove(self, node: _Node) -> None:
+        if node.parent:
+            del node.parent.children[node.name]
+        node.parent = None
+        if node.before and (home := node.origin[0]):
+            home.gone.setdefault(node.origin[1], node)
+
+    def _move(self, node: _Node, parent: _Node, name: str, exchange: bool) -> None:
+        above: _Node | None = parent
+        while above and above is not node:
+            above = above.parent
+        if above or not node.parent:
+            return  # into itself, which the kernel refused
+        del node.parent.children[node.name]
+        if (other := parent.children.get(name)) and exchange:
+            other.parent, other.name = node.parent, node.name
+            node.parent.children[node.name] = other
+        elif other:
+            self._remove(other)
+        if node.new and not node.folder and (old := parent.gone.get(name)) and not old.folder:
+            node.parent = None  # an editor's save: a new file is renamed over the old one
+            self._create(parent, name, False).tag = node.tag
+            old.disturbed |= node.disturbed
+        else:
+            node.parent, node.name = parent, name
+            parent.children[name] = node
+
+
+def _happened(records: list[list[str]]) -> list[list[str]]:
+    """A command's last record is of a move that never took place, if its broker was killed just then."""
+    last = {record[1]: at for at, record in enumerate(records)}
+    for at in sorted(last.values(), reverse=True):
+        kind, _, path, stamp, _, other = records[at]
+        if kind in (r.MOVE, r.EXCHANGE) and _stamp_at(path) == stamp:
+            records[at][0] = r.MODE
+            if at and records[at - 1][:3] == [r.REMOVE, records[at][1], other]:
+                records[at - 1][0] = r.WRITE
+    return records
+
+
+def _stamp_at(path: str) -> str | None:
+    try:
+        return stamp_of(os.lstat(path))
+    except OSError:
+        return None
