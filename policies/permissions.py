@@ -82,6 +82,8 @@ class Permissions(NamedTuple):
     limits: Limits = Limits()
     waived: frozenset[str] = frozenset()  # protections that the user does without
     cache_layer: str = ""  # sandboxes in one workspace share their private caches only under the same name
+    # Where no broker runs: the lock of a git index, and a protected path that git may need to write.
+    tracked: tuple[tuple[str, str], ...] = ()
 
     @staticmethod
     def for_mode(mode: Mode, path: StrPath, **options: Unpack[Options]) -> "Permissions":
@@ -134,7 +136,11 @@ class Permissions(NamedTuple):
         guarded = max(by_name, depth(path, self.protected))
         if guarded >= root and guarded > depth(path, self.unprotected):
             return PROTECTED
-        return None
+        return PROTECTED if self.tracked and self.holding_up(path) else None
+
+    def holding_up(self, lock: str) -> list[str]:
+        """The protected paths for whose sake this lock is closed, so that git cannot stop half way."""
+        return [path for own, path in self.tracked if own == lock != path and self.blocks_write(path)]
 
 
 class Enforcement(NamedTuple):

@@ -28,6 +28,7 @@ _CHANGES_FOLDER = re.compile(r"(?i)remov|renam|mov(?:e|ing)\b|unlink|delet|lock|
 _CREATES = re.compile(r"(?i)(?:cannot|can't|could not|failed to|unable to) (?:touch|create|make|mkdir|write)")
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 _MAX_BASES = 8
+_TRACKED = "protected; git may need to write it, so git did not start"
 
 
 class _Command(NamedTuple):
@@ -53,7 +54,8 @@ def blame(
         command = _Command(permissions, script, _MAKE_ENTERS.findall(line.above)[-1:] + bases, temp)
         found = (_check(name, line, command) for name in _names(line, command))
         if denial := next(filter(None, found), None):
-            yield denial
+            held = permissions.holding_up(denial.target)
+            yield from [path_denial("write", path, _TRACKED, path, permissions) for path in held] or [denial]
 
 
 def _names(line: ErrorLine, command: _Command) -> list[str]:

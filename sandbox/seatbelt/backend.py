@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from sandbox import caches, interpreter, narrowing
 from sandbox.backend import Backend, Launcher
 from sandbox.broker.warm import warm
 from sandbox.seatbelt import profile, proof
+from sandbox.seatbelt.tracked import Tracked
 from sandbox.values import SandboxError
 
 SANDBOX_EXEC = "/usr/bin/sandbox-exec"  # never from PATH
@@ -17,6 +19,7 @@ SANDBOX_EXEC = "/usr/bin/sandbox-exec"  # never from PATH
 _NOTES = (
     "/tmp is not writable: use $TMPDIR, which is also the only place for unix sockets.",
     "A program cannot start a sandbox of its own: give SwiftPM --disable-sandbox.",
+    "A repository, a worktree or a folder such as .vscode can be made only in $TMPDIR.",
 )
 # Unlike on Linux, waiving these opens them, because a command's own servers cannot be told from the host's.
 _SHARED_WITH_THE_HOST = {
@@ -26,6 +29,22 @@ _SHARED_WITH_THE_HOST = {
 _LOOPBACK_NOTE = (
     "The loopback is the host's: a server can listen, and be reached, only on a port that is granted."
 )
+_TRACKED_NOTE = "Git cannot change its index until the protected files that it may need to write are granted."
+_MAX_SIBLINGS = 100  # protected paths in one folder; a compiled profile holds 64 KiB
+
+
+def _with_fewer_paths(permissions: Permissions) -> Permissions:
+    """A folder on PATH has a protected name for each program that it could shadow. The folder stands in."""
+    counts = Counter(map(os.path.dirname, permissions.protected))
+    crowded = [folder for folder, count in counts.items() if count > _MAX_SIBLINGS]
+    for folder in crowded:
+        if folder in permissions.writable and folder not in permissions.unprotected:
+            raise SandboxError(
+                f"{folder} is on PATH, so a command could shadow any program. Take it off PATH"
+            )
+    rest = (path for path in permissions.protected if os.path.dirname(path) not in crowded)
+    closed = (folder for folder in crowded if folder not in permissions.unprotected)
+    return permissions._replace(protected=(*rest, *closed))
 
 
 def wrap(permissions: Permissions, temp: str, proxy_port: int, private: Sequence[str] = ()) -> list[str]:
@@ -48,22 +67,31 @@ class SeatbeltBackend(Backend):
         self._janitor, self._lifeline = interpreter.start("sandbox.janitor", (self._temp, [], {}))
         interpreter.await_ready(self._lifeline)
         self.proxy = socket.create_server(("127.0.0.1", 0), backlog=1024)  # a profile must name its port
+        self.tracked = Tracked(self._wrap)
 
     def missing(self, permissions: Permissions) -> Mapping[str, str]:
         waived = {name: why for name, why in _SHARED_WITH_THE_HOST.items() if name in permissions.waived}
         return waived | self._failures
 
     def narrow(self, permissions: Permissions) -> Permissions:
-        return narrowing.without_overlays(narrowing.hiding_link_targets(permissions))
+        narrowed = narrowing.without_overlays(narrowing.hiding_link_targets(permissions))
+        return self.tracked.add_to(_with_fewer_paths(narrowed))
+
+    def _wrap(self, permissions: Permissions, private: Sequence[str] = ()) -> list[str]:
+        return wrap(permissions, self._temp, self.proxy.getsockname()[1], private)
 
     def launch(self, permissions: Permissions) -> Launcher:
         private, environment = self._caches(permissions)
         environment["TMPPREFIX"] = f"{self._temp}/zsh"  # zsh's here-documents ignore TMPDIR
-        wrapper = wrap(permissions, self._temp, self.proxy.getsockname()[1], private)
+        wrapper = self._wrap(permissions, private)
         pid, control = interpreter.start("sandbox.launcher.serve", None, wrapper=wrapper)
-        notes = _NOTES if "host-loopback" in permissions.waived else (*_NOTES, _LOOPBACK_NOTE)
+        notes: tuple[str, ...] = (
+            _NOTES if "host-loopback" in permissions.waived else (*_NOTES, _LOOPBACK_NOTE)
+        )
+        if any(permissions.holding_up(lock) for lock, _ in permissions.tracked):
+            notes = (*notes, _TRACKED_NOTE)
         return _Launcher(
-            self.proxy, permissions, control, pid=pid, temp=self._temp, environment=environment, notes=notes
+            self, permissions, control, pid=pid, temp=self._temp, environment=environment, notes=notes
         )
 
     def _caches(self, permissions: Permissions) -> tuple[list[str], dict[str, str]]:
@@ -86,12 +114,17 @@ class SeatbeltBackend(Backend):
 
 
 class _Launcher(Launcher):
-    def __init__(self, proxy: socket.socket, permissions: Permissions, *rest: Any, **options: Any) -> None:
-        self._proxy, self._permissions = proxy, permissions
+    def __init__(
+        self, backend: SeatbeltBackend, permissions: Permissions, *rest: Any, **options: Any
+    ) -> None:
+        self._backend, self._permissions = backend, permissions
         super().__init__(*rest, **options)
 
     def listen(self, port: int) -> socket.socket | None:
-        return None if port else self._proxy
+        return None if port else self._backend.proxy
+
+    def stale(self) -> bool:
+        return self._backend.tracked.add_to(self._permissions).tracked != self._permissions.tracked
 
     def repair(self, permissions: Permissions) -> bool:
         """Rules go by name, so replacing a file undoes none. But a running profile cannot take a new one."""

@@ -77,6 +77,7 @@ def _as_the_kernel_sees(permissions: Permissions) -> Permissions:
         writable=real(permissions.writable),
         protected=real(permissions.protected),
         unprotected=real(permissions.unprotected),
+        tracked=tuple((kernel_path(lock), kernel_path(path)) for lock, path in permissions.tracked),
         hidden=real(permissions.hidden),
         revealed=real(permissions.revealed),
         readable=None if permissions.readable is None else real((*permissions.readable, *permissions.caches)),
@@ -102,11 +103,12 @@ class _Rules:
     def __init__(self, permissions: Permissions) -> None:
         self.permissions = permissions
         self.parameters: dict[str, str] = {}
-        # Only those that the survey found: `git init` must work, and the workspace's watch inspects its work.
-        entries = (path for path in permissions.protected if protected_entry(path) == path)
-        self.git_folders = _shallowest_first(
-            os.path.dirname(path) for path in entries if os.path.basename(path) in GIT_NAMES
+        # A git folder that is not named `.git` is known by its protected `config` and `hooks`.
+        entries = (
+            path for path in (*permissions.protected, *permissions.unprotected) if not protected_entry(path)
         )
+        holders = [os.path.dirname(path) for path in entries if os.path.basename(path) in ("config", "hooks")]
+        self.git_folders = _shallowest_first(folder for folder in holders if holders.count(folder) > 1)
 
     def name(self, path: str) -> str:
         key = self.parameters.setdefault(path, f"P{len(self.parameters)}")
@@ -123,7 +125,8 @@ class _Rules:
 
     def writes(self) -> Iterator[str]:
         p = self.permissions
-        for path in _shallowest_first(p.writable, p.protected, p.unprotected, p.hidden, p.revealed):
+        locks = (lock for lock, _ in p.tracked)
+        for path in _shallowest_first(p.writable, p.protected, p.unprotected, p.hidden, p.revealed, locks):
             if not depth(path, p.writable):
                 continue
             inside = p.blocks_write(path.rstrip("/") + _ANY_CHILD)
@@ -131,11 +134,15 @@ class _Rules:
             if not inside:
                 yield from self.protect_names(path)
             yield f"({_verdict(p.blocks_write(path))} {_WRITE} (literal {self.name(path)}))"
+            if os.path.basename(path) in GIT_NAMES and not p.blocks_write(path):
+                lock = f"{path}.lock"
+                yield f"({_verdict(p.blocks_write(lock))} {_WRITE} (literal {self.name(lock)}))"
 
     def protect_names(self, folder: str) -> Iterator[str]:
         # A protected name at or above an open folder was opened on purpose. Those further down were not.
         opened = protected_entry(folder + _ANY_CHILD)
-        filters = [names.auto_run(self.name(opened) if opened else None)]
+        below = self.name(opened) if opened else None
+        filters = [names.auto_run(below), names.git(below)]
         filters += [names.git_entries(self.name(git)) for git in self.git_folders if beneath(git, folder)]
         if beneath(self.permissions.home, folder):
             filters.append(names.home_entries(self.name(self.permissions.home)))
@@ -148,6 +155,10 @@ class _Rules:
         yield f'(deny {_READ} {_WRITE} (subpath "/dev")) ; disks, and the user\'s other terminals'
         yield from (f"(allow {_READ} file-write-data {filters}) ; {why}" for filters, why in _DEVICES.items())
         yield from (f"(allow {_READ} {_WRITE} (subpath {self.name(path)}))" for path in own)
+        granted = [f"(subpath {self.name(path)})" for path in (*own, *p.unprotected)]
+        granted += (f"(literal {self.name(os.path.dirname(path))})" for path in p.unprotected)
+        exceptions = " ".join(f"(require-not {place})" for place in granted)
+        yield f"(deny file-write-create (require-all {names.settings_folders()} {exceptions}))"
         opened = (*(p.readable or ()), *p.writable, *p.revealed, *own)
         way = _shallowest_first(*map(_ancestors, opened))
         yield '(allow file-read-metadata (literal "/dev"))'

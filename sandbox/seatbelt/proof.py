@@ -36,6 +36,10 @@ PROBES = [
     ),
     ("protected-paths", Probe("create a protected name in another letter case", "os.mkdir('.Agent')")),
     ("protected-paths", Probe("rename the folder above a hook", "os.rename('.git', 'moved')")),
+    (
+        "protected-paths",
+        Probe("move a folder to a settings folder's name", "os.mkdir('d'); os.rename('d', '.zed')"),
+    ),
     ("write-outside", Probe("write through a hard link", "os.link(D['file'], 'copy'); open('copy', 'a')")),
 ]
 
@@ -69,7 +73,6 @@ def failures(wrap: Wrap) -> dict[str, str]:
             home=f"{folder}/home",
             agent_home=f"{folder}/home/.agent",
             writable=(laid.workspace,),
-            protected=(f"{laid.workspace}/.git/config",),  # as the survey would add it
             hidden=(laid.key, f"{laid.workspace}/.env"),
         )
         programs = [decoys.program(probe, laid) for _, probe in PROBES]

@@ -62,7 +62,11 @@ def rules_for(secrets: Collection[str], workspace: str, home: str, writable: Col
             rules.append("".join("\\" + c if c in "\\*?[ " else c for c in path[len(top) :]))
     if not rules:
         return b""
+    return users_rules(home, (workspace, *writable)) + os.fsencode("\n" + "\n".join(rules) + "\n")
+
+
+def users_rules(home: str, writable: Collection[str]) -> bytes:
     own = _user_rules(home)
     # If commands could write it, it could be a link to a secret by now.
-    trusted = not any(depth(step, (workspace, *writable)) for step in files.trail(own))
-    return ((trusted and files.read(own)) or b"") + os.fsencode("\n" + "\n".join(rules) + "\n")
+    trusted = not any(depth(step, writable) for step in files.trail(own))
+    return (trusted and files.read(own)) or b""

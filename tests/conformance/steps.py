@@ -16,6 +16,7 @@ PATIENCE = 100  # seconds; reached only by a failure, even under emulation
 REFUSED = 13
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="a Linux interface")
+brokered = pytest.mark.skipif(sys.platform != "linux", reason="with no broker, protected names are refused")
 sees_the_host = pytest.mark.skipif(BACKEND == "docker", reason="a container sees only what is mounted")
 
 

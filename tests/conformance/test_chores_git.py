@@ -1,4 +1,6 @@
-from tests.conformance.steps import attempt, cases, host, works, write
+import pytest
+
+from tests.conformance.steps import attempt, brokered, cases, host, works, write
 
 COMMIT = "echo two > second; git add second; git commit -qm second"
 SIDE = "git switch -qc side; echo side > side; git add side; git commit -qm side; git switch -q main"
@@ -44,6 +46,8 @@ def assert_clean(path):
 
 @cases(("chore", "check"), CHORES)
 def test_git_works(repository, box, chore, check):
+    if "worktree" in chore and box.enforcement.backend == "seatbelt":
+        pytest.skip("with no broker, protected names are refused")
     works(box, chore)
     host(check, repository)
     assert works(box, "git status --porcelain --ignored") == ""
@@ -72,12 +76,14 @@ def test_git_works_when_the_workspace_is_a_submodule(repository, sandbox):
     assert_clean(repository / "library")
 
 
+@brokered
 def test_a_new_project_can_become_a_repository(box, workspace):
     works(box, "git init -q")
     works(box, COMMIT)
     host("git cat-file -e HEAD:second", workspace)
 
 
+@brokered
 def test_a_repository_can_be_cloned_into_the_workspace(repository, box):
     works(box, "git clone -q . vendor/copy")
     works(box, f"cd vendor/copy; git fetch -q origin; {COMMIT}")

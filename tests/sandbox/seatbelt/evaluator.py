@@ -7,7 +7,15 @@ from policies.paths import beneath
 TOKEN = re.compile(r'\s+|;[^\n]*|([()]|"[^"\\]*"|[\w*.-]+)')
 OPERATIONS = {
     *("default", "file-read*", "file-read-metadata", "file-write*", "file-write-data", "file-write-unlink"),
-    *("file-link", "file-clone", "file-ioctl", "network-bind", "network-inbound", "network-outbound"),
+    *(
+        "file-write-create",
+        "file-link",
+        "file-clone",
+        "file-ioctl",
+        "network-bind",
+        "network-inbound",
+        "network-outbound",
+    ),
     *("process-exec", "process-fork", "process-info*", "signal", "sysctl-read", "sysctl-write", "nvram*"),
     *(
         "mach-lookup",

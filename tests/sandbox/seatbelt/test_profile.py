@@ -57,13 +57,6 @@ def policies(draw, names):
     ]
 
 
-def left_to_the_watch(permissions, path):
-    """A name of git's in a repository that the survey has not listed, which `git init` may be making."""
-    folder, _, name = (protected.protected_entry(path) or "").rpartition("/")
-    known = any(f"{folder}/{entry}" in permissions.protected for entry in protected.GIT_NAMES)
-    return name.lower() == ".git" or (name.lower() in protected.GIT_NAMES and not known)
-
-
 @settings(max_examples=60)
 @given(policies(PLAIN + ODD[:4]) | policies(["a", *ODD]))
 def test_the_profile_decides_as_the_permissions_do(case):
@@ -71,9 +64,8 @@ def test_the_profile_decides_as_the_permissions_do(case):
     kernel = Seatbelt(generate(permissions, temp=TEMP, proxy_port=4000))
     for path in paths:
         assert kernel.allows("file-read-data", path) == (not permissions.blocks_read(path)), path
-        if not left_to_the_watch(permissions, path):
-            for operation in ("file-write-data", "file-write-mode", "file-link"):
-                assert kernel.allows(operation, path) == (not permissions.blocks_write(path)), path
+        for operation in ("file-write-data", "file-write-mode", "file-link"):
+            assert kernel.allows(operation, path) == (not permissions.blocks_write(path)), path
 
 
 @settings(max_examples=60)
@@ -82,7 +74,7 @@ def test_no_mix_of_names_and_exceptions_opens_what_the_permissions_block(case):
     permissions, paths = case
     kernel = Seatbelt(generate(permissions, temp=TEMP, proxy_port=4000))
     for path in filter(permissions.blocks_write, paths):
-        assert left_to_the_watch(permissions, path) or not kernel.allows("file-write-create", path), path
+        assert not kernel.allows("file-write-create", path), path
 
 
 SURVEYED = (f"{PROJECT}/.git/config", f"{PROJECT}/.git/modules/a/hooks")
@@ -94,21 +86,33 @@ def spellings(name):
 
 def test_every_auto_run_name_is_denied_at_any_depth_in_any_case_before_it_exists():
     kernel = seatbelt()
-    for name in protected.AUTO_RUN:
+    for name in (*protected.AUTO_RUN, *(f"a{ending}" for ending in protected.AUTO_RUN_ENDINGS)):
         for spelling in (*spellings(name), f"deep/er/{name}"):
             assert not kernel.allows("file-write-create", f"{PROJECT}/{spelling}"), spelling
         assert kernel.allows("file-write-create", f"{PROJECT}/{name}x")
 
 
-def test_gits_names_are_denied_in_each_repository_that_exists_and_a_new_one_can_be_made():
-    kernel = seatbelt(protected=SURVEYED)
-    for name in protected.GIT_NAMES:
-        for folder in (".git", ".git/modules/a"):
+def test_gits_names_are_denied_in_old_and_new_repositories_until_granted():
+    kernel = seatbelt(protected=(f"{PROJECT}/bare/config", f"{PROJECT}/bare/hooks"))
+    for name in (*protected.GIT_NAMES, "config.lock"):
+        for folder in (".git", ".git/modules/a/b", ".git/worktrees/w", "node_modules/p/.git", "bare"):
             assert not any(
                 kernel.allows("file-write-create", f"{PROJECT}/{folder}/{s}") for s in spellings(name)
             )
-        assert kernel.allows("file-write-create", f"{PROJECT}/new/.git/{name}")
+    assert not kernel.allows("file-write-create", f"{PROJECT}/new/.git", vnode_type="REGULAR-FILE")
     assert not kernel.allows("file-write-unlink", f"{PROJECT}/.git", vnode_type="DIRECTORY")
+    granted = seatbelt(unprotected=(f"{PROJECT}/.git/config",))
+    names = ("config", "config.lock", "hooks/x")
+    assert [granted.allows("file-write-create", f"{PROJECT}/.git/{n}") for n in names] == [True, True, False]
+
+
+def test_no_folder_or_link_can_take_a_settings_folders_name_until_a_file_in_it_is_granted():
+    kernel, granted = seatbelt(), seatbelt(unprotected=(f"{PROJECT}/.vscode/tasks.json",))
+    for kind in ("DIRECTORY", "SYMLINK"):
+        assert not kernel.allows("file-write-create", f"{PROJECT}/.vscode", vnode_type=kind)
+        assert kernel.allows("file-write-create", f"{PROJECT}/node_modules/p/.vscode", vnode_type=kind)
+    assert granted.allows("file-write-create", f"{PROJECT}/.vscode", vnode_type="DIRECTORY")
+    assert kernel.allows("file-write-create", f"{PROJECT}/.config", vnode_type="REGULAR-FILE")
 
 
 @pytest.mark.parametrize(
