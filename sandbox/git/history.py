@@ -33,9 +33,26 @@ class History:
         self._id_size = gitindex.id_size(common)
         self._indexes = list(gitindex.parts(git_folder))
         self._refs = list(_contents([f"{git_folder}/HEAD", *refs.ref_files(common, MAX_NOTED_REFS)]))
+        self._signs = [f"{git_folder}/{name}" for name in ("logs/HEAD", "FETCH_HEAD")]
+        self._signs.append(f"{common}/logs/refs/stash")
+        self._stamps = self._look()
+        self._later: dict[bytes, None] = {}  # where the user has moved refs since
         self._held: set[tuple[str, bytes, bool]] = set()
         self._commits: dict[bytes, tuple[bytes | None, list[bytes]]] = {}
         self._entries: dict[tuple[bytes, bytes], tuple[int, bytes]] = {}
+
+    def catch_up(self, changed: Changed) -> None:
+        """Notes where the user has moved refs, before a command moves them on. Three `lstat`s if nowhere."""
+        before, self._stamps = self._stamps, self._look()
+        moved = (path for path, old, new in zip(self._signs, before, self._stamps, strict=True) if old != new)
+        if not all(map(changed, moved)) and len(self._later) < MAX_COMMITS // 2:
+            self._later = self._later | dict.fromkeys(islice(self._users_tips(changed), MAX_COMMITS // 4))
+
+    def _look(self) -> list[files.Stamp | None]:
+        try:
+            return [(status := files.look(path)) and files.stamp(status) for path in self._signs]
+        except PermissionError:
+            return [None] * len(self._signs)
 
     def holds(self, name: str, content: bytes, link: bool, changed: Changed) -> bool:
         """Whether `name`, from the top of the work tree, has this content in the noted index or in history.
@@ -78,6 +95,10 @@ class History:
     def _tips(self, changed: Changed) -> Iterator[bytes]:
         for path, data in self._refs:
             yield from (tip for _, tip in islice(refs.parse(path, data, self._id_size), MAX_COMMITS // 4))
+        yield from self._users_tips(changed)
+        yield from self._later
+
+    def _users_tips(self, changed: Changed) -> Iterator[bytes]:
         noted = dict(self._refs)
         for path, data in _contents(refs.ref_files(self._common, MAX_REFS)):
             # Asked after the reading, so that a command cannot write in between.

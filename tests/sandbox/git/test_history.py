@@ -93,6 +93,15 @@ def test_a_later_commit_counts_only_if_the_user_moved_the_ref(top):
     assert holds(noted, version(2), changed=lambda path: False)
 
 
+def test_the_users_commit_is_remembered_when_a_command_moves_the_ref_on(top):
+    noted = History(f"{top}/.git")
+    commit(top, version(2))
+    noted.catch_up(lambda path: False)
+    commit(top, version(3))
+    noted.catch_up(lambda path: True)
+    assert holds(noted, version(2)) and not holds(noted, version(3))
+
+
 def test_a_forged_object_proves_nothing(top):
     noted, real = History(f"{top}/.git"), git(top, "rev-parse", "HEAD~:.vscode")
     commit(top, b"planted")
