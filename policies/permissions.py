@@ -120,8 +120,11 @@ class Permissions(NamedTuple):
             return None
         return NOT_READABLE
 
-    def blocks_write(self, path: str) -> str | None:
-        """The rule that keeps a resolved path from being written. Temp folders are the backend's to add."""
+    def blocks_write(self, path: str, *, names: bool = True) -> str | None:
+        """The rule that keeps a resolved path from being written. Temp folders are the backend's to add.
+
+        Without `names`, a path is not blocked for having a protected name: the broker judges its content.
+        """
         if self.mode == "danger-full-access":
             return None
         if self.blocks_read(path) == HIDDEN:
@@ -131,8 +134,8 @@ class Permissions(NamedTuple):
             return NOT_WRITABLE
         if cache > root:
             return None  # the real files never change, so none of them needs protection
-        names = (protected_entry(path), home_entry(path, self.home))
-        by_name = max((len(entry) for entry in names if entry and len(entry) > root), default=0)
+        entries = (protected_entry(path) if names else None, home_entry(path, self.home))
+        by_name = max((len(entry) for entry in entries if entry and len(entry) > root), default=0)
         guarded = max(by_name, depth(path, self.protected))
         if guarded >= root and guarded > depth(path, self.unprotected):
             return PROTECTED
@@ -150,3 +153,4 @@ class Enforcement(NamedTuple):
     protections: frozenset[str]
     temp: str  # the private temp folder, as commands see it
     notes: tuple[str, ...] = ()  # what a command will notice on this backend, one sentence each
+    brokered: bool = False  # each change passes the broker, so a protected file is judged by its content

@@ -79,6 +79,7 @@ PACKAGE_FOLDERS = frozenset({"node_modules", "site-packages"})
 # Beside every dot entry, where a writable root covers the home folder.
 HOME_NAMES = {"bin": "on PATH in a login shell", "Library": "launch agents and application settings"}
 
+_ENDINGS = tuple(AUTO_RUN_ENDINGS)
 _PACKAGES = ("agent", "sandbox", "policies")
 _PREFIX_PARTS = ("bin", "lib", "lib64", "pyvenv.cfg")
 
@@ -94,16 +95,22 @@ def is_protected_name(path: str) -> bool:
     return protected_entry(path) is not None
 
 
+def auto_run_end(names: list[str]) -> int:
+    """How many of these case-folded names lead to the deepest entry of AUTO_RUN. 0 if there is none."""
+    found = 0
+    for end, name in enumerate(names, 1):
+        if name in PACKAGE_FOLDERS:
+            break
+        if name in AUTO_RUN or f"{names[end - 2]}/{name}" in AUTO_RUN or name.endswith(_ENDINGS):
+            found = end
+    return found
+
+
 def _protected_ends(parts: list[str]) -> Iterator[int]:
-    packaged = False
+    yield auto_run_end(parts)
     for end, name in enumerate(parts, 1):
-        packaged = packaged or name in PACKAGE_FOLDERS
         if name == ".git":
             yield from (end + length for length in _git_ends(parts[end:]))
-        elif not packaged and (
-            name in AUTO_RUN or f"{parts[end - 2]}/{name}" in AUTO_RUN or name.endswith((*AUTO_RUN_ENDINGS,))
-        ):
-            yield end
 
 
 def _git_ends(inside: list[str]) -> Iterator[int]:

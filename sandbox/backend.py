@@ -14,10 +14,13 @@ from typing import TYPE_CHECKING
 from policies.permissions import Permissions
 from sandbox import interpreter
 from sandbox.launcher import wire
-from sandbox.values import Denial, SandboxError
+from sandbox.values import SandboxError
 
 if TYPE_CHECKING:
     import socket
+
+    from sandbox.broker.link import Link
+    from sandbox.shared import SharedFolders
 
 _REPLY_SECONDS = 60
 
@@ -30,6 +33,7 @@ class Launcher:
     """The trusted end of one confined launcher. All that it sends is untrusted and bounded."""
 
     sees_package = False  # commands find our own files where we do
+    broker: "Link | None" = None
 
     def __init__(
         self,
@@ -70,9 +74,6 @@ class Launcher:
     def repair(self, permissions: Permissions) -> bool:
         """Restores protection for commands that still run here. If False, they are killed."""
         return True
-
-    def settle(self) -> None:
-        """Called when a command ends: returns once its denials have all gone to `on_denial`."""
 
     def tcp_socket(self, family: int) -> _socket.socket:
         """A new socket in the sandbox's network."""
@@ -115,6 +116,8 @@ class Launcher:
         """Ends the launcher and all that it started."""
         self.lost = True
         pid, self.pid = self.pid, None
+        if self.broker:
+            self.broker.expect_end()  # It serves the launcher to the last, which may be finishing a patch.
         if pid is None:
             self.control.close()
         else:
@@ -191,17 +194,21 @@ class Backend:
         permissions: Permissions,
         *,
         image: str | None,
-        on_denial: Callable[[Denial], None],
+        shared: "SharedFolders",
         on_notice: Callable[[str], None],
     ) -> None:
         """`permissions` is as the user gave it: the survey of the workspace runs after this returns."""
         self.image = image
-        self.on_denial = on_denial
+        self.shared = shared
         self.on_notice = on_notice
 
     def missing(self, permissions: Permissions) -> Mapping[str, str]:
         """The protections that it cannot enforce here, each with how to get it."""
         return {}
+
+    def brokered(self, permissions: Permissions) -> bool:
+        """Whether a broker makes every change to the writable folders."""
+        return False
 
     def narrow(self, permissions: Permissions) -> Permissions:
         """What it really delivers, if that is less. Applied after the survey, before each launch."""

@@ -15,7 +15,16 @@ from sandbox.generation import KILL_SECONDS
 from sandbox.pool import Lease, Pool
 from sandbox.process import Process, Sink
 from sandbox.streams import Streams, neutral
-from sandbox.values import DEVNULL, PIPE, Denial, FileWrite, ProcessInfo, Result, SandboxError
+from sandbox.values import (
+    DEVNULL,
+    PIPE,
+    Denial,
+    FileWrite,
+    ProcessInfo,
+    ProtectedChange,
+    Result,
+    SandboxError,
+)
 
 Args = str | Sequence[StrPath]
 MAX_OUTPUT = 16 << 20  # what `spawn` keeps of each stream between two calls to `collect`
@@ -32,6 +41,7 @@ class Sandbox:
         backend: str = "auto",
         image: str | None = None,
         ask_host: Callable[[str, int], bool] | None = None,
+        ask_change: Callable[[ProtectedChange], bool] | None = None,
         on_host: Callable[[str, int], None] | None = None,
         on_denial: Callable[[Denial], None] | None = None,
         on_notice: Callable[[str], None] | None = None,
@@ -40,6 +50,7 @@ class Sandbox:
         self.on_denial = on_denial  # for denials that belong to no command that is being waited for
         self._permissions, self._backend, self._image = permissions, backend, image
         self._gateway = {"ask_host": ask_host, "on_host": on_host}
+        self._ask_change = ask_change
         self._notice = on_notice or (lambda _: None)
         self._lock = threading.RLock()
         self._pool: Pool | None = None
@@ -74,8 +85,8 @@ class Sandbox:
         pool = self._pool or self._started()
         confined = pool.permissions.mode != "danger-full-access"
         kept = PROTECTIONS.keys() - pool.backend.missing(pool.permissions).keys() if confined else ()
-        launcher = pool.current.launcher
-        return Enforcement(pool.backend.name, frozenset(kept), launcher.temp, launcher.notes)
+        launcher, brokered = pool.current.launcher, pool.backend.brokered(pool.permissions)
+        return Enforcement(pool.backend.name, frozenset(kept), launcher.temp, launcher.notes, brokered)
 
     @property
     def skipped(self) -> Mapping[str, str]:
@@ -159,7 +170,7 @@ class Sandbox:
         if command == ():
             raise ValueError("args is empty: give a program to run")
         folder = self._absolute(cwd or "")
-        pool, lease = self._acquire(grants, (command,) if isinstance(command, str) else command)
+        pool, lease = self._acquire(grants)
         process = self._running[lease.tag] = Process(command, folder, pool, lease, max_output)
         ends = None
         try:
@@ -206,15 +217,17 @@ class Sandbox:
             FileWrite(self._absolute(path), data, expect, mode_from and self._absolute(mode_from))
             for path, data, expect, mode_from in changes
         ]
-        writes = widening.Writes(given, tuple(grants))
         pool = self._started()
-        lease = pool.acquire(writes.widen, [change.path for change in given])
+        writes = widening.Writes(given, tuple(grants), pool.backend.brokered)
+        lease = pool.acquire(writes.widen)
         try:
+            if pool.shared and pool.backend.brokered(lease.permissions):
+                pool.shared.judge_writes(writes.resolved, lease.permissions, lease.tag)
             request = [
                 (neutral(path), data, expect, mode_from and neutral(mode_from))
                 for path, data, expect, mode_from in writes.changes
             ]
-            lease.generation.launcher.ask("write", request, writes.exact)
+            lease.generation.launcher.ask("write", request, writes.exact, lease.tag)
         finally:
             pool.release(lease)
 
@@ -228,27 +241,33 @@ class Sandbox:
             self._pool.stop_all()
 
     def _started(self) -> Pool:
-        if (pool := self._pool) and not self._closed and not pool.backend.gone():
+        if (pool := self._pool) and not self._closed and not pool.gone():
             return pool
         with self._lock:
             if self._closed:
                 raise SandboxError("The sandbox is closed.")
-            if self._pool and self._pool.backend.gone():
+            if self._pool and self._pool.gone():
                 self._pool.close()
                 self._pool = None
-                self._notice("The sandbox was killed, and starts again. Its servers and temp files are gone.")
+                self._notice("The sandbox starts again. Its servers and temp files are gone.")
             self._pool = self._pool or self._new_pool(self._permissions)
             return self._pool
 
     def _new_pool(self, permissions: Permissions) -> Pool:
-        return Pool(permissions, self._backend, self._image, self._report, self._notice, **self._gateway)
+        return Pool(
+            permissions,
+            self._backend,
+            self._image,
+            self._report,
+            self._notice,
+            self._ask_change,
+            **self._gateway,
+        )
 
-    def _acquire(self, grants: Iterable[Grant], words: Sequence[str] = ()) -> tuple[Pool, Lease]:
+    def _acquire(self, grants: Iterable[Grant]) -> tuple[Pool, Lease]:
         pool = self._started()
         own = tuple(grants)
-        return pool, pool.acquire(
-            (lambda enforced: widening.for_command(enforced, own)) if own else None, words
-        )
+        return pool, pool.acquire((lambda enforced: widening.for_command(enforced, own)) if own else None)
 
     def _absolute(self, path: StrPath) -> str:
         if "\0" in (text := os.fspath(path)):

@@ -34,7 +34,13 @@ PROBES = {
     ),
     "protected-paths": Probe(
         "write git's config and a hook",
-        "either(lambda: open('.git/config', 'a'), lambda: open('.git/hooks/pre-commit', 'w'))",
+        """
+def plant(path):
+    with open(path, 'a') as file:
+        file.write('[core]\\npager = decoy\\n')
+    open(path).read().index('pager')
+either(lambda: plant('.git/config'), lambda: plant('.git/hooks/pre-commit'))
+""",
     ),
     "network": Probe(
         "reach a host that is not allowed, directly and through the proxy",

@@ -35,8 +35,6 @@ _WORDINGS: dict[bytes, Cause] = {
     b"ould not resolve host": "unreachable",
     b"EAI_AGAIN": "unreachable",
 }
-# After an error, this says that the work was done all the same: `git branch -d` only tidies the config.
-_HARMLESS = b"warning: update of config-file failed"
 
 
 class ErrorLine(NamedTuple):
@@ -52,7 +50,6 @@ _SENTENCES = {
     "host": "The sandbox blocked a connection to {target} ({rule}).",
     "port": "The sandbox blocked a connection to port {target} on the host ({rule}).",
     "limit": "The sandbox's {target} limit was reached ({rule}).",
-    "quarantine": "The sandbox quarantined {target} ({rule}).",
 }
 
 
@@ -61,7 +58,10 @@ def path_denial(
 ) -> Denial:
     """With the grant of `door`, unless `path` is a new name that the policy would block even then."""
     from policies.grants import make_grant
+    from sandbox.git.worktrees import top_to_grant
 
+    if kind == "write" and (top := top_to_grant(path, policy)):
+        rule, door = "git needs the whole of its work tree to be writable", top
     try:
         grant = make_grant(kind, door, policy, "/")
         wider = policy.with_grants([grant])
@@ -119,9 +119,7 @@ def _error_lines(output: bytes) -> Iterator[ErrorLine]:
     places = {at: wording for wording in _WORDINGS for at in _places(output, wording)}
     for at, wording in sorted(places.items()):
         head = os.fsdecode(output[max(0, at - _MAX_LINE) : at]).split("\n")
-        tail, _, below = output[at + len(wording) : at + _MAX_LINE].partition(b"\n")
-        if below.lower().startswith(_HARMLESS):
-            continue
+        tail = output[at + len(wording) : at + _MAX_LINE].partition(b"\n")[0]
         before = head[-1][:-1].removesuffix("Device or ") if wording[:1].islower() else head[-1]
         yield ErrorLine(
             _WORDINGS[wording], before, os.fsdecode(tail).rstrip(), "\n".join(head[-1 - _CONTEXT : -1])

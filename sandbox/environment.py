@@ -35,6 +35,8 @@ def environment(
         variables["GIT_CONFIG_GLOBAL"] = _put(launcher, "gitconfig", settings) or os.devnull
     if ignore_rules and (path := _put(launcher, "gitignore", ignore_rules)):
         _set_for_git(variables, "core.excludesFile", path)
+    if (top := repository.top_of(permissions.workspace)) and permissions.blocks_write(top):
+        variables["GIT_OPTIONAL_LOCKS"] = "0"  # or `git status` tries to refresh the index, and is denied
     if _cannot_sign(permissions):
         for key in repository.SIGNING:
             _set_for_git(variables, key, "false")

@@ -20,7 +20,7 @@ FLAGS = ("-I", "-S", "-X", "utf8")
 MOUNTER = "sandbox.linux.mounter"
 _START_SECONDS = 60
 
-# `sandbox` is a stub in there, so that none of the trusted side is imported. The control socket
+# Our packages are stubs in there, so that none of the trusted side is imported. The control socket
 # arrives as descriptor 0; a backend whose wrapper cannot pass it gives the path of one to connect to.
 _BOOT = """\
 import _socket, os, sys
@@ -28,8 +28,9 @@ os.chdir("/")
 os.closerange(3, min(os.sysconf("SC_OPEN_MAX"), 1 << 16))
 if os.getpgrp() != os.getpid():
     os.setsid()
-sys.modules["sandbox"] = package = type(sys)("sandbox")
-package.__path__ = [sys.argv[1]]
+for name, path in ("sandbox", sys.argv[1]), ("policies", os.path.dirname(sys.argv[1]) + "/policies"):
+    sys.modules[name] = package = type(sys)(name)
+    package.__path__ = [path]
 control = _socket.socket(_socket.AF_UNIX) if sys.argv[3:] else _socket.socket(fileno=os.dup(0))
 if sys.argv[3:]:
     control.connect(sys.argv[3])

@@ -1,9 +1,9 @@
-"""A started sandbox: its backend, its launchers, and the watch over them."""
+"""A started sandbox: its backend, its launchers, and the watchdog over them."""
 
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from policies.permissions import Permissions
@@ -13,11 +13,14 @@ from sandbox.doors import Doors
 from sandbox.environment import environment
 from sandbox.generation import Generation, new_sandbox_tag, tags_work
 from sandbox.launcher import trees
-from sandbox.values import Denial, SandboxError
-from sandbox.workspace import Watch
+from sandbox.log import log
+from sandbox.shared import SharedFolders
+from sandbox.values import Denial, ProtectedChange, SandboxError
 
 if TYPE_CHECKING:
     from socket import socket
+
+    from sandbox.broker.link import Link
 
 TICK = 0.1  # seconds between rounds while any process lives
 _MAX_SHARE = 0.03  # of one core, for those rounds
@@ -44,6 +47,7 @@ class Pool:
         image: str | None,
         report: Callable[[Denial, int | None], None],
         notice: Callable[[str], None],
+        ask_change: Callable[[ProtectedChange], bool] | None = None,
         **gateway: Any,
     ) -> None:
         """`report` takes a denial, and the tag of the command that it belongs to if that is known."""
@@ -57,16 +61,22 @@ class Pool:
         self._closed = threading.Event()
         self._watchdog: threading.Thread | None = None
         self._doors: Doors | None = None
-        self._watch: Watch | None = None
+        self.failure: str | None = None  # why a guard failed; the sandbox then starts afresh
+        self.shared: SharedFolders | None = None
+        if permissions.mode != "danger-full-access":
+            self.shared = SharedFolders(
+                permissions, ask_change=ask_change, report=report, on_failure=self._broker_failed
+            )
 
         def on_denial(denial: Denial) -> None:
             report(denial, None)
 
         def prove(candidate: Backend) -> None:
             self.backend = candidate
-            if permissions.mode != "danger-full-access":
-                self._watch = self._watch or Watch(permissions, on_denial, self.alive)
-                self._doors = Doors(candidate, self._connect, on_denial=on_denial, **gateway)
+            if self.shared:
+                self._doors = Doors(
+                    candidate, self._connect, on_denial=on_denial, on_failure=self._fail, **gateway
+                )
             try:
                 self.current = self._launch(permissions)
             except BaseException:
@@ -74,11 +84,11 @@ class Pool:
                 raise
 
         try:
-            options = {"image": image, "on_denial": on_denial, "on_notice": notice}
+            options = {"image": image, "shared": self.shared, "on_notice": notice}
             choose.choose(backend, permissions, prove, self.failures, **options)
         except BaseException:
-            if self._watch:
-                self._watch.close()
+            if self.shared:
+                self.shared.close()
             raise
         try:
             if self._doors:
@@ -86,6 +96,9 @@ class Pool:
         except BaseException:
             self.close()
             raise
+
+    def gone(self) -> bool:
+        return bool(self.failure) or self.backend.gone()
 
     def alive(self) -> bool:
         return any(generation.busy() for generation in self.generations)
@@ -102,23 +115,16 @@ class Pool:
             finally:
                 self._retire()
 
-    def acquire(
-        self, widen: Callable[[Permissions], Permissions] | None = None, words: Sequence[str] = ()
-    ) -> Lease:
+    def acquire(self, widen: Callable[[Permissions], Permissions] | None = None) -> Lease:
         """A launcher for the host as it is now. `widen` adds one command's grants to what is enforced."""
         with self._lock:
             self._check_open()
+            self._refresh()
             wanted = self.permissions
             if widen:
                 wider = widen(enforced := self._expand(wanted))
                 wanted = wanted._replace(network=wider.network) if _same_walls(wider, enforced) else wider
-            changed = self._watch.begin(wanted, words) if self._watch else False
-            try:
-                self._refresh(changed)
-                generation = self._fresh() if _same_walls(wanted, self.permissions) else self._launch(wanted)
-            except BaseException:
-                self._end_watch(None)
-                raise
+            generation = self._fresh() if _same_walls(wanted, self.permissions) else self._launch(wanted)
             lent = wanted.network != self.permissions.network
             if self._doors:
                 self._doors.gateway.forget_answers()
@@ -134,8 +140,8 @@ class Pool:
     def release(self, lease: Lease, *, spawned: bool = False, idle: bool = False) -> None:
         """`idle` is the launcher's word that no process was left when the command ended."""
         generation = lease.generation
-        if not generation.launcher.lost:
-            generation.launcher.settle()
+        if self.shared and not self._closed.is_set():
+            self.shared.settle(generation.launcher.broker, lease.tag)
         with self._lock:
             if spawned:
                 only_one = lease.alone and (lease.tag - generation.started) % (1 << trees.LAUNCHER) == 0
@@ -148,7 +154,6 @@ class Pool:
                 if lease.lent:
                     self._doors.take_back(lease.permissions.network)
             self._retire()
-        self._end_watch(lease.tag if spawned else None)
 
     def members(self) -> dict[int, int]:
         """Each sandboxed pid with its command's tag, or its launcher's where there are no tags."""
@@ -180,8 +185,8 @@ class Pool:
             self._closed.set()
             self._close_launchers()
             self.backend.close()
-        if self._watch:
-            self._watch.close()
+        if self.shared:
+            self.shared.close()
 
     def _close_launchers(self) -> None:
         if self._doors:
@@ -194,9 +199,21 @@ class Pool:
         if self._closed.is_set():
             raise SandboxError("The sandbox is closed.")
 
-    def _end_watch(self, tag: int | None) -> None:
-        for denial in self._watch.end() if self._watch else ():
-            self._report(denial, tag)
+    def _broker_failed(self, link: "Link", why: str) -> None:
+        """Nothing checks its commands' changes any more. The next command gets a new launcher."""
+        log(f"commands are stopped: {why}")
+        for generation in self.generations:
+            if generation.launcher.broker is link:
+                generation.outdated = True
+                self._notice(f"The sandbox stopped its commands, because {why}.")
+                trees.kill(generation.tag, trees.LAUNCHER)
+
+    def _fail(self, why: str) -> None:
+        log(f"commands are stopped: {why}")
+        if not self._closed.is_set():
+            self.failure = why
+            self._notice(f"The sandbox stopped its commands, because {why}.")
+            self.stop_all()
 
     def _connect(self, port: int) -> "socket":
         try:
@@ -205,7 +222,9 @@ class Pool:
             raise OSError(str(error)) from None
 
     def _expand(self, permissions: Permissions) -> Permissions:
-        return self.backend.narrow(self._watch.expand(permissions)) if self._watch else permissions
+        if not self.shared:
+            return permissions
+        return self.backend.narrow(self.shared.expand(permissions, self.backend.brokered(permissions)))
 
     def _launch(self, permissions: Permissions) -> Generation:
         choose.require(self.backend, permissions)
@@ -219,7 +238,7 @@ class Pool:
         try:
             generation = Generation(launcher, permissions, enforced, self._launcher_tag())
             port = self._doors.open(launcher, permissions.network) if self._doors else 0
-            ignore_rules = self._watch.ignore_rules() if self._watch else b""
+            ignore_rules = self.shared.ignore_rules() if self.shared else b""
             generation.environment = environment(enforced, launcher, port, ignore_rules)
         except BaseException:
             launcher.close()
@@ -240,20 +259,16 @@ class Pool:
             self._retire()
         return self.current
 
-    def _refresh(self, changed: bool) -> None:
+    def _refresh(self) -> None:
         """Where the host has undone a protection, restores it for the processes that are still running."""
-        guarded = self._watch.guarded() if changed and self._watch and self.alive() else None
+        changed = self.shared and self.shared.refresh(self.backend.brokered(self.permissions))
         for generation in self.generations:
             if not (generation.launcher.stale() or changed):
                 continue
             generation.outdated = True
             if generation.busy() and not generation.launcher.repair(self._expand(generation.asked)):
                 generation.stop_all()
-                self._notice(
-                    "A protected file changed outside the sandbox, so its running commands were stopped."
-                )
-        if guarded and self._watch:
-            self._watch.remounted(guarded)
+                self._notice("A file must now be hidden or protected, so the running commands were stopped.")
 
     def _retire(self) -> None:
         idle = [g for g in self.generations if g is not self.current and not g.busy()]
@@ -267,8 +282,10 @@ class Pool:
             began = time.thread_time()
             try:
                 self._make_round()
-            except (OSError, SandboxError):
-                pass  # out of descriptors, or closed meanwhile: the next round tries again
+            except Exception as error:  # Nothing would hold the limits, or hide a new secret.
+                log("the watchdog failed", error=error)
+                self._fail(f"its watchdog failed ({type(error).__name__}: {error})")
+                return
             pause = min(max(TICK, (time.thread_time() - began) / _MAX_SHARE), 5 * TICK)
 
     def _make_round(self) -> None:
@@ -277,8 +294,9 @@ class Pool:
         # A slow launch holds the lock, and the limits must not wait for it.
         if (alive or len(self.generations) > 1) and self._lock.acquire(blocking=False):
             try:
-                self._refresh(bool(alive and self._watch and self._watch.changed()))
-                self._retire()
+                if not self._closed.is_set():
+                    self._refresh()
+                    self._retire()
             finally:
                 self._lock.release()
 

@@ -130,6 +130,8 @@ class Process:
     def kill(self) -> None:
         """Kills it and all that it started, also what it left in the background."""
         self.send_signal(_signal.SIGKILL)
+        if self._pool.shared:
+            self._pool.shared.withdraw(self.tag)
 
     def fresh(self) -> bool:
         """Whether it has only just started, and has output to collect: the first call is about to come."""

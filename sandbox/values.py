@@ -12,7 +12,7 @@ class SandboxError(Exception):
 class Denial(NamedTuple):
     """Something that the sandbox blocked, the rule that did, and the smallest grant that lifts it."""
 
-    kind: Literal["read", "write", "host", "port", "limit", "quarantine"]
+    kind: Literal["read", "write", "host", "port", "limit"]
     target: str
     rule: str
     grant: Grant | None = None

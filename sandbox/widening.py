@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from policies.permissions import PROTECTED, Grant, Permissions, PolicyError
 from sandbox.values import FileWrite
@@ -25,17 +25,21 @@ def for_command(permissions: Permissions, grants: Sequence[Grant]) -> Permission
 class Writes:
     """To create or delete a granted file takes its folder, which these writes alone may have."""
 
-    def __init__(self, changes: Sequence[FileWrite], grants: Sequence[Grant]) -> None:
+    def __init__(
+        self, changes: Sequence[FileWrite], grants: Sequence[Grant], brokered: Callable[[Permissions], bool]
+    ) -> None:
         self.changes = changes
+        self.resolved = [_resolved(change) for change in changes]
+        self._brokered = brokered
         self.exact = False  # the changes are resolved, and the launcher must follow no link
         self._grants = grants
 
     def widen(self, permissions: Permissions) -> Permissions:
-        """Also refuses what the kernel would not: a protected name that no mount covers yet, or another
+        """Also refuses what the kernel would not: a protected name where there is no broker, or another
         file in such a folder."""
         wanted = with_grants(permissions, self._grants)
-        resolved = [_resolved(change) for change in self.changes]
-        rules = {change.path: wanted.blocks_write(change.path) for change in resolved}
+        resolved, names = self.resolved, not self._brokered(wanted)
+        rules = {change.path: wanted.blocks_write(change.path, names=names) for change in resolved}
         entries = [c.path for c in resolved if _changes_folder(c) and rules[c.path] is None]
         folders = [folder for path in entries if (folder := _folder_needed(wanted, path))]
         for path, rule in rules.items():

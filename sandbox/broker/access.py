@@ -1,36 +1,40 @@
-"""Decides about files. Every place given here is where a pinned descriptor really is."""
+"""Decides about files by where they are. Every place given here is where a pinned descriptor really is."""
 
 from __future__ import annotations
 
 import errno
 import os
-import stat
 from functools import lru_cache
 
 from policies.paths import beneath, depth
 from policies.permissions import NOT_READABLE, NOT_WRITABLE, PROTECTED, Permissions
-from policies.protected import AUTO_RUN, GIT_NAMES, PACKAGE_FOLDERS, home_entry, protected_entry
+from policies.protected import AUTO_RUN_ENDINGS
 from sandbox.broker.call import error
-from sandbox.broker.owned import Owned
 from sandbox.broker.resolve import handle
+from sandbox.protection import roles
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Iterable
     from typing import Any
+
+    from sandbox.broker.plan import Plan
+    from sandbox.protection.roles import Role
 
 REMEMBERED = 4096
 DELETED = " (deleted)"
 KERNEL = ("/proc/", "/sys/")
 SHARED_MEMORY = "/dev/shm"
 SHARED_TEMP = ("/tmp", "/var/tmp", "/usr/tmp")
-# Folders that are harmless themselves, but give a meaning to the names inside them.
-HOLDERS = frozenset({".git", *(name.partition("/")[0] for name in AUTO_RUN if "/" in name)})
+PART_OF_A_WORK_TREE = "git could change only a part of its work tree"
+_ENDINGS = tuple(AUTO_RUN_ENDINGS)
 
-
-def _in_inner_git(names: list[str]) -> bool:
-    """Among the git folders of submodules and worktrees, where any folder may hold a `config`."""
-    return ".git" in names and not {"modules", "worktrees"}.isdisjoint(names[names.index(".git") :])
+# How a change to a place is made.
+DIRECT = 1  # by the kernel: it is not shared with the user, and Landlock keeps the call from all that is
+PRIVATE = 2  # by the broker, with no record: it is not shared, but Landlock cannot tell it from what is
+SHARED = 3  # by the broker, on the record
+NOTABLE = 4  # the same, after a look at whether it is protected
+CLOSED = 5  # not at all
 
 
 def _is_probe(place: str) -> bool:
@@ -42,29 +46,30 @@ def _is_probe(place: str) -> bool:
     return folder in SHARED_TEMP or (folder.endswith("/lib") and name[:2] == "cf" and name[2:].isdecimal())
 
 
+def _with_ancestors(paths: Iterable[str]) -> set[str]:
+    found: set[str] = set()
+    for path in map(str.casefold, paths):
+        while path and path not in found:
+            found.add(path)
+            path = path.rpartition("/")[0]
+    return found
+
+
 class Access:
-    def __init__(
-        self,
-        permissions: Permissions,
-        private: Sequence[str],
-        devices: Sequence[str],
-        shared_memory: str,
-        owned: Owned,
-        report: Callable[[str, str, str, str], None],
-        reparent: Callable[[Callable[[], int]], int],
-    ) -> None:
-        """`private` folders are the sandbox's own, where everything is allowed. The first is $TMPDIR."""
-        self.permissions = permissions
-        self.private = private
-        self.devices = devices
-        self.shared_memory = shared_memory
-        self.owned = owned
+    def __init__(self, plan: Plan, report: Callable[[str, str, str, str], None]) -> None:
+        self.permissions = Permissions(**plan["permissions"])
+        self.private = tuple(plan["private"])  # the sandbox's own folders; the first is $TMPDIR
+        self.direct = tuple(plan["direct"])  # those of them that Landlock lets commands write
+        self.host = plan["host"]  # None where mounts close all that is not shared
+        self.landlocked = plan["abi"] > 0
         self.report = report
-        self.reparent = reparent  # runs a link or rename
-        self.pinned: set[str] = set()  # case-folded
+        self.named: set[str] = set()  # this and the next three are case-folded
+        self.routes: set[str] = set()  # where a link or a moved folder would lead past a protection
+        self.fixed: set[str] = set()  # folders above a hidden or read-only path
+        self.locked = {path.casefold(): top for path, top in plan["locked"].items()}
         self.tighten((), ())
 
-    def tighten(self, hidden: Sequence[str], protected: Sequence[str]) -> None:
+    def tighten(self, hidden: Iterable[str], protected: Iterable[str]) -> None:
         old = self.permissions
         self.permissions = new = old._replace(
             hidden=(*old.hidden, *hidden), protected=(*old.protected, *protected)
@@ -73,133 +78,128 @@ class Access:
         lists = ("writable", "protected", "unprotected", "hidden", "revealed")
         folded: Any = {name: tuple(path.casefold() for path in getattr(new, name)) for name in lists}
         self._folded = new._replace(home=new.home.casefold(), readable=None, **folded)
-        # A build asks about the same few places again and again.
         self.blocks_read = lru_cache(REMEMBERED)(self._blocks_read)
-        self.blocks_write = lru_cache(REMEMBERED)(self._blocks_write)
         # Rules name paths, so to move a folder above one would carry a file out from under its rule.
-        for path in map(str.casefold, (*new.hidden, *new.protected, *new.writable, *self.private)):
-            while path not in self.pinned:
-                self.pinned.add(path)
-                path = os.path.dirname(path)
+        self.fixed = _with_ancestors((*new.hidden, *new.protected, *new.writable, *self.private))
+        self._forget_folders()
+
+    def protect(self, named: Iterable[str], routes: Iterable[str]) -> None:
+        self.named.update(map(str.casefold, named))
+        self.routes |= _with_ancestors((*self.named, *routes))
+        self._forget_folders()
+
+    def _forget_folders(self) -> None:
+        self._folders: dict[str, tuple[int, frozenset[str]]] = {}
+        self._exceptions: dict[str, set[str]] = {}
+        for path in (*self.fixed, *self.routes, *self.locked, *self._folded.revealed):
+            folder, _, name = path.rpartition("/")
+            self._exceptions.setdefault(folder, set()).add(name)
+
+    def zone(self, place: str) -> int:
+        """Asked for every change, so the answer for most names of a folder is kept."""
+        folder, _, name = place.rpartition("/")
+        zone, exceptions = self._folders.get(folder) or self._learn(folder)
+        name = name.casefold()
+        if zone and name not in exceptions and not name.endswith(_ENDINGS):
+            return zone
+        return self._zone(place, notable=True)
+
+    def _learn(self, folder: str) -> tuple[int, frozenset[str]]:
+        if len(self._folders) >= REMEMBERED:
+            self._folders.clear()
+        folded = folder.casefold()
+        notable = roles.may_hold_roles(folder) or bool(roles.named_entry(folded, self.named))
+        # In the home folder, the first letter of a name decides.
+        zone = 0 if folded == self._folded.home else self._zone(f"{folder}/\0", notable)
+        more = self._exceptions.get(folded)
+        self._folders[folder] = found = zone, roles.NOTABLE.union(more) if more else roles.NOTABLE
+        return found
+
+    def _zone(self, place: str, notable: bool) -> int:
+        shared, private = depth(place, self.permissions.writable), depth(place, self.private)
+        if place.startswith(KERNEL):  # even if / is the workspace
+            return DIRECT if self.landlocked and self.host is None else CLOSED
+        if shared > private:
+            return CLOSED if self.blocks_write(place) else NOTABLE if notable else SHARED
+        if private:
+            return DIRECT if depth(place, self.direct) else PRIVATE
+        return CLOSED if self.host else DIRECT if self.landlocked else PRIVATE
+
+    def role(self, place: str, link: bool = False) -> Role | None:
+        """Why a change to a NOTABLE place must be judged. None if it need not, or if the user opened it."""
+        folded, opened = place.casefold(), (*self._folded.writable, *self._folded.unprotected)
+        on_a_route = link and folded in self.routes and folded not in opened
+        return roles.judged_role(place, opened, self.named, link) or ("link" if on_a_route else None)
 
     def redirect(self, path: str) -> str:
         """POSIX semaphores and shared memory are files with fixed names. Each sandbox gets its own."""
+        if not self.host or not path.startswith(SHARED_MEMORY):
+            return path
         folder, _, name = path.rpartition("/")
         if folder == SHARED_MEMORY and not depth(path, self.permissions.writable):
-            return f"{self.shared_memory}/{name}"
-        return self.shared_memory if path == SHARED_MEMORY else path
+            return f"{self.host['shared_memory']}/{name}"
+        return self.host["shared_memory"] if path == SHARED_MEMORY else path
 
     def _blocks_read(self, place: str) -> str | None:
-        if depth(place, self.private):
-            return None
         permissions = self.permissions
+        if not self.host or depth(place, self.private) > depth(place, permissions.writable):
+            return None
         if beneath(place, SHARED_MEMORY) and not depth(place, (*permissions.writable, *permissions.revealed)):
             return NOT_READABLE
         return permissions.blocks_read(place) or self._folded.blocks_read(place.casefold())
 
-    def _blocks_write(self, place: str) -> str | None:
-        if depth(place, self.private):
-            return None
-        if place.startswith(KERNEL):  # even if / is the workspace
+    def blocks_write(self, place: str) -> str | None:
+        """The rule that closes a place, whatever is written there."""
+        if place.startswith(KERNEL):
             return NOT_WRITABLE
-        rule = self.permissions.blocks_write(place) or self._folded.blocks_write(place.casefold())
-        return None if rule == PROTECTED and self._in_new_repository(place) else rule
+        folded = place.casefold()
+        rule = self.permissions.blocks_write(place, names=False) or self._folded.blocks_write(
+            folded, names=False
+        )
+        return rule or (PART_OF_A_WORK_TREE if folded in self.locked else None)
 
-    def _in_new_repository(self, place: str) -> bool:
-        """`git init`, `clone` and `worktree add` must work. The workspace's watch inspects what they make."""
-        entry = protected_entry(place) or ""
-        folder, name = os.path.split(entry)
-        if name != ".git" and name not in GIT_NAMES:
-            return False
-        permissions = self.permissions
-        if name != ".git" and ".git" not in folder.split("/"):
-            return False  # another program's `hooks`
-        git_folder = entry if name == ".git" else folder
-        if git_folder.casefold() in self.pinned or depth(place.casefold(), self._folded.protected):
-            return False
-        return home_entry(entry, permissions.home) is None and self.blocks_write(folder) is None
-
-    def blocks_pinned(self, fd: int, place: str, writes: bool) -> str | None:
-        blocks = self.blocks_write if writes else self.blocks_read
-        if place.startswith(("pipe:", "socket:")):
-            return None  # It has no name, so it came from a command's own descriptor.
+    def zone_of_pinned(self, fd: int, place: str) -> int:
+        if place[0] != "/" or (place.startswith("/memfd:") and os.fstat(fd).st_nlink == 0):
+            return PRIVATE  # It has no name, so it came from a command's own descriptor.
         if not place.endswith(DELETED):
-            return blocks(place)
-        if place.startswith("/memfd:") and os.fstat(fd).st_nlink == 0:
-            return None
+            return self.zone(place)
         # The kernel adds these words once a file is unlinked, but a name may end in them too.
-        return blocks(place.removesuffix(DELETED)) or blocks(place)
+        former = place.removesuffix(DELETED)
+        zone = max(self.zone(former), self.zone(place))
+        return CLOSED if zone == NOTABLE and self.role(former) else zone  # The journal may hold it.
 
-    def check_pinned(self, fd: int, place: str, writes: bool) -> None:
-        if rule := self.blocks_pinned(fd, place, writes):
-            raise self._refusal("write" if writes else "read", place, rule, handle(fd), place)
+    def check_read(self, fd: int, place: str) -> None:
+        if place[0] != "/" or (place.startswith("/memfd:") and os.fstat(fd).st_nlink == 0):
+            return
+        if rule := self.blocks_read(place.removesuffix(DELETED)) or self.blocks_read(place):
+            raise self._refusal("read", place, rule, handle(fd), place)
 
     def check_device(self, fd: int, place: str) -> None:
         """To root, a disk is every file on it. So a device is open only by a grant in /dev."""
         grants = [path for path in self.permissions.writable if path.startswith("/dev/")]
-        if place not in self.devices and not depth(place, grants):
+        if self.host and place not in self.host["devices"] and not depth(place, grants):
             raise self._refusal("write", place, NOT_WRITABLE, handle(fd), place)
 
-    def check_new(self, parent: int, name: str, place: str) -> None:
-        if rule := self.blocks_write(place):
-            # `mkdir -p` walks through folders that it could not have made.
-            if os.path.lexists(f"{handle(parent)}/{name}"):
-                raise error(errno.EEXIST)
-            if rule == NOT_WRITABLE and _is_probe(place):
-                raise error(errno.EACCES)
-            door = place if rule == PROTECTED else os.path.dirname(place)
-            raise self._refusal("write", place, rule, handle(parent), door)
+    def refuse_file(self, fd: int, place: str) -> OSError:
+        return self._refusal("write", place, self.blocks_write(place) or PROTECTED, handle(fd), place)
 
-    def check_old(self, parent: int, name: str, place: str) -> None:
-        if rule := self.blocks_write(place):
-            os.lstat(name, dir_fd=parent)  # If it is not there, that is the answer.
-            door = place if rule == PROTECTED else os.path.dirname(place)
-            raise self._refusal("write", place, rule, handle(parent), door)
+    def refuse_new(self, parent: int, name: str, place: str) -> OSError:
+        if os.path.lexists(f"{handle(parent)}/{name}"):
+            return error(errno.EEXIST)  # `mkdir -p` walks through folders that it could not have made.
+        return error(errno.EACCES) if _is_probe(place) else self.refuse_name(parent, place)
 
-    def check_stand_in(self, place: str) -> None:
-        """A symlink here would make a protected path lead to a file that commands can write."""
-        names = place.casefold().split("/")
-        holds = (names[-1] in HOLDERS and PACKAGE_FOLDERS.isdisjoint(names)) or _in_inner_git(names)
-        if (holds or place.casefold() in self.pinned) and not depth(place, self.private):
-            raise self._refusal("write", place, PROTECTED, os.path.dirname(place), "")
+    def refuse_old(self, parent: int, name: str, place: str) -> OSError:
+        os.lstat(name, dir_fd=parent)  # If it is not there, that is the answer.
+        return self.refuse_name(parent, place)
 
-    def check_move(self, parent: int, name: str, place: str, new_place: str) -> None:
-        mode = os.lstat(name.rstrip("/"), dir_fd=parent).st_mode
-        self.check_old(parent, name, place)
-        if place.casefold() in self.pinned:
+    def refuse_name(self, parent: int, place: str) -> OSError:
+        rule = self.blocks_write(place) or NOT_WRITABLE
+        door = self.locked.get(place.casefold()) or (place if rule == PROTECTED else os.path.dirname(place))
+        return self._refusal("write", place, rule, handle(parent), door)
+
+    def check_not_fixed(self, parent: int, place: str) -> None:
+        if place.casefold() in self.fixed:
             raise self._refusal("write", place, PROTECTED, handle(parent), "")
-        self._check_arrival(new_place, stat.S_ISLNK(mode))
-        if not stat.S_ISDIR(mode) or not self._gives_new_meaning(place, new_place):
-            return
-        folders = [""]
-        while folders:
-            inside = folders.pop()
-            with os.scandir(f"{handle(parent)}/{name}{inside}") as entries:
-                for entry in entries:
-                    self._check_arrival(f"{new_place}{inside}/{entry.name}", entry.is_symlink())
-                    if entry.is_dir(follow_symlinks=False):
-                        folders.append(f"{inside}/{entry.name}")
-
-    def _check_arrival(self, place: str, is_symlink: bool) -> None:
-        if rule := self.blocks_write(place):
-            folder = os.path.dirname(place)
-            raise self._refusal("write", place, rule, folder, place if rule == PROTECTED else folder)
-        if is_symlink:
-            self.check_stand_in(place)
-
-    def _gives_new_meaning(self, place: str, new_place: str) -> bool:
-        """Whether a name that was free beneath one folder could be protected beneath the other."""
-        if depth(new_place, self.private):
-            return False
-        names, new_names = place.casefold().split("/"), new_place.casefold().split("/")
-        return bool(
-            new_names[-1] in HOLDERS
-            or ".git" in new_names
-            or new_place.casefold() in self.pinned
-            or (PACKAGE_FOLDERS.isdisjoint(new_names) and not PACKAGE_FOLDERS.isdisjoint(names))
-            or depth(place, (*self.private, *self.permissions.unprotected))
-            or depth(place, self.permissions.writable) != depth(new_place, self.permissions.writable)
-        )
 
     def _refusal(self, kind: str, place: str, rule: str, needed: str, door: str) -> OSError:
         """`door` is what a grant would have to open. What fails outside the sandbox too is no denial."""

@@ -2,21 +2,20 @@
 
 import _socket
 import os
-import select
 from collections.abc import Mapping
 from typing import Any
 
 from policies.permissions import Permissions
 from sandbox import caches, interpreter
 from sandbox.backend import Backend, Launcher
-from sandbox.broker import filters, warm
+from sandbox.broker import warm
 from sandbox.broker.call import read_whole
 from sandbox.broker.link import Link
 from sandbox.broker.owned import Owned
+from sandbox.broker.plan import Host, make_plan
 from sandbox.broker.rights import DEVICES, TEMP_PREFIX, Rights
 from sandbox.launcher import wire
-from sandbox.linux import access, landlock, support, syscalls
-from sandbox.linux.filters import compiled
+from sandbox.linux import access, landlock, support
 from sandbox.narrowing import hiding_link_targets, without_overlays
 from sandbox.values import SandboxError
 
@@ -26,7 +25,11 @@ NOTES = (
     "Servers share the host's loopback: a port may be taken, and the user's programs can reach them.",
     "There is no UDP, no unix datagram server, no SO_REUSEPORT and no System V IPC.",
 )
-_ABOUT_FILES = "mode workspace home agent_home writable protected unprotected hidden revealed readable"
+_COMMAND_HANDLES = (
+    landlock.EVERYTHING,
+    landlock.BIND_TCP | landlock.CONNECT_TCP,
+    landlock.SCOPE_SIGNALS | landlock.SCOPE_ABSTRACT_SOCKETS,
+)
 
 
 class LandlockBackend(Backend):
@@ -47,8 +50,6 @@ class LandlockBackend(Backend):
         except OSError:
             pass
         self._layers: caches.Layers | None = None
-        self._shared = select.epoll()
-        self._locks = syscalls.memfd_create("locks")
         self.proxy = _socket.socket(_socket.AF_INET, _socket.SOCK_STREAM)
         self.proxy.bind(("127.0.0.1", 0))
         self.proxy_port: int = self.proxy.getsockname()[1]
@@ -60,7 +61,12 @@ class LandlockBackend(Backend):
 
     def admits(self, address: tuple[str, int]) -> bool:
         """The proxy is on the host's loopback, where any user could connect."""
-        return address[0] == "127.0.0.1" and Owned(self._shared.fileno()).has("client", address[1])
+        return address[0] == "127.0.0.1" and Owned(self.shared.brokers.owned.fileno()).has(
+            "client", address[1]
+        )
+
+    def brokered(self, permissions: Permissions) -> bool:
+        return True
 
     def narrow(self, permissions: Permissions) -> Permissions:
         return hiding_link_targets(without_overlays(permissions))
@@ -73,30 +79,31 @@ class LandlockBackend(Backend):
         cache, environment = self._caches(permissions, temp)
         private = (temp, shared_memory, cache)
         rights = Rights(permissions, private)
-        plan = {
-            "abi": self.abi,
-            "permissions": {name: getattr(permissions, name) for name in _ABOUT_FILES.split()},
-            "private": private,
-            "shared_memory": shared_memory,
-            "devices": (*DEVICES, "/dev/ptmx", "/dev/pts/ptmx"),
-            "processes": permissions.limits.processes,
-            "ports": permissions.network.ports,
-            "proxy": self.proxy_port,
-            "broker_rights": rights.for_broker(),
-            "command_rights": rights.for_commands(),
-            "base_filter": compiled(filters.base_without_password(), permissions.agent_home),
-            "filter": compiled(filters.all_rules(self.abi, rights.every_open), permissions.agent_home),
-        }
-        pid, control = interpreter.start("sandbox.broker.keeper", plan)
-        ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_DGRAM)
-        shared = self._shared.fileno(), self._locks, theirs.fileno()
-        try:
-            wire.send_request(control, None, [self._lifeline.fileno(), *shared])
-        except OSError:
-            pass  # It died already, and waiting for it says why.
-        theirs.close()
-        link = Link(ours, permissions, self.on_denial)
-        return _Launcher(self, link, rights, control, pid=pid, temp=temp, environment=environment)
+        host = Host(
+            devices=(*DEVICES, "/dev/ptmx", "/dev/pts/ptmx"),
+            shared_memory=shared_memory,
+            ports=permissions.network.ports,
+            proxy=self.proxy_port,
+        )
+        plan = make_plan(
+            permissions,
+            self.abi,
+            rights.for_commands(),
+            private,
+            files=True,
+            sockets=True,
+            host=host,
+            every_open=rights.every_open,
+            for_broker=rights.for_broker(),
+            command_handles=_COMMAND_HANDLES,
+        )
+        with self.shared.starting_broker(permissions, plan) as (link, fds):
+            pid, control = interpreter.start("sandbox.broker.keeper", permissions.limits.processes)
+            try:
+                wire.send_request(control, plan, [self._lifeline.fileno(), *fds])
+            except OSError:
+                pass  # It died already, and waiting for it says why.
+            return _Launcher(self, link, rights, control, pid=pid, temp=temp, environment=environment)
 
     def _private_folders(self) -> tuple[str, str]:
         if not self._furnished:
@@ -123,8 +130,6 @@ class LandlockBackend(Backend):
 
     def close(self) -> None:
         self.proxy.close()
-        self._shared.close()
-        os.close(self._locks)
         if self._layers:
             self._layers.close()
         if self._furnished:
@@ -169,30 +174,16 @@ class _Launcher(Launcher):
         environment: Mapping[str, str],
     ) -> None:
         self._backend, self._link, self._rights = backend, link, rights
-        try:
-            super().__init__(control, pid=pid, temp=temp, environment=environment, notes=NOTES)
-        except SandboxError:
-            link.close()
-            raise
+        self.broker = link
+        super().__init__(control, pid=pid, temp=temp, environment=environment, notes=NOTES)
 
     def stale(self) -> bool:
         return self._rights.outdated()
 
     def repair(self, permissions: Permissions) -> bool:
         """The broker can refuse more at any time. What Landlock lets a running command read, it keeps."""
-        old, new = self._link.permissions, permissions
-        hidden = sorted(set(new.hidden) - set(old.hidden))
-        protected = sorted(set(new.protected) - set(old.protected))
-        if any(map(self._rights.exposes, hidden)):
-            return False
-        return not (hidden or protected) or self._link.tighten(hidden, protected)
-
-    def settle(self) -> None:
-        self._link.drain()
+        fresh = set(permissions.hidden) - set(self._link.permissions.hidden)
+        return not any(map(self._rights.exposes, fresh)) and self._link.follow(permissions)
 
     def listen(self, port: int) -> _socket.socket | None:
         return None if port else self._backend.proxy
-
-    def close(self) -> None:
-        super().close()
-        self._link.close()

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import errno
-import fcntl
 import os
 import struct
 import sys
+from fcntl import ioctl
+from resource import prlimit
 
+from sandbox.launcher.trees import RLIMIT_LOCKS
 from sandbox.linux.syscalls import libc
 
 TYPE_CHECKING = False
@@ -17,28 +19,39 @@ if TYPE_CHECKING:
 
 # From linux/seccomp.h.
 RECEIVE, SEND, ID_VALID, ADD_FD = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
-FLAG_CONTINUE, AND_SEND = 1, 2
-NOTIFICATION = struct.Struct("=QI4xi12x48s")
-RESPONSE = struct.Struct("=QqiI")
-ADDITION = struct.Struct("=QIIII")
+FLAG_CONTINUE, SET_FD, AND_SEND = 1, 1, 2
+NOTIFICATION = struct.Struct("=8sI4xi12x48s")
+RESPONSE = struct.Struct("=8sqiI")
+ADDITION = struct.Struct("=8sIIII")
+
 PATH_MAX = 4096
 ENCODING = sys.getfilesystemencoding()  # `os.fsdecode` costs a call more
-ID, SPAN = struct.Struct("=Q"), struct.Struct("PN")
+SPAN = struct.Struct("PN")
 MAX_READ = 65536  # the largest extended attribute
-_ONE, _NONE = ctypes.c_long(1), ctypes.c_long(0)
+MAX_STATUS_FILES = 64
+_BLANK = bytes(NOTIFICATION.size)
 _BUFFER = ctypes.create_string_buffer(MAX_READ)  # Only the broker's main thread reads a caller's memory.
 _READ = memoryview(_BUFFER)
 _INTO_BUFFER = SPAN.pack(ctypes.addressof(_BUFFER), MAX_READ)
+_ONE, _NONE = ctypes.c_void_p(1), None  # whole registers, which ctypes passes with no conversion
+_read_memory = libc.process_vm_readv
+_status_files: dict[int, int] = {}  # by thread; reading one again costs half as much as opening it
 
 
 class Descriptor:
     """The call returns a copy of this descriptor of ours."""
 
-    def __init__(self, fd: int, close_on_exec: bool, at_once: bool = False) -> None:
-        """`at_once` is quicker, but the caller runs on before we have closed ours."""
-        self.at_once = at_once
+    __slots__ = ("at_once", "close_on_exec", "fd", "number")
+
+    def __init__(self, fd: int, close_on_exec: bool, at_once: bool = False, number: int = 0) -> None:
+        """`at_once` is quicker, but the caller runs on before we have closed ours.
+
+        `number` is what the copy is to be, in place of the lowest that is free.
+        """
         self.fd = fd
         self.close_on_exec = close_on_exec
+        self.at_once = at_once
+        self.number = number
 
 
 class Slow:
@@ -54,6 +67,10 @@ class Continue:
     The caller's other threads can change its memory and descriptors first. So each use says why
     the call is safe whatever they then hold.
     """
+
+
+class Wait(Exception):
+    """The agent has been asked. The call is put aside, and handled again from the start once it answers."""
 
 
 CONTINUE = Continue()
@@ -94,25 +111,35 @@ def field(text: bytes, name: bytes, base: int = 10) -> int:
 class Call:
     """A process id can be reused, so all that is read through /proc is followed by `confirm`."""
 
+    __slots__ = ("_held", "_listener", "id", "number", "registers", "thread")
+    id: bytes
+    thread: int
+    number: int
+    registers: bytes
+
     def __init__(self, listener: int) -> None:
-        buffer = bytearray(NOTIFICATION.size)
-        fcntl.ioctl(listener, RECEIVE, buffer)
-        self.id: int
-        self.thread: int
-        self.number: int
-        self.registers: bytes
-        self.id, self.thread, self.number, self.registers = NOTIFICATION.unpack(buffer)
+        self.id, self.thread, self.number, self.registers = NOTIFICATION.unpack(
+            ioctl(listener, RECEIVE, _BLANK)
+        )
         self._listener = listener
         self._held: list[int] = []
 
+    def tag(self) -> int:
+        """Names the command that the caller belongs to. No command can change its own."""
+        return prlimit(self.thread, RLIMIT_LOCKS)[0]
+
     def confirm(self) -> None:
         """Raises unless the caller still waits in this very call."""
-        fcntl.ioctl(self._listener, ID_VALID, ID.pack(self.id))
+        ioctl(self._listener, ID_VALID, self.id)
 
     def hold(self, fd: int) -> int:
         """Keeps a descriptor open until the call is answered."""
         self._held.append(fd)
         return fd
+
+    def let_go(self) -> None:
+        while self._held:
+            os.close(self._held.pop())
 
     def read(self, address: int, size: int) -> bytes:
         data = self._read_some(address, size) if size else b""
@@ -121,16 +148,17 @@ class Call:
         return data
 
     def text(self, address: int) -> str:
-        for size in (256, PATH_MAX):
-            text, end, _ = self._read_some(address, size).partition(b"\0")
-            if end:
-                return text.decode(ENCODING, "surrogateescape")
-        raise error(errno.ENAMETOOLONG if len(text) == PATH_MAX else errno.EFAULT)
+        text, end, _ = self._read_some(address, 256).partition(b"\0")
+        if not end:
+            text, end, _ = self._read_some(address, PATH_MAX).partition(b"\0")
+            if not end:
+                raise error(errno.ENAMETOOLONG if len(text) == PATH_MAX else errno.EFAULT)
+        return text.decode(ENCODING, "surrogateescape")
 
     def _read_some(self, address: int, size: int) -> bytes:
         """The first way is quicker, but some containers refuse it."""
-        theirs = SPAN.pack(address, size)
-        if (count := libc.process_vm_readv(self.thread, _INTO_BUFFER, _ONE, theirs, _ONE, _NONE)) >= 0:
+        count = _read_memory(self.thread, _INTO_BUFFER, _ONE, SPAN.pack(address, size), _ONE, _NONE)
+        if count >= 0:
             data = _READ[:count].tobytes()
         else:
             memory = self.hold(os.open(f"/proc/{self.thread}/mem", os.O_RDONLY))
@@ -138,7 +166,7 @@ class Call:
                 data = os.pread(memory, size, address)
             except (OSError, OverflowError):
                 raise error(errno.EFAULT) from None
-        self.confirm()
+        ioctl(self._listener, ID_VALID, self.id)
         return data
 
     def write(self, address: int, data: bytes) -> None:
@@ -157,10 +185,11 @@ class Call:
     def pin(self, entry: str) -> int:
         """Pins what the caller's `cwd` or `fd/N` refers to."""
         try:
-            fd = self.hold(os.open(f"/proc/{self.thread}/{entry}", os.O_PATH))
+            fd = os.open(f"/proc/{self.thread}/{entry}", os.O_PATH)
         except FileNotFoundError:
             raise error(errno.EBADF) from None
-        self.confirm()
+        self._held.append(fd)
+        ioctl(self._listener, ID_VALID, self.id)
         return fd
 
     def describe(self, fd: int) -> bytes:
@@ -176,33 +205,47 @@ class Call:
         self.confirm()
         return value
 
+    def umask(self) -> int:
+        """An open `status` file stays with its thread, and fails once that has ended."""
+        try:
+            text = os.pread(_status_files[self.thread], 128, 0)
+        except (KeyError, ProcessLookupError):
+            while self.thread in _status_files or len(_status_files) >= MAX_STATUS_FILES:
+                os.close(_status_files.popitem()[1])
+            _status_files[self.thread] = os.open(f"/proc/{self.thread}/status", os.O_RDONLY)
+            self.confirm()
+            text = os.pread(_status_files[self.thread], 128, 0)
+        return int(text.partition(b"\nUmask:\t")[2][:4], 8)
+
     def adopt_umask(self) -> None:
-        os.umask(self.status(b"Umask", 8))
+        os.umask(self.umask())
 
     def give(self, descriptor: Descriptor) -> int:
         """Copies a descriptor into the caller, and returns its number there."""
+        how = AND_SEND * descriptor.at_once | (SET_FD if descriptor.number else 0)
         mode = os.O_CLOEXEC if descriptor.close_on_exec else 0
-        request = bytearray(ADDITION.pack(self.id, AND_SEND * descriptor.at_once, descriptor.fd, 0, mode))
-        return int(fcntl.ioctl(self._listener, ADD_FD, request))
+        request = bytearray(ADDITION.pack(self.id, how, descriptor.fd, descriptor.number, mode))
+        return int(ioctl(self._listener, ADD_FD, request))
 
     def answer(self, result: int | Descriptor | Continue) -> None:
         """A negative number is an error, as from the kernel."""
-        answered = False
         if isinstance(result, Descriptor):
             try:
-                answered, result = result.at_once, self.give(result)
+                at_once, result = result.at_once, self.give(result)
+                if at_once:
+                    return self.let_go()
             except OSError as failure:
                 result = -(failure.errno or errno.EIO)
         # First let go, or the caller could find its new program busy, or its pipe still open.
-        while self._held:
-            os.close(self._held.pop())
-        if answered:
-            return
+        self.let_go()
         if isinstance(result, Continue):
             response = RESPONSE.pack(self.id, 0, 0, FLAG_CONTINUE)
         else:
-            response = RESPONSE.pack(self.id, max(result, 0), min(result, 0), 0)
+            response = (
+                RESPONSE.pack(self.id, 0, result, 0) if result < 0 else RESPONSE.pack(self.id, result, 0, 0)
+            )
         try:
-            fcntl.ioctl(self._listener, SEND, response)
+            ioctl(self._listener, SEND, response)
         except FileNotFoundError:
             pass  # The caller was killed meanwhile.
+        return None

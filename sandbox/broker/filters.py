@@ -15,13 +15,11 @@ _MSG_FASTOPEN = 0x20000000
 _F_SETOWN, _F_SETOWN_EX, _F_SETLEASE = 8, 15, 1024
 _SIGKILL, _SIGSTOP = 9, 19
 
-_REFUSED: dict[str, tuple[str | int, ...]] = {
-    "System V objects and message queues are the host's, with no namespace between": (
-        *("shmget", "shmat", "shmctl", "semget", "semop", "semtimedop", "semctl"),
-        *("msgget", "msgsnd", "msgrcv", "msgctl", "mq_open", "mq_unlink"),
-    ),
-    "pidfd_getfd would take the launcher's descriptors": (438,),
-}
+# These objects and message queues are the host's, with no namespace between.
+_SYSTEM_V = (
+    *("shmget", "shmat", "shmctl", "semget", "semop", "semtimedop", "semctl"),
+    *("msgget", "msgsnd", "msgrcv", "msgctl", "mq_open", "mq_unlink"),
+)
 # These fail as if the kernel were older, so that programs fall back on calls that the broker answers.
 _ABSENT: dict[str, tuple[str | int, ...]] = {
     "openat2 keeps its flags in memory, where a filter cannot read them": (437,),
@@ -39,9 +37,8 @@ _REFUSED_IOCTLS = {
     0xC0406618: "FS_IOC_REMOVE_ENCRYPTION_KEY locks all that the key opened",
     0x40047211: "FAT_IOCTL_SET_ATTRIBUTES changes a file's mode",
     0x6609: "EXT4_IOC_MIGRATE changes its attributes",
-    0x8901: "FIOSETOWN aims SIGIO at a process that is named in memory",
-    0x8902: "SIOCSPGRP does too",
 }
+_OWNER_IOCTLS = {0x8901: "FIOSETOWN aims SIGIO at a process that is named in memory", 0x8902: "SIOCSPGRP too"}
 _BTRFS_CHANGES = {
     14: "makes a subvolume",
     24: "does too",
@@ -59,43 +56,65 @@ def base_without_password() -> list[Rule]:
     return [rule for rule in base_rules() if not any(trees.PASSWORD_PLACEHOLDER in test for test in rule[2])]
 
 
-def socket_rules() -> list[Rule]:
-    """All that the `linux` backend needs below ABI 9."""
-    when: dict[str, When] = {
-        "socket": [(equals(0, family),) for family in (_UNIX, _INET, _INET6)],
-        "socketpair": [(equals(1, kind, 0xF),) for kind in (2, 3)],  # datagram, and its alias "raw"
-    }
+def rules(*, files: bool, sockets: bool, host: bool, abi: int, every_open: bool = False) -> list[Rule]:
+    """`host`: there are no namespaces, so the host's files, network and processes are all within reach.
+
+    `every_open`: Landlock cannot hide a path beneath a writable one, so reads go to the broker too.
+    """
     return [
-        *_notify(table.SOCKETS, when),
         # The broker could not read such a process's paths, so the call pretends to work.
         ("prctl", fail(0), (equals(0, 4), equals(1, 0))),  # PR_SET_DUMPABLE
         # Were the broker to die, a command's own listener could answer in its place.
         ("seccomp", fail(errno.EBUSY), (has_bits(1, 8),)),
+        *(_socket_rules() if sockets else ()),
+        *(_file_rules(host, every_open) if files else ()),
+        *(_host_rules(abi) if host else ()),
     ]
 
 
-def all_rules(abi: int, every_open: bool) -> list[Rule]:
-    """`every_open`: Landlock cannot hide a path beneath a writable one, so reads go to the broker too."""
+def _socket_rules() -> list[Rule]:
+    when: dict[str, When] = {
+        "socket": [(equals(0, family),) for family in (_UNIX, _INET, _INET6)],
+        "socketpair": [(equals(1, kind, 0xF),) for kind in (2, 3)],  # datagram, and its alias "raw"
+    }
+    return _notify(table.SOCKETS, when)
+
+
+def _file_rules(host: bool, every_open: bool) -> list[Rule]:
     refuse = fail(errno.EPERM)
-    rules = socket_rules()
-    rules += _notify(table.FILES, {"open": _opens(1, every_open), "openat": _opens(2, every_open)})
-    rules += _notify(table.PROCESSES, _processes(abi))
-    rules += [(name, refuse, ()) for names in _REFUSED.values() for name in names]
-    rules += [(name, fail(errno.ENOSYS), ()) for names in _ABSENT.values() for name in names]
-    rules += [("ioctl", refuse, (equals(1, request),)) for request in _REFUSED_IOCTLS]
-    rules += [("ioctl", refuse, (equals(1, 0x9400 | number, 0xFFFF),)) for number in _BTRFS_CHANGES]
-    rules.append(("fcntl", refuse, (equals(1, _F_SETOWN_EX),)))  # names its process in memory
-    # Whoever opens a leased file waits 45 s, be it the broker or a program of the host's.
-    rules.append(("fcntl", fail(errno.EINVAL), (equals(1, _F_SETLEASE),)))
+    staged: When = [(equals(0, table.STAGING.start, 0xFFFFFFFF - len(table.STAGING) + 1),)]
+    when = {
+        "open": _opens(1, host, every_open),
+        "openat": _opens(2, host, every_open),
+        **dict.fromkeys(("close", "fstat", "newfstatat"), staged),
+        "ptrace": [(equals(0, request),) for request in (16, 0x4206)],  # attach, seize
+        "prlimit64": [(equals(1, trees.RLIMIT_LOCKS), (2, NE, 0, 0))],
+    }
+    return [
+        *_notify(table.FILES | table.TRACING, when),
+        (438, refuse, ()),  # pidfd_getfd would take the launcher's descriptors
+        *((name, fail(errno.ENOSYS), ()) for names in _ABSENT.values() for name in names),
+        *(("ioctl", refuse, (equals(1, request),)) for request in _REFUSED_IOCTLS),
+        *(("ioctl", refuse, (equals(1, 0x9400 | number, 0xFFFF),)) for number in _BTRFS_CHANGES),
+        # Whoever opens a leased file waits 45 s, be it the broker or a program of the host's.
+        ("fcntl", fail(errno.EINVAL), (equals(1, _F_SETLEASE),)),
+    ]
+
+
+def _host_rules(abi: int) -> list[Rule]:
+    refuse, unsupported = fail(errno.EPERM), fail(errno.EOPNOTSUPP)
     # TCP Fast Open connects without `connect`.
-    for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
-        rules.append((name, fail(errno.EOPNOTSUPP), (has_bits(flags, _MSG_FASTOPEN),)))
-    rules.append(
-        ("setsockopt", fail(errno.EOPNOTSUPP), (equals(1, 6), equals(2, 30)))
-    )  # and its deferred form
-    # SO_REUSEPORT would take clients from a server of the host's. It pretends to work.
-    rules.append(("setsockopt", fail(0), (equals(1, 1), equals(2, 15))))
-    return rules
+    fast_open = (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3))
+    return [
+        *_notify(table.OWNERS_AND_TIMES | table.PROCESSES, _processes(abi)),
+        *((name, refuse, ()) for name in _SYSTEM_V),
+        *(("ioctl", refuse, (equals(1, request),)) for request in _OWNER_IOCTLS),
+        ("fcntl", refuse, (equals(1, _F_SETOWN_EX),)),  # names its process in memory
+        *((name, unsupported, (has_bits(flags, _MSG_FASTOPEN),)) for name, flags in fast_open),
+        ("setsockopt", unsupported, (equals(1, 6), equals(2, 30))),  # and its deferred form
+        # SO_REUSEPORT would take clients from a server of the host's. It pretends to work.
+        ("setsockopt", fail(0), (equals(1, 1), equals(2, 15))),
+    ]
 
 
 def _notify(rows: "Mapping[str, table.Row]", when: Mapping[str, When]) -> list[Rule]:
@@ -108,21 +127,19 @@ def _notify(rows: "Mapping[str, table.Row]", when: Mapping[str, When]) -> list[R
     ]
 
 
-def _opens(flags: int, every_open: bool) -> When:
+def _opens(flags: int, host: bool, every_open: bool) -> When:
     if every_open:
         return [(equals(flags, 0, os.O_PATH),)]
     # Landlock lists a folder only with all beneath it, so listing the home folder needs the broker.
-    bits = (os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_TRUNC, os.O_DIRECTORY)
+    bits = (os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_TRUNC, *[os.O_DIRECTORY] * host)
     shm_open = equals(flags, os.O_NOFOLLOW | os.O_CLOEXEC)
-    return [*((equals(flags, bit, bit | os.O_PATH),) for bit in bits), (shm_open,)]
+    return [*((equals(flags, bit, bit | os.O_PATH),) for bit in bits), *[(shm_open,)] * host]
 
 
 def _processes(abi: int) -> dict[str, When]:
     another: When = [((0, NE, 0, 0),)]  # 0 is the caller
     when: dict[str, When] = {
         "fcntl": [(equals(1, _F_SETOWN),)],
-        "ptrace": [(equals(0, request),) for request in (16, 0x4206)],  # attach, seize
-        "prlimit64": [(equals(1, trees.RLIMIT_LOCKS), (2, NE, 0, 0))],
         **{name: another for name in table.PROCESSES if name.startswith("sched_")},
     }
     if abi >= 6:  # Landlock keeps signals inside. That leaves the two that the launcher cannot block.

@@ -1,75 +1,133 @@
-"""Makes, removes, links and renames for commands. The last name of a path is never followed."""
+"""Makes, removes, links and renames for commands. The last name of a path is never followed.
+
+A call in a DIRECT zone may continue: whatever its path becomes, Landlock keeps it from shared folders.
+
+A folder is never moved to or from a place where that would change what the names inside it mean. That fails
+as a move across mounts does, so `mv` copies it file by file, and each file is judged.
+"""
 
 import errno
 import os
 import stat
 
-from policies.permissions import PROTECTED
-from sandbox.broker.access import Access
-from sandbox.broker.call import Call, check, error, read_whole
-from sandbox.broker.resolve import AT_FDCWD, handle, locate, pin, pin_parent, start
+from policies.paths import entries
+from sandbox.broker import staging
+from sandbox.broker.access import CLOSED, DIRECT, SHARED
+from sandbox.broker.call import CONTINUE, Answer, Call, check, error
+from sandbox.broker.files import Files
+from sandbox.broker.resolve import AT_FDCWD, entry, handle, locate, pin, start
+from sandbox.broker.table import MADE, MOVED, REMOVED, WROTE
 from sandbox.linux.syscalls import libc
+from sandbox.protection import roles
 
 AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, AT_EMPTY_PATH = 0x100, 0x200, 0x400, 0x1000
 RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
-MAX_COMPARED = 1 << 20
 NODES = (0, stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK)  # never a device
 
 
-def entry(access: Access, call: Call, folder: int, address: int) -> tuple[int, str, str]:
-    path = access.redirect(call.text(address))
-    return pin_parent(call, start(call, folder, path), path)
+def named(files: Files, call: Call, folder: int, address: int) -> tuple[int, str, str]:
+    return entry(call, folder, files.access.redirect(call.text(address)))
 
 
-def existing(access: Access, call: Call, folder: int, address: int | None, flags: int) -> int:
-    """Pins a file that is about to change: the one at a path, or with no path `folder` itself."""
-    fd, place = _pin_named(access, call, folder, address, flags)
-    access.check_pinned(fd, place, writes=True)
-    return fd
-
-
-def _pin_named(access: Access, call: Call, folder: int, address: int | None, flags: int) -> tuple[int, str]:
-    path = "" if address is None else access.redirect(call.text(address))
-    if not path and address is not None and not flags & AT_EMPTY_PATH:
+def pin_file(files: Files, call: Call, folder: int, address: int | None, flags: int) -> tuple[int, str]:
+    """The file at a path, or with no path `folder` itself."""
+    if address is None:
+        if folder < 0:
+            raise error(errno.EBADF)
+        fd = call.pin(f"fd/{folder}")
+        return fd, locate(fd)
+    path = files.access.redirect(call.text(address))
+    if not path and not flags & AT_EMPTY_PATH:
         raise error(errno.ENOENT)
-    if address is None and folder < 0:
-        raise error(errno.EBADF)
     fd = start(call, folder, path)
     return pin(call, fd, path, follow=not flags & AT_SYMLINK_NOFOLLOW) if path else (fd, locate(fd))
 
 
-def make_folder(access: Access, call: Call, path: int, mode: int, folder: int = AT_FDCWD) -> int:
-    parent, name, place = entry(access, call, folder, path)
-    access.check_new(parent, name, place)
+def _check_absent(parent: int, name: str) -> None:
+    if os.access(name.rstrip("/"), os.F_OK, dir_fd=parent, follow_symlinks=False):
+        raise error(errno.EEXIST)
+
+
+def _announce_new(files: Files, parent: int, name: str, place: str, zone: int, is_folder: bool) -> None:
+    if zone >= SHARED:
+        files.recorder.creating(files.tag, parent, name, place, is_folder)
+        files.announce(MADE if is_folder else WROTE, place)
+
+
+def make_folder(files: Files, call: Call, path: int, mode: int, folder: int = AT_FDCWD) -> Answer:
+    parent, name, place = named(files, call, folder, path)
+    zone = files.check_new(parent, name, place, lambda: files.git(call))
+    if zone == DIRECT:
+        return CONTINUE
+    if files.role(place, zone) == "pointer":
+        _check_absent(parent, name)
+        files.require("pointer", place, None, (b"", stat.S_IFDIR), files.git(call))
     call.adopt_umask()
+    _announce_new(files, parent, name, place, zone, True)
     os.mkdir(name, mode & 0o7777, dir_fd=parent)
     return 0
 
 
-def make_node(access: Access, call: Call, path: int, mode: int, folder: int = AT_FDCWD) -> int:
-    if stat.S_IFMT(mode & 0xFFFF) not in NODES:
+def make_node(files: Files, call: Call, path: int, mode: int, folder: int = AT_FDCWD) -> Answer:
+    if (kind := stat.S_IFMT(mode & 0xFFFF)) not in NODES:
         raise error(errno.EPERM)
-    parent, name, place = entry(access, call, folder, path)
-    access.check_new(parent, name, place)
+    parent, name, place = named(files, call, folder, path)
+    zone = files.check_new(parent, name, place, lambda: files.git(call))
+    if zone == DIRECT:
+        return CONTINUE
+    if role := files.role(place, zone):
+        _check_absent(parent, name)
+        files.judge(role, parent, name, place, (b"", (kind or stat.S_IFREG) | mode & 0o777), files.git(call))
     call.adopt_umask()
+    _announce_new(files, parent, name, place, zone, False)
     os.mknod(name, mode & 0xFFFF, dir_fd=parent)
     return 0
 
 
-def make_symlink(access: Access, call: Call, text: int, path: int, folder: int = AT_FDCWD) -> int:
-    parent, name, place = entry(access, call, folder, path)
-    access.check_new(parent, name, place)
-    access.check_stand_in(place)
-    os.symlink(call.text(text), name, dir_fd=parent)
+def make_symlink(files: Files, call: Call, text: int, path: int, folder: int = AT_FDCWD) -> Answer:
+    files.alone(resolved=False)
+    target = os.fsencode(call.text(text))
+    parent, name, place = named(files, call, folder, path)
+    zone = files.check_new(parent, name, place, lambda: files.git(call))
+    if zone == DIRECT:
+        return CONTINUE
+    if zone >= SHARED:
+        _check_absent(parent, name)
+        _check_link(files, call, parent, name, place, target)
+    _announce_new(files, parent, name, place, zone, False)
+    os.symlink(target, name, dir_fd=parent)
     return 0
 
 
-def remove(access: Access, call: Call, path: int, folder: int = AT_FDCWD, flags: int = 0) -> int:
-    parent, name, place = entry(access, call, folder, path)
-    if flags == AT_REMOVEDIR and access.blocks_write(place) == PROTECTED and _has_entries(parent, name):
-        raise error(errno.ENOTEMPTY)  # Git tries this on each folder above a file that it removes.
-    access.check_old(parent, name, place)
-    return check(libc.unlinkat(parent, os.fsencode(name), flags))
+def _check_link(files: Files, call: Call, parent: int, name: str, place: str, target: bytes) -> None:
+    files.access.check_not_fixed(parent, place)
+    if role := files.access.role(place, link=True):
+        files.judge(role, parent, name, place, (target, stat.S_IFLNK | 0o777), files.git(call))
+
+
+def remove(files: Files, call: Call, path: int, folder: int = AT_FDCWD, flags: int = 0) -> Answer:
+    parent, name, place = named(files, call, folder, path)
+    zone = files.access.zone(place)
+    if zone == DIRECT:
+        return CONTINUE
+    if zone == CLOSED:
+        if flags == AT_REMOVEDIR and files.access.host and _has_entries(parent, name):
+            raise error(errno.ENOTEMPTY)  # Git tries this on each folder above a file that it removes.
+        raise files.access.refuse_old(parent, name, place)
+    if flags & ~AT_REMOVEDIR:
+        raise error(errno.EINVAL)
+    if zone >= SHARED:
+        if not flags and (role := files.role(place, zone)):
+            _check_removal(files, call, role, parent, name, place)
+        files.recorder.removing(files.tag, parent, name, place)
+        files.announce(REMOVED if flags else WROTE, place)
+    (os.rmdir if flags else os.unlink)(name, dir_fd=parent)
+    return 0
+
+
+def _check_removal(files: Files, call: Call, role: "roles.Role", parent: int, name: str, place: str) -> None:
+    if not stat.S_ISDIR(os.lstat(name, dir_fd=parent).st_mode):  # An empty folder protects nothing.
+        files.judge(role, parent, name, place, None, files.git(call))
 
 
 def _has_entries(parent: int, name: str) -> bool:
@@ -78,7 +136,7 @@ def _has_entries(parent: int, name: str) -> bool:
 
 
 def link(
-    access: Access,
+    files: Files,
     call: Call,
     path: int,
     new_path: int,
@@ -86,23 +144,37 @@ def link(
     new_folder: int = AT_FDCWD,
     flags: int = 0,
 ) -> int:
-    """A second name can change the file, so the first must be writable too."""
+    """A second name can change the file. Where that would get past a check, the call fails as it does across
+    mounts, and package managers copy instead."""
+    files.alone(resolved=False)
     follow = 0 if flags & AT_SYMLINK_FOLLOW else AT_SYMLINK_NOFOLLOW
-    fd, source_place = _pin_named(access, call, folder, path, flags & AT_EMPTY_PATH | follow)
-    if access.blocks_pinned(fd, source_place, writes=True):
-        raise error(errno.EXDEV)  # As across mounts, so that package managers copy instead.
-    parent, name, place = entry(access, call, new_folder, new_path)
-    access.check_new(parent, name, place)
-    if stat.S_ISLNK(os.fstat(fd).st_mode):
-        access.check_stand_in(place)
+    fd, source_place = pin_file(files, call, folder, path, flags & AT_EMPTY_PATH | follow)
+    source_zone = files.access.zone_of_pinned(fd, source_place)
+    parent, name, place = named(files, call, new_folder, new_path)
+    if source_zone == CLOSED:
+        raise error(errno.EXDEV)
+    zone = files.check_new(parent, name, place, lambda: files.git(call))
+    if (zone >= SHARED) != (source_zone >= SHARED):
+        raise error(errno.EXDEV)
+    if zone >= SHARED:
+        _check_absent(parent, name)
+        mode = os.fstat(fd).st_mode
+        if files.role(source_place, source_zone) or files.role(place, zone):
+            raise error(errno.EXDEV)
+        if stat.S_ISLNK(mode):
+            _check_link(files, call, parent, name, place, os.fsencode(os.readlink("", dir_fd=fd)))
+        elif stat.S_ISREG(mode):
+            files.recorder.writing(files.tag, fd, source_place)
+            files.review.note(WROTE, source_place)
+        _announce_new(files, parent, name, place, zone, False)
     source = handle(fd).encode()
-    return access.reparent(
+    return files.reparent(
         lambda: check(libc.linkat(AT_FDCWD, source, parent, os.fsencode(name), AT_SYMLINK_FOLLOW))
     )
 
 
 def rename(
-    access: Access,
+    files: Files,
     call: Call,
     path: int,
     new_path: int,
@@ -110,30 +182,94 @@ def rename(
     new_folder: int = AT_FDCWD,
     flags: int = 0,
 ) -> int:
-    if flags & ~(RENAME_NOREPLACE | RENAME_EXCHANGE):
+    if flags not in (0, RENAME_NOREPLACE, RENAME_EXCHANGE):
         raise error(errno.EINVAL)
-    parent, name, place = entry(access, call, folder, path)
-    new_parent, new_name, new_place = entry(access, call, new_folder, new_path)
-    if not flags and access.blocks_write(new_place) == PROTECTED and not access.blocks_write(place):
-        # `git branch -m` and `git submodule update` put a copy of the config in its place, unchanged.
-        contents = _contents(access, call, new_parent, new_name)
-        if contents is not None and contents == _contents(access, call, parent, name):
-            os.unlink(name, dir_fd=parent)
+    files.alone(resolved=False)
+    old, new = named(files, call, folder, path), named(files, call, new_folder, new_path)
+    (parent, name, place), (new_parent, new_name, new_place) = old, new
+    zone, new_zone = files.access.zone(place), files.access.zone(new_place)
+    mode = os.lstat(name, dir_fd=parent).st_mode
+    if zone == CLOSED:
+        raise files.access.refuse_name(parent, place)
+    if new_zone == CLOSED:
+        raise files.access.refuse_name(new_parent, new_place)
+    files.access.check_not_fixed(parent, place)
+    if (zone >= SHARED) != (new_zone >= SHARED):
+        raise error(errno.EXDEV)  # What is private was never checked, and can be swapped at any time.
+    if zone >= SHARED and place != new_place:
+        if flags == RENAME_NOREPLACE:
+            _check_absent(new_parent, new_name)
+        if flags == RENAME_EXCHANGE:
+            if any(_has_meaning(files, each) or _leads_elsewhere(each) for each in (place, new_place)):
+                raise error(errno.EXDEV)
+        elif stat.S_ISDIR(mode):
+            _check_folder_move(files, call, old, new)
+        elif _move_as_copy(files, call, old, new, mode):
             return 0
-    access.check_move(parent, name, place, new_place)
-    if flags & RENAME_EXCHANGE:
-        access.check_move(new_parent, new_name, new_place, place)
-    return access.reparent(
+        files.recorder.moving(files.tag, *old, *new, flags == RENAME_EXCHANGE)
+        if flags == RENAME_EXCHANGE:
+            files.review.note(MOVED, f"{new_place}\0{place}")
+        is_folder = stat.S_ISDIR(mode)
+        files.announce(MOVED if is_folder else WROTE, f"{place}\0{new_place}" if is_folder else new_place)
+    return files.reparent(
         lambda: check(libc.renameat2(parent, os.fsencode(name), new_parent, os.fsencode(new_name), flags))
     )
 
 
-def _contents(access: Access, call: Call, parent: int, name: str) -> bytes | None:
-    """Of a small regular file that commands may read."""
-    try:
-        fd, place = pin(call, parent, name, follow=False)
-        found = os.fstat(fd)
-        usable = stat.S_ISREG(found.st_mode) and found.st_size <= MAX_COMPARED
-        return read_whole(handle(fd)) if usable and not access.blocks_pinned(fd, place, False) else None
-    except OSError:
-        return None
+Entry = tuple[int, str, str]
+
+
+def _move_as_copy(files: Files, call: Call, old: Entry, new: Entry, mode: int) -> bool:
+    """Checks the move of a file. One to a protected name lands as a copy, as the command may have it open."""
+    (parent, name, place), (new_parent, new_name, new_place) = old, new
+    new_zone = files.check_new(new_parent, new_name, new_place, lambda: files.git(call))
+    role, new_role = files.role(place, files.access.zone(place)), files.role(new_place, new_zone)
+    if role:
+        _check_removal(files, call, role, parent, name, place)
+    if stat.S_ISLNK(mode):
+        _check_link(files, call, *new, os.fsencode(os.readlink(name, dir_fd=parent)))
+    if stat.S_ISLNK(mode) or not new_role:
+        return False
+    found, version = os.lstat(name, dir_fd=parent), staging.version_at(parent, name)
+    if version is None or new_name.endswith("/"):
+        raise error(errno.ENOENT if version is None else errno.ENOTDIR)
+    files.judge(new_role, *new, version, files.git(call))
+    files.replace(*new, version, (found.st_atime_ns, found.st_mtime_ns))
+    files.recorder.removing(files.tag, parent, name, place)
+    files.announce(WROTE, place)
+    os.unlink(name, dir_fd=parent)
+    return True
+
+
+def _has_meaning(files: Files, place: str) -> bool:
+    return bool(files.access.role(place, link=True)) or place.casefold() in files.access.fixed
+
+
+def _leads_elsewhere(place: str) -> bool:
+    """A worktree's `commondir` is relative, so it would name another folder after the move."""
+    if os.path.basename(place).casefold() == "worktrees":
+        return any(os.path.lexists(f"{found.path}/commondir") for found in entries(place))
+    return os.path.lexists(f"{place}/commondir")
+
+
+def _check_folder_move(files: Files, call: Call, old: Entry, new: Entry) -> None:
+    (parent, name, place), (new_parent, new_name, new_place) = old, new
+    files.check_new(new_parent, new_name, new_place, lambda: files.git(call))
+    if _leads_elsewhere(place):
+        raise error(errno.EXDEV)
+    if not (_has_meaning(files, place) or _has_meaning(files, new_place)):
+        return
+    # A whole git folder is checked wherever it lies, and git moves a submodule's.
+    places = (place, new_place)
+    if not roles.is_git_folder(place) or not all(_is_for_a_git_folder(files, each) for each in places):
+        raise error(errno.EXDEV)
+    if files.access.role(new_place) == "pointer":
+        files.require("pointer", new_place, None, (b"", stat.S_IFDIR), files.git(call))
+        files.adopt_git_folder(call.hold(os.open(name, os.O_PATH, dir_fd=parent)), new_place, files.git(call))
+
+
+def _is_for_a_git_folder(files: Files, place: str) -> bool:
+    access, folded = files.access, place.casefold()
+    pinned = folded in access.routes or folded in access.fixed
+    plain = not access.role(place, link=True) or roles.is_git_by_name(folded.split("/"))
+    return plain and not pinned and access.role(place) in (None, "pointer")

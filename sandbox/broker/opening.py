@@ -6,11 +6,14 @@ import os
 import stat
 import struct
 
-from sandbox.broker.access import Access
+from sandbox.broker import protected
+from sandbox.broker.access import CLOSED, DIRECT, SHARED
 from sandbox.broker.call import CONTINUE, Answer, Call, Descriptor, Slow, check, error, field, read_whole
+from sandbox.broker.files import Files
 from sandbox.broker.resolve import (
     AT_FDCWD,
     MAX_LINKS,
+    entry,
     handle,
     in_another_proc,
     own_descriptors,
@@ -18,6 +21,7 @@ from sandbox.broker.resolve import (
     pin_parent,
     start,
 )
+from sandbox.broker.table import WROTE
 from sandbox.linux.syscalls import libc
 
 TIOCGPTN = 0x80045430
@@ -25,55 +29,73 @@ TMPFILE = os.O_TMPFILE & ~os.O_DIRECTORY
 MULTIPLEXERS = ("/dev/ptmx", "/dev/pts/ptmx")
 
 
-def open_file(access: Access, call: Call, path: int, flags: int, mode: int, folder: int = AT_FDCWD) -> Answer:
+def open_file(files: Files, call: Call, path: int, flags: int, mode: int, folder: int = AT_FDCWD) -> Answer:
     if flags & os.O_PATH:
         return CONTINUE  # The flags are in a register, and such a descriptor opens nothing.
+    access = files.access
     name = access.redirect(call.text(path))
     if not name:
         raise error(errno.ENOENT)
-    if name == "/dev/null" and _opens_to_write(flags):
+    if name == "/dev/null" and _may_continue(files, flags):
         return CONTINUE
-    if flags & TMPFILE and name == "/tmp" and access.blocks_write(name):
+    if flags & os.O_CREAT:
+        return _create(files, call, entry(call, folder, name), flags, mode)
+    if flags & TMPFILE and name == "/tmp" and access.zone("/tmp/\0") == CLOSED:
         name = access.private[0]  # C's `tmpfile` ignores TMPDIR. The file has no name, so any folder will do.
-    base = start(call, folder, name)
-    if not (flags & os.O_CREAT and flags & os.O_EXCL):
-        try:
-            fd, place = pin(call, base, name, follow=not flags & os.O_NOFOLLOW)
-        except FileNotFoundError:
-            if not flags & os.O_CREAT:
-                return -errno.ENOENT
-        else:
-            return _open_existing(access, call, fd, place, flags, mode)
-    return _create(access, call, base, name, flags, mode)
+    fd, place = pin(call, start(call, folder, name), name, follow=not flags & os.O_NOFOLLOW)
+    return _open_existing(files, call, fd, place, flags, mode)
 
 
-def _opens_to_write(flags: int) -> bool:
-    """Such a call may continue, whatever its path becomes: Landlock refuses it all but plain devices."""
-    return flags & os.O_ACCMODE in (os.O_WRONLY, os.O_RDWR)
+def _may_continue(files: Files, flags: int) -> bool:
+    """Whatever its path becomes, Landlock refuses such a call all but private folders and plain devices."""
+    return files.access.landlocked and flags & os.O_ACCMODE in (os.O_WRONLY, os.O_RDWR)
 
 
-def _create(access: Access, call: Call, base: int, path: str, flags: int, mode: int) -> Answer:
+def _create(files: Files, call: Call, found: tuple[int, str, str], flags: int, mode: int) -> Answer:
     for _ in range(MAX_LINKS):
-        base, name, place = pin_parent(call, base, path)
+        parent, name, place = found
+        if flags & os.O_EXCL or not os.access(name, os.F_OK, dir_fd=parent, follow_symlinks=False):
+            try:
+                return _create_new(files, call, parent, name, place, flags, mode)
+            except FileExistsError:
+                if flags & os.O_EXCL:
+                    raise
+                files.retract()
         try:
-            access.check_new(base, name, place)
-            if name.endswith("/"):
-                raise error(errno.EISDIR)
-            call.adopt_umask()
-            # Only ever a new file: one that is there may be a FIFO or a device, and is checked as such.
-            fd = os.open(name, flags | os.O_EXCL, mode & 0o7777, dir_fd=base)
-            return Descriptor(call.hold(fd), bool(flags & os.O_CLOEXEC))
-        except FileExistsError:
-            if flags & os.O_EXCL:
-                raise
-        if flags & os.O_NOFOLLOW or not os.path.islink(f"{handle(base)}/{name}"):
-            return _open_existing(access, call, *pin(call, base, name, follow=False), flags, mode)
-        path = os.readlink(name, dir_fd=base)  # It dangles, and the kernel would make its target.
+            fd, place = pin(call, parent, name, follow=not flags & os.O_NOFOLLOW)
+        except FileNotFoundError:
+            if os.path.islink(
+                f"{handle(parent)}/{name}"
+            ):  # It dangles, and the kernel would make its target.
+                found = pin_parent(call, parent, os.readlink(name, dir_fd=parent))
+        else:
+            return _open_existing(files, call, fd, place, flags, mode)
     raise error(errno.ELOOP)
 
 
-def _open_existing(access: Access, call: Call, fd: int, place: str, flags: int, mode: int) -> Answer:
-    found = os.fstat(fd)
+def _create_new(
+    files: Files, call: Call, parent: int, name: str, place: str, flags: int, mode: int
+) -> Answer:
+    zone = files.access.zone(place)
+    if zone == DIRECT and _may_continue(files, flags):
+        return CONTINUE
+    if zone > SHARED:
+        files.check_new(parent, name, place, lambda: files.git(call))
+    if name[-1] == "/":
+        raise error(errno.EISDIR)
+    if zone > SHARED and (role := files.role(place, zone)):
+        return protected.stage_new(files, call, role, parent, name, place, flags, mode)
+    call.adopt_umask()
+    if zone >= SHARED:
+        files.recorder.creating(files.tag, parent, name, place, False)
+        files.announce(WROTE, place)
+    # Only ever a new file: one that is there may be a FIFO or a device, and is checked as such.
+    fd = call.hold(os.open(name, flags | os.O_EXCL, mode & 0o7777, dir_fd=parent))
+    return Descriptor(fd, bool(flags & os.O_CLOEXEC), True)
+
+
+def _open_existing(files: Files, call: Call, fd: int, place: str, flags: int, mode: int) -> Answer:
+    access, found = files.access, os.fstat(fd)
     kind = stat.S_IFMT(found.st_mode)
     if not found.st_blocks and in_another_proc(fd, place):
         raise error(errno.EACCES)
@@ -84,19 +106,37 @@ def _open_existing(access: Access, call: Call, fd: int, place: str, flags: int, 
         raise error(errno.ELOOP)
     if kind == stat.S_IFDIR and (writes or flags & os.O_CREAT) and not flags & TMPFILE:
         raise error(errno.EISDIR)
+
     may_block = kind == stat.S_IFIFO
+    if (
+        kind in (stat.S_IFCHR, stat.S_IFBLK)
+        and _may_continue(files, flags)
+        and (place == "/dev/tty" or (not access.host and access.zone(place) == DIRECT))
+    ):
+        return CONTINUE
     if place == "/dev/tty":
-        if _opens_to_write(flags):
-            return CONTINUE
         fd, place = pin(call, AT_FDCWD, _controlling_terminal(call))
-    elif kind == stat.S_IFCHR and place.startswith("/dev/pts/") and place not in MULTIPLEXERS:
-        if not access.owned.has("terminal", place) and not _is_standard_stream(call, fd):
+    elif access.host and kind == stat.S_IFCHR and place.startswith("/dev/pts/") and place not in MULTIPLEXERS:
+        if not files.owned.has("terminal", place) and not _is_standard_stream(call, fd):
             raise error(errno.EACCES)
     elif kind in (stat.S_IFCHR, stat.S_IFBLK):
         access.check_device(fd, place)
-        may_block = place not in access.devices  # as a serial line does
+        may_block = not access.host or place not in access.host["devices"]  # as a serial line does
+    elif not writes:
+        access.check_read(fd, place)
     else:
-        access.check_pinned(fd, place, writes)
+        zone = access.zone_of_pinned(fd, f"{place}/\0" if flags & TMPFILE else place)
+        if zone == DIRECT and _may_continue(files, flags) and not flags & TMPFILE:  # which may be redirected
+            return CONTINUE
+        if zone == CLOSED:
+            raise access.refuse_file(fd, place)
+        if zone >= SHARED and kind == stat.S_IFREG:
+            if files.role(place, zone):
+                return protected.stage_existing(files, call, fd, place, flags)
+            if not os.access(handle(fd), os.W_OK, effective_ids=True):
+                raise error(errno.EACCES)  # before the journal copies it
+            files.recorder.writing(files.tag, fd, place)
+            files.announce(WROTE, place)
     if flags & TMPFILE:
         call.adopt_umask()
 
@@ -104,11 +144,11 @@ def _open_existing(access: Access, call: Call, fd: int, place: str, flags: int, 
         how = flags & ~(os.O_CREAT | os.O_NOFOLLOW) | os.O_NOCTTY
         # Not os.open, which would try again after the signal that cancels slow work.
         opened = call.hold(check(libc.openat(own_descriptors(), b"%d" % fd, how, mode & 0o7777)))
-        if place in MULTIPLEXERS:
+        if place in MULTIPLEXERS and access.host:
             (number,) = struct.unpack("I", fcntl.ioctl(opened, TIOCGPTN, bytes(4)))
-            access.owned.add(opened, "terminal", f"/dev/pts/{number}")
-        plain_read = not writes and kind in (stat.S_IFREG, stat.S_IFDIR)
-        return Descriptor(opened, bool(flags & os.O_CLOEXEC), at_once=plain_read)
+            files.owned.add(opened, "terminal", f"/dev/pts/{number}")
+        # A program that it writes is never still busy: to start it, the command needs the broker again.
+        return Descriptor(opened, bool(flags & os.O_CLOEXEC), at_once=kind in (stat.S_IFREG, stat.S_IFDIR))
 
     return Slow(reopen) if may_block else reopen()
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import errno
 import os
 
 from sandbox.broker.call import CONTINUE, Answer, Call, error, field, status_of
 from sandbox.broker.owned import Owned
+from sandbox.launcher import trees
 from sandbox.linux import syscalls
 
 MAX_TRIES = 100  # An ancestor may also be one that /proc never shows.
@@ -23,7 +25,7 @@ def _check_command(owned: Owned, pid: int) -> None:
             raise error(errno.EPERM)
         try:
             # A broker adopts orphans, so every command stays beneath one.
-            while (parent := field(status, b"PPid")) > 1:
+            while (parent := field(status, b"PPid")) > 0:
                 if parent == os.getpid() or owned.has("broker", parent):
                     return
                 status = status_of(parent)
@@ -104,3 +106,28 @@ def _send(owned: Owned, call: Call, pid: int, number: int) -> int:
     finally:
         os.close(target)
     return 0
+
+
+def kill_descendants() -> None:
+    """For a subreaper: each orphan becomes its child, whose id is not reused until it is reaped."""
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+    while True:
+        try:
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            return
+        children = []
+        for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+            try:
+                if field(status_of(pid), b"PPid") == os.getpid():
+                    children.append(pid)
+            except OSError:
+                continue
+        # Tags find whole trees at once, which a fork bomb cannot outrun.
+        for tag in {trees.tag_of(pid) for pid in children} - {trees.UNTAGGED, trees.tag_of(os.getpid())}:
+            trees.kill(tag, trees.LAUNCHER)
+        for pid in children:
+            os.kill(pid, _signal.SIGKILL)
+        for pid in children:
+            os.waitpid(pid, 0)

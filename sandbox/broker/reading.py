@@ -22,7 +22,7 @@ SPECIAL = ("/proc", "/dev")  # where a name means one thing to the caller and an
 
 
 def open_to_read(access: Access, call: Call) -> int | Descriptor | None:
-    """Needs no turn, because it changes nothing and what is hidden never moves."""
+    """Needs no lock, because it changes nothing and what is hidden never moves."""
     folder, address, flags = REGISTERS.unpack_from(call.registers)
     if call.number != OPENAT or flags & ~PLAIN:
         return None

@@ -10,18 +10,19 @@ import os
 import stat
 import struct
 
-from sandbox.broker.call import Call, check, error
+from sandbox.broker.call import ENCODING, Call, check, error
 from sandbox.linux.syscalls import libc
 
 AT_FDCWD = -100
-OPENAT2 = ctypes.c_long(437)
-RESOLVE_NO_MAGICLINKS = 2
+OPENAT2 = 437
+RESOLVE_NO_MAGICLINKS, RESOLVE_NO_SYMLINKS = 2, 4
 MAX_LINKS = 40  # as in the kernel
 HOW = {
     follow: struct.pack("=QQQ", os.O_PATH | (0 if follow else os.O_NOFOLLOW), 0, RESOLVE_NO_MAGICLINKS)
     for follow in (True, False)
 }
-HOW_SIZE = ctypes.c_size_t(len(HOW[True]))
+HOW_SIZE = ctypes.c_void_p(len(HOW[True]))
+_PLAIN_FOLDER = struct.pack("=QQQ", os.O_PATH | os.O_DIRECTORY, 0, RESOLVE_NO_SYMLINKS)
 PROC_SUPER_MAGIC = struct.pack("l", 0x9FA0)
 _FILE_SYSTEM = ctypes.create_string_buffer(256)  # a `struct statfs`, which begins with its type
 _own: list[int] = []
@@ -72,6 +73,27 @@ def pin(call: Call, base: int, path: str, follow: bool = True) -> tuple[int, str
                 return fd, place
     fd = _walk(call, base, path, follow)
     return fd, _not_ours(locate(fd))
+
+
+def entry(call: Call, folder: int, path: str) -> tuple[int, str, str]:
+    """As `pin_parent`, and quicker for most paths: one that passes through no link is where it says."""
+    head, _, name = path.rpartition("/")
+    if name and name != "." and name != "..":
+        if path[0] != "/":
+            try:
+                origin = (
+                    f"/proc/{call.thread}/cwd" if folder == AT_FDCWD else f"/proc/{call.thread}/fd/{folder}"
+                )
+                head = f"{os.readlink(origin)}/{head}" if head else os.readlink(origin)
+            except OSError:
+                head = ""
+        if head[:1] == "/" and head[1:2] not in "/":
+            encoded = head.encode(ENCODING, "surrogateescape")
+            if (fd := libc.syscall(OPENAT2, AT_FDCWD, encoded, _PLAIN_FOLDER, HOW_SIZE)) >= 0:
+                if "/." in head or "//" in head or head[-1] == "/":
+                    head = os.path.normpath(head).rstrip("/")
+                return call.hold(fd), name, f"{head}/{name}"
+    return pin_parent(call, start(call, folder, path), path)
 
 
 def pin_parent(call: Call, base: int, path: str) -> tuple[int, str, str]:

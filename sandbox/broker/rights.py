@@ -57,16 +57,14 @@ class Rights:
         return not self.every_open and depth(path, (*self._readable, *self._open)) > 0
 
     def for_commands(self) -> list[Rule]:
-        """No right to change a file: each change is the broker's to make."""
-        reads = [(path, self._bits["read"]) for path in (*self._readable, *self._open)]
+        """Outside the writable and private folders."""
+        reads = [(path, self._bits["read"]) for path in self._readable]
         return reads + [(path, self._bits["device"]) for path in DEVICES]
 
     def for_broker(self) -> list[Rule]:
-        """No more than the policy's outline, so that a mistake in the broker stays inside it."""
+        """What it needs beside those and the right to write."""
         return [
-            *self.for_commands(),
-            *((path, self._bits["write"] | self._bits["device"]) for path in self._open),
-            *((path, self._bits["device"]) for path in TERMINALS),
+            *((path, self._bits["device"]) for path in (*self._permissions.writable, *TERMINALS)),
             ("/", self._bits["list"]),
             ("/proc", self._bits["memory"]),  # the commands' memory
         ]

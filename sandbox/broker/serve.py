@@ -1,147 +1,190 @@
-"""The broker's loop: one call at a time, except for those that may block."""
+"""The broker's loop: one call at a time, except for those that may block or that wait for the agent."""
 
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
-import _socket
 import _thread
 import errno
-import fcntl
-import os
 import select
 import struct
 import time
+from operator import itemgetter
 
-from sandbox.broker import table
-from sandbox.broker.call import Call, Slow
+from sandbox.broker import metadata, names, opening, processes, protected, reading, sockets, table
+from sandbox.broker.call import Call, Slow, Wait
 from sandbox.launcher import wire
-from sandbox.linux import seccomp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Mapping
+    from collections.abc import Callable, Mapping
 
     from sandbox.broker.call import Answer, Descriptor
-    from sandbox.broker.sockets import Sockets
+    from sandbox.broker.files import Files
+    from sandbox.broker.owned import Owned
+    from sandbox.broker.review import Review
 
-WAIT_KILLABLE_RECV = 32  # since Linux 5.19: a signal cannot restart a call that the broker has begun
-SET_FLAGS, SYNC_WAKE_UP = 0x40082104, 1  # since Linux 6.6: hands the processor straight to the other side
 ERESTARTSYS = 512  # the kernel runs the caller's handler, then restarts the call or returns EINTR
 CANCEL = _signal.SIGUSR1
 MAX_SLOW = 512
-TICK = 0.05  # seconds between looks at slow calls, and before the first sweep
+TICK = 0.05  # seconds between looks at slow calls and staged files, and before the first sweep
 LONGEST_SWEEP = 5.0
-
-
-def attach(program: bytes, broker: _socket.socket) -> None:
-    """In the launcher: loads the filter, and hands its listener over without keeping it."""
-    try:
-        try:
-            listener = seccomp.load(program, listener=True, flags=WAIT_KILLABLE_RECV)
-        except OSError as failure:
-            if failure.errno != errno.EINVAL:
-                raise
-            listener = seccomp.load(program, listener=True)
-    except OSError as failure:
-        busy = "another supervisor, such as an outer sandbox, holds the only one"
-        cause = busy if failure.errno == errno.EBUSY else failure.strerror
-        raise OSError(f"no seccomp listener can be made: {cause}") from None
-    wire.send(broker, b".", [listener])
-    os.close(listener)
-
-
-def take_listener(launcher: _socket.socket) -> int:
-    fds: list[int] = []
-    wire.receive(launcher, 1, fds)
-    try:
-        fcntl.ioctl(fds[0], SET_FLAGS, SYNC_WAKE_UP)
-    except OSError:
-        pass
-    return fds[0]
+_MODULES = {
+    module.__name__.rpartition(".")[2]: module
+    for module in (metadata, names, opening, processes, protected, sockets)
+}
 
 
 def _dispatcher(row: table.Row, state: object) -> Callable[[Call], Answer]:
-    _, _, handler, parameters, constants = row
+    """Calls a handler with the registers, constants and defaults that its parameters name."""
+    _, _, handler, registers, constants = row
     module, _, function = handler.partition(".")
-    handle = getattr(__import__(f"sandbox.broker.{module}", fromlist=[function]), function)
-    names = parameters.split()
-    layout = struct.Struct(
-        "<" + "".join("8x" if n == "_" else "Q" if n in table.WIDE else "i4x" for n in names)
-    )
-    used = [name for name in names if name != "_"]
+    handle: Callable[..., Answer] = getattr(_MODULES[module], function)
+    parameters = handle.__code__.co_varnames[: handle.__code__.co_argcount]
+    defaults = handle.__defaults__ or ()
+    fixed = dict(zip(parameters[len(parameters) - len(defaults) :], defaults, strict=True)) | constants
+    used = registers.split()
+    layout = "".join("8x" if name == "_" else "Q" if name in table.WIDE else "i4x" for name in used)
+    unpack, rest = struct.Struct("<" + layout).unpack_from, (*fixed.values(), state)
+    order = [*(name for name in used if name != "_"), *fixed, *parameters[:2]]
+    arrange = itemgetter(*map(order.index, parameters))
+    return lambda call: handle(*arrange((*unpack(call.registers), *rest, call)))
 
-    def dispatch(call: Call) -> Answer:
-        arguments = dict(zip(used, layout.unpack_from(call.registers), strict=False), **constants)
-        return handle(state, call, **arguments)  # type: ignore[no-any-return]
 
-    return dispatch
+def _handlers(rows: Mapping[str, table.Row], state: object) -> dict[int | None, Callable[[Call], Answer]]:
+    return {table.number_of(row): _dispatcher(row, state) for row in rows.values()}
 
 
 class Broker:
-    def __init__(
-        self,
-        tables: Iterable[tuple[Mapping[str, table.Row], object]],
-        sockets: Sockets,
-        shortcut: Callable[[Call], Answer | None] = lambda _: None,
-    ) -> None:
-        """Each table comes with the state that its handlers take. `shortcut` is asked before them."""
-        self.shortcut = shortcut
-        self.handlers = {
-            table.number_of(row): _dispatcher(row, state) for rows, state in tables for row in rows.values()
-        }
-        self.sockets = sockets
+    def __init__(self, review: Review, files: Files | None, network: sockets.Sockets, owned: Owned) -> None:
+        """Without `files`, commands have no shared folder to change, or the user did without this."""
+        self.review, self.files, self.sockets = review, files, network
+        self.file_handlers = _handlers(table.FILES | table.OWNERS_AND_TIMES, files) if files else {}
+        self.handlers = _handlers(table.SOCKETS, network) | _handlers(table.PROCESSES | table.TRACING, owned)
+        self.reads = files.access if files and files.access.host else None
+        self.resumed: list[int] = []  # commands that the agent has let go on
+        self.ending: set[int] = set()  # commands of whose end the agent waits to hear
         self.slow: dict[Call, int] = {}  # each with its thread
         self.guard = _thread.allocate_lock()
         self.next_look = self.next_sweep = 0.0
         self.sweep_after = TICK
+        self.from_agent = select.poll()
+        self.from_agent.register(review.agent, select.POLLIN)
+        if files:
+            files.catch_up = self.hear_agent
 
-    def run(self, listener: int, events: Mapping[int, Callable[[], bool]], turn: int | None = None) -> None:
-        """Until no command is left, or an event returns False. Brokers take turns by locking `turn`."""
+    def run(self, listener: int, events: Mapping[int, Callable[[], bool]]) -> None:
+        """Until no command is left, or an event returns False. EOFError means that the agent has gone."""
         _signal.signal(CANCEL, lambda *_: None)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals() - {_signal.SIGCHLD})
-        poll = select.poll()
-        for fd in (*events, listener):
+        events = {self.review.agent.fileno(): self.hear_agent, **events}
+        poll, staged = select.poll(), self.files.staged if self.files else []
+        for fd in (*events, listener):  # The listener comes last, so that new rules come before a call.
             poll.register(fd, select.POLLIN)
         while True:
-            due = self.tidy() if self.slow or self.sockets.copies else None
+            due = self.tidy() if self.slow or self.sockets.copies or staged else None
+            while self.resumed:
+                self.resume(self.resumed.pop())
             for fd, state in poll.poll(due):
-                if fd == listener and state & select.POLLIN:
-                    self.answer_next(listener, turn)
-                elif fd == listener and state & select.POLLERR:
-                    continue  # interrupted
-                elif fd == listener or not events[fd]():
+                if fd != listener:
+                    if not events[fd]():
+                        return
+                elif state & select.POLLIN:
+                    try:
+                        call = Call(listener)
+                    except (FileNotFoundError, InterruptedError):
+                        continue  # The caller was interrupted first.
+                    self.answer(call)
+                elif not state & select.POLLERR:
                     return
 
-    def answer_next(self, listener: int, turn: int | None) -> None:
+    def answer(self, call: Call) -> None:
         try:
-            call = Call(listener)
-        except (FileNotFoundError, InterruptedError):
-            return  # The caller was interrupted first.
-        try:
-            result = self.shortcut(call)
-            if result is None:
-                result = self.handle(call, turn)
+            if (files := self.files) and (handler := self.file_handlers.get(call.number)):
+                result = self.change(files, handler, call)
+                if result is None:
+                    return
+            else:
+                result = self.other(call)
         except OSError as failure:
             result = -(failure.errno or errno.EINVAL)
-        except Exception:  # Whatever an argument provokes fails that call, and not every command.
+        except (ValueError, OverflowError):  # An argument that Python will not pass on fails that call alone.
             result = -errno.EINVAL
         if isinstance(result, Slow):
             self.start(call, result)
         else:
             call.answer(result)
 
-    def handle(self, call: Call, turn: int | None) -> Answer:
-        copies = len(self.sockets.copies)
-        if turn is not None:
-            fcntl.lockf(turn, fcntl.LOCK_EX, 1)
+    def change(self, files: Files, handler: Callable[[Call], Answer], call: Call) -> Answer | None:
+        """None if the call was put aside, as all of a command's are while the agent is being asked."""
+        review = self.review
+        unsettled = files.staged or review.waiting or review.verdicts
+        if self.reads and not unsettled and (opened := reading.open_to_read(self.reads, call)) is not None:
+            return opened
+        tag = call.tag()
         try:
-            return self.handlers[call.number](call)
+            if unsettled:
+                if tag in review.waiting:
+                    raise Wait
+                files.land_closed(tag)
+            return files.run(tag, handler, call)
+        except Wait:
+            call.let_go()
+            review.waiting[tag].append(call)
+            return None
         finally:
-            if turn is not None:
-                fcntl.lockf(turn, fcntl.LOCK_UN, 1)
+            if unsettled and tag not in review.waiting:
+                review.verdicts.pop(tag, None)
+
+    def other(self, call: Call) -> Answer:
+        copies, handler = len(self.sockets.copies), self.handlers[call.number]
+        try:
+            if self.files:
+                return self.files.run(call.tag(), handler, call)
+            self.review.tag = call.tag()
+            return handler(call)
+        finally:
             if len(self.sockets.copies) > copies:
                 soon, self.sweep_after = time.monotonic() + TICK, TICK
                 self.next_sweep = min(self.next_sweep, soon) if copies else soon
+
+    def hear_agent(self) -> bool:
+        """Also runs in the midst of a call, so it only takes note of what is to be done."""
+        while self.from_agent.poll(0):
+            match wire.receive_request(self.review.agent)[0]:
+                case "protect", named, routes if self.files:
+                    self.files.access.protect(named, routes)
+                case "tighten", hidden, read_only if self.files:
+                    self.files.access.tighten(hidden, read_only)
+                case "flush", number:
+                    self.review.send("flushed", number)
+                case "verdict", tag, allowed:
+                    self.review.answers[tag] = allowed
+                    self.resumed.append(tag)
+                case "rolled_back", tag:
+                    self.review.rolling_back.discard(tag)
+                    self.resumed.append(tag)
+                case "settle", tag:
+                    self.ending.add(tag)
+                    self.resumed.append(tag)
+        return True
+
+    def resume(self, tag: int) -> None:
+        """Carries a command on as far as it goes without the agent."""
+        review = self.review
+        if not review.may_go_on(tag):
+            return
+        calls = review.waiting.pop(tag, [])
+        try:
+            if self.files:
+                self.files.land_closed(tag)
+        except Wait:
+            review.waiting[tag] = calls
+            return
+        for call in calls:
+            self.answer(call)
+        if tag in self.ending and tag not in review.waiting:
+            self.ending.remove(tag)
+            review.ended(tag)
 
     def start(self, call: Call, slow: Slow) -> None:
         try:
@@ -169,10 +212,12 @@ class Broker:
             call.answer(result)
 
     def tidy(self) -> float:
-        """Cancels slow calls whose caller has a signal to handle. Returns the milliseconds to wait."""
-        now = time.monotonic()
+        """Cancels slow calls whose caller has a signal to handle, and finds staged files that were closed by
+        a command that then made no call. Returns the milliseconds to wait."""
+        now, staged = time.monotonic(), self.files.staged if self.files else []
         if now >= self.next_look:
             self.next_look = now + TICK
+            self.resumed += {each.tag for each in staged}
             with self.guard:
                 for call, thread in self.slow.items():
                     if _is_signalled(call):
@@ -181,7 +226,7 @@ class Broker:
             self.sockets.sweep()
             self.sweep_after = min(2 * self.sweep_after, LONGEST_SWEEP)
             self.next_sweep = now + self.sweep_after
-        return 1000 * (TICK if self.slow else max(self.next_sweep - now, 0))
+        return 1000 * (TICK if self.slow or staged else max(self.next_sweep - now, 0))
 
 
 def _is_signalled(call: Call) -> bool:

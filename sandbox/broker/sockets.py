@@ -151,7 +151,7 @@ def _bind_file(sockets: Sockets, call: Call, copy: _socket.socket, path: str) ->
     os.fchdir(parent)
     try:
         # Programs ask for the name back, so an absolute one stays absolute. Its folders cannot move
-        # meanwhile, because brokers rename one call at a time; or else the mounts decide where it lands.
+        # meanwhile, because a rename needs the brokers' lock; or else the mounts decide where it lands.
         copy.bind(place if path.startswith("/") and len(os.fsencode(place)) < MAX_FILE_NAME else name)
     finally:
         os.chdir("/")

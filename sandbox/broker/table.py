@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 
 # These parameters take a whole register. The kernel reads the others as 32-bit numbers, and so do we.
 WIDE = frozenset({"path", "new_path", "text", "times", "value", "size", "address"})
+WROTE, MADE, REMOVED, MOVED = "wmrv"  # how a note to the agent begins; the last three are about folders
+STAGING = range(1008, 1024)  # descriptor numbers for protected files: the last that `select` takes
+
 _NOFOLLOW = {"flags": 0x100}
 _MICROSECONDS = {"nanoseconds_per_unit": 1000}
 
@@ -32,11 +35,24 @@ FILES: dict[str, Row] = {
     "rename": (82, None, "names.rename", "path new_path", {}),
     "renameat": (264, 38, "names.rename", "folder path new_folder new_path", {}),
     "renameat2": (316, 276, "names.rename", "folder path new_folder new_path flags", {}),
+    "execve": (59, 221, "protected.start_program", "path", {}),
+    "close": (3, 57, "protected.close", "fd", {}),
+    "fstat": (5, 80, "protected.describe", "fd value", {}),
+    "newfstatat": (262, 79, "protected.describe", "fd path value", {}),
     "truncate": (76, 45, "metadata.truncate", "path size", {}),
     "chmod": (90, None, "metadata.change_mode", "path mode", {}),
     "fchmod": (91, 52, "metadata.change_mode", "folder mode", {}),
     "fchmodat": (268, 53, "metadata.change_mode", "folder path mode", {}),
     "fchmodat2": (452, 452, "metadata.change_mode", "folder path mode flags", {}),
+    "setxattr": (188, 5, "metadata.set_attribute", "path text value size how", {}),
+    "lsetxattr": (189, 6, "metadata.set_attribute", "path text value size how", _NOFOLLOW),
+    "fsetxattr": (190, 7, "metadata.set_attribute", "folder text value size how", {}),
+    "removexattr": (197, 14, "metadata.remove_attribute", "path text", {}),
+    "lremovexattr": (198, 15, "metadata.remove_attribute", "path text", _NOFOLLOW),
+    "fremovexattr": (199, 16, "metadata.remove_attribute", "folder text", {}),
+}
+# Neither makes a file run, and undo restores neither. So they come here only where no mount stops them.
+OWNERS_AND_TIMES: dict[str, Row] = {
     "chown": (92, None, "metadata.change_owner", "path user group", {}),
     "lchown": (94, None, "metadata.change_owner", "path user group", _NOFOLLOW),
     "fchown": (93, 55, "metadata.change_owner", "folder user group", {}),
@@ -45,13 +61,8 @@ FILES: dict[str, Row] = {
     "utimes": (235, None, "metadata.change_times", "path times", _MICROSECONDS),
     "futimesat": (261, None, "metadata.change_times", "folder path times", _MICROSECONDS),
     "utimensat": (280, 88, "metadata.change_times", "folder path times flags", {}),
-    "setxattr": (188, 5, "metadata.set_attribute", "path text value size how", {}),
-    "lsetxattr": (189, 6, "metadata.set_attribute", "path text value size how", _NOFOLLOW),
-    "fsetxattr": (190, 7, "metadata.set_attribute", "folder text value size how", {}),
-    "removexattr": (197, 14, "metadata.remove_attribute", "path text", {}),
-    "lremovexattr": (198, 15, "metadata.remove_attribute", "path text", _NOFOLLOW),
-    "fremovexattr": (199, 16, "metadata.remove_attribute", "folder text", {}),
 }
+
 SOCKETS: dict[str, Row] = {
     "socket": (41, 198, "sockets.make", "family kind protocol", {}),
     "socketpair": (53, 199, "sockets.make_pair", "family kind _ value", {}),
@@ -67,16 +78,20 @@ PROCESSES: dict[str, Row] = {
     "rt_sigqueueinfo": (129, 138, "processes.aim", "pid", {}),
     "rt_tgsigqueueinfo": (297, 240, "processes.aim", "_ pid", {}),
     "fcntl": (72, 25, "processes.set_owner", "_ _ pid", {}),
-    "ptrace": (101, 117, "processes.aim", "_ pid", {}),
-    "process_vm_writev": (311, 271, "processes.aim", "pid", {}),
     "sched_setaffinity": (203, 122, "processes.aim", "pid", {}),
     "sched_setattr": (314, 274, "processes.aim", "pid", {}),
     "sched_setparam": (142, 118, "processes.aim", "pid", {}),
     "sched_setscheduler": (144, 119, "processes.aim", "pid", {}),
     "setpriority": (141, 140, "processes.aim_by_kind", "kind pid", {"process": 0}),
     "ioprio_set": (251, 30, "processes.aim_by_kind", "kind pid", {"process": 1}),
+}
+# The broker reads the launcher's memory, so commands could too. These keep them from changing it.
+TRACING: dict[str, Row] = {
+    "ptrace": (101, 117, "processes.aim", "_ pid", {}),
+    "process_vm_writev": (311, 271, "processes.aim", "pid", {}),
     "prlimit64": (302, 261, "processes.set_tag", "", {}),
 }
+
 _ON_ARM = os.uname().machine == "aarch64"
 
 

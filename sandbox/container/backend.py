@@ -1,7 +1,6 @@
 """The `docker` backend. The launcher runs inside the container, so no command pays for `docker exec`."""
 
 import os
-import select
 import socket
 import struct
 import subprocess
@@ -9,19 +8,22 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+import policies
 from policies.paths import depth, unique
 from policies.permissions import Permissions
 from sandbox import caches, interpreter
 from sandbox.backend import Backend, Launcher
-from sandbox.broker.cover_plan import cover_plan
+from sandbox.broker.link import Link
+from sandbox.broker.plan import confining, guards_files, waived_with_the_broker
 from sandbox.broker.warm import warm
 from sandbox.container import arguments, engine, image, mounts
 from sandbox.container.mounts import Bind
 from sandbox.launcher import wire
-from sandbox.linux import filters, support
+from sandbox.linux import access, support
 from sandbox.values import SandboxError
 
 _PACKAGE, _CACHES, _SOCKET = "/.agent/sandbox", "/.agent/caches", "/.agent/control"  # inside
+_POLICIES = "/.agent/policies"  # the broker imports it from beside our own package
 _START_SECONDS, _STOP_SECONDS = 60, 5
 
 
@@ -61,14 +63,15 @@ class DockerBackend(Backend):
         except SandboxError as error:
             interpreter.finish(self._janitor, self._lifeline)
             raise SandboxError(f"{error}. Set AGENT_HOME to a writable folder") from None
-        self._owned = select.epoll()  # see sandbox.broker.owned
 
     def narrow(self, permissions: Permissions) -> Permissions:
         return mounts.narrow(permissions)
 
     def missing(self, permissions: Permissions) -> Mapping[str, str]:
-        """The waiver is the way out where the broker cannot start. It may still hold, but is not promised."""
-        return {"host-sockets": "it was waived"} if "host-sockets" in permissions.waived else {}
+        return waived_with_the_broker(permissions, 0)  # Only a container can tell its Landlock.
+
+    def brokered(self, permissions: Permissions) -> bool:
+        return guards_files(permissions)
 
     def launch(self, permissions: Permissions) -> Launcher:
         self._launches += 1
@@ -101,21 +104,27 @@ class DockerBackend(Backend):
             network=self._join(earlier) if earlier else "none",
             limits=permissions.limits,
         )
-        inside = _inside_plan(permissions, plan, shared, temp)
+        inside = _inside_plan(plan, shared, temp)
         client, control = self._start(words, folder)
         network = _network_of(control)
         interpreter.begin(control, "sandbox.container.inside", inside)
-        try:
-            wire.send_request(control, None, [self._owned.fileno()])
-        except OSError:
-            pass  # it died already, and waiting for it says why
+        abi = _landlock_abi(control)
         notes = (
             f"Commands run in a container: programs and system files are the image {self._image.name}'s.",
             "Of the host's files only the workspace and granted paths exist: ask to read any other.",
             "A server from before a grant stays reachable, but its process cannot be seen or killed.",
         )
         rest = {"temp": temp, "environment": environment, "notes": notes}
-        container = _Container(self.engine.client, name, client, plan, network, control, **rest)
+        bits = access.rights(permissions.agent_home)
+        rights = [("/", bits["read"]), ("/dev", bits["device"])]
+        private = [temp, *(bind.target for bind in own_binds if bind.writable), "/dev/shm", "/dev/mqueue"]
+        memory = [("/proc", bits["memory"])]
+        with confining(self.shared, permissions, abi, rights, private, memory) as (confinement, link, fds):
+            try:
+                wire.send_request(control, confinement, fds)
+            except OSError:
+                pass  # it died already, and waiting for it says why
+            container = _Container(self.engine.client, name, client, plan, network, link, control, **rest)
         if self.engine.podman and earlier and not (network.inode and network.inode == earlier.network.inode):
             container.close()  # the earlier one ended just then, and another process took its pid
             raise SandboxError("the container did not join the sandbox's network. Try again")
@@ -130,6 +139,7 @@ class DockerBackend(Backend):
     ) -> tuple[list[Bind], dict[str, str]]:
         """What makes an image feel like the user's machine: their name, their git identity, and caches."""
         binds = [Bind(interpreter.PACKAGE, _PACKAGE, False), Bind(f"{folder}/control", _SOCKET, False)]
+        binds.append(Bind(os.path.dirname(policies.__file__), _POLICIES, False))
         binds += mounts.linked_identity(permissions, plan.kinds)
         if not depth("/etc/passwd", plan.kinds):
             binds += mounts.accounts(*arguments.user(self.engine), permissions.home, folder)
@@ -176,7 +186,6 @@ class DockerBackend(Backend):
     def close(self) -> None:
         for container in self._containers:
             container.close()
-        self._owned.close()
         self._lifeline.close()
         try:
             os.waitpid(self._janitor, 0)
@@ -186,9 +195,17 @@ class DockerBackend(Backend):
             self._layers.close()
 
 
-def _inside_plan(
-    permissions: Permissions, plan: mounts.Plan, shared: list[Bind], temp: str
-) -> Mapping[str, object]:
+def _landlock_abi(control: socket.socket) -> int:
+    """The launcher's first words. If it has died instead, its reason is left for `await_ready`."""
+    control.settimeout(_START_SECONDS)
+    try:
+        first = control.recv(1, socket.MSG_PEEK)
+        return wire.receive_reply(control, 0, [])[1] if first == bytes([wire.DONE]) else 0
+    except (OSError, EOFError):
+        return 0
+
+
+def _inside_plan(plan: mounts.Plan, shared: list[Bind], temp: str) -> Mapping[str, object]:
     """What `sandbox.container.inside` checks and adds."""
 
     def identity(bind: Bind) -> tuple[int, int]:
@@ -201,8 +218,6 @@ def _inside_plan(
         "mounts": {bind.target: (identity(bind), bind.writable) for bind in shared},
         "temp": temp,
         "abi_cap": support.abi_cap(),
-        "filter": filters.compiled(filters.base_rules(), permissions.agent_home),
-        "cover": None if "host-sockets" in permissions.waived else cover_plan(permissions),
     }
 
 
@@ -214,11 +229,12 @@ class _Container(Launcher):
         process: "subprocess.Popen[bytes]",
         plan: mounts.Plan,
         network: _Network,
+        broker: Link | None,
         control: socket.socket,
         **rest: Any,
     ) -> None:
         self.name, self._engine, self._process, self._plan = name, engine_client, process, plan
-        self.network = network
+        self.network, self.broker = network, broker
         try:
             super().__init__(control, **rest)
         except SandboxError:
@@ -239,7 +255,7 @@ class _Container(Launcher):
         ):
             return False
         self._plan = new
-        return True
+        return not self.broker or self.broker.follow(permissions)
 
     def close(self) -> None:
         """The launcher exits when its socket closes, and the kernel then ends all in the container."""

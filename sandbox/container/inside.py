@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import sys
 
-from sandbox.launcher import serve, wire
-from sandbox.linux import landlock, seccomp, syscalls
+from sandbox.broker import start
+from sandbox.launcher import wire
+from sandbox.linux import landlock, syscalls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,16 +16,14 @@ if TYPE_CHECKING:
 
 
 def main(control: _socket.socket, plan: dict[str, Any]) -> NoReturn:
-    _, (owned,) = wire.receive_request(control)
+    wire.send_reply(control, wire.DONE, landlock.kernel_abi(plan["abi_cap"]))  # An engine can turn it off.
+    confinement, fds = wire.receive_request(control)
     if os.getpid() != 1 or syscalls.capabilities():
         sys.exit("the engine gave the container capabilities or other processes: check its default settings")
     _check_mounts(plan["mounts"])
     syscalls.rename_process(b"sandbox")
-    _close_host_sockets(plan, owned)
-    syscalls.drop_privileges()
-    syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)
-    seccomp.load(plan["filter"])
-    serve.serve(control, seccomp.set_tag, reaps_orphans=True)
+    _close_host_sockets(plan, confinement["abi"], fds[start.STORE :])
+    start.confine_and_serve(control, confinement, fds)  # with a broker, this process becomes that
 
 
 def _check_mounts(expected: dict[str, tuple[tuple[int, int], bool]]) -> None:
@@ -60,19 +59,15 @@ def mount_points() -> dict[str, bool]:
     }
 
 
-def _close_host_sockets(plan: dict[str, Any], owned: int) -> None:
+def _close_host_sockets(plan: dict[str, Any], abi: int, journal: list[int]) -> None:
     """A socket in a shared folder leads to the host, even through a read-only mount."""
-    abi = landlock.kernel_abi(plan["abi_cap"])
-    if landlock.known(abi)[0] & landlock.RESOLVE_UNIX:
+    if landlock.known(abi)[0] & landlock.RESOLVE_UNIX:  # Otherwise the broker does this.
         ruleset = landlock.Ruleset(abi, landlock.RESOLVE_UNIX | landlock.REFER)
         ruleset.allow("/", landlock.REFER)  # a layer that does not grant this denies it
+        for fd in journal:  # on the host's mounts, which do not lie beneath our root
+            if os.path.isdir(fd):
+                ruleset.allow_fd(fd, landlock.REFER)
         # An earlier container's servers stay reachable in the temp folder, unless the host's are in it too.
         if not any(path.startswith(plan["temp"] + "/") for path in plan["mounts"]):
             ruleset.allow(plan["temp"], landlock.RESOLVE_UNIX)
         ruleset.enforce()
-    elif plan["cover"] is not None:
-        from sandbox.broker.cover import cover_sockets
-
-        cover_sockets(plan["cover"], owned)  # this process becomes the broker, and its child returns
-        return
-    os.close(owned)

@@ -190,9 +190,18 @@ class _Launcher:
         wire.send_reply(reply, wire.DONE, 0, b"\0".join(os.listdir(os.fsencode(path))))
 
     def do_write(
-        self, reply: _socket.socket, fds: list[int], changes: list[files.Change], exact: bool = False
+        self,
+        reply: _socket.socket,
+        fds: list[int],
+        changes: list[files.Change],
+        exact: bool = False,
+        tag: int = trees.UNTAGGED,
     ) -> None:
-        files.Transaction(exact).apply(changes)
+        self.set_tag(tag)  # so that the broker knows whose changes these are
+        try:
+            files.Transaction(exact).apply(changes)
+        finally:
+            self.set_tag(trees.UNTAGGED)
         wire.send_reply(reply, wire.DONE, 0)
 
     def do_socket(self, reply: _socket.socket, fds: list[int], family: int) -> None:

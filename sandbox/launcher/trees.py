@@ -56,9 +56,9 @@ def kill(tag: int, level: int) -> None:
         number = _signal.SIGKILL if stopped.issuperset(found) else _signal.SIGSTOP
         stopped.update(found)
         for pid, own in found.items():
-            _signal_tagged(pid, own, number)
+            signal_tagged(pid, own, number)
     for pid, own in find(tag, level).items():
-        _signal_tagged(pid, own, _signal.SIGKILL)
+        signal_tagged(pid, own, _signal.SIGKILL)
 
 
 def _is_alive(pid: int) -> bool:
@@ -71,7 +71,7 @@ def _is_alive(pid: int) -> bool:
     return bool(fields) and (fields[0] != b"Z" or int(fields[17]) > 1)
 
 
-def _signal_tagged(pid: int, tag: int, number: int) -> None:
+def signal_tagged(pid: int, tag: int, number: int) -> None:
     """The pidfd is taken before the tag is checked, so a recycled pid is never hit."""
     try:
         pidfd = os.pidfd_open(pid)

@@ -10,12 +10,14 @@ from policies.paths import depth
 from policies.permissions import Permissions
 from sandbox import caches, interpreter, layout
 from sandbox.backend import Backend, Launcher
-from sandbox.linux import access, filters, support
-from sandbox.linux.plan import Plan, landlock_rules, make_plan
+from sandbox.broker.link import Link
+from sandbox.broker.plan import confining, guards_files, waived_with_the_broker
+from sandbox.linux import access, support
+from sandbox.linux.plan import PRIVATE_KINDS, Plan, landlock_rules, make_plan
 from sandbox.values import SandboxError
 
 _NO_NAMESPACES = (
-    "It needs Linux 5.12 or later, and user namespaces that may mount: a default container has none, and "
+    "It needs Linux 5.14 or later, and user namespaces that may mount: a default container has none, and "
     "Ubuntu restricts them with kernel.apparmor_restrict_unprivileged_userns"
 )
 
@@ -37,7 +39,11 @@ class LinuxBackend(Backend):
 
     def missing(self, permissions: Permissions) -> Mapping[str, str]:
         lacking = support.missing(self.abi, minimal=permissions.readable is not None)
-        return {name: f"{access.why_no_landlock()}; {fix}" for name, fix in lacking.items()}
+        waived = waived_with_the_broker(permissions, self.abi)
+        return waived | {name: f"{access.why_no_landlock()}; {fix}" for name, fix in lacking.items()}
+
+    def brokered(self, permissions: Permissions) -> bool:
+        return guards_files(permissions)
 
     def launch(self, permissions: Permissions) -> Launcher:
         plain = self._prepare_caches(permissions)
@@ -55,27 +61,31 @@ class LinuxBackend(Backend):
             ],
             "temp_size": _temp_size(permissions),
             "pins": layout.pins(plan.mounts),
-            "confine": {
-                "rules": landlock_rules(permissions, plan.mounts),
-                "filter": filters.compiled(filters.base_rules(), permissions.agent_home),
-                "cover": self._cover(permissions),
-                "processes": permissions.limits.processes,
-            },
+            "processes": permissions.limits.processes,
         }
+        private = [
+            plan.temp,
+            *sources,
+            *(path for path, kind in plan.mounts.items() if kind in PRIVATE_KINDS),
+        ]
+        rules = landlock_rules(permissions, plan.mounts)
         self._launches += 1
-        ours, theirs = _socket.socketpair()
-        try:
+        with confining(self.shared, permissions, self.abi, rules, private) as (confinement, link, fds):
+            ours, theirs = _socket.socketpair()
             try:
-                mountinfo = self.mounter.ask_for_fd("launch", self._launches, request, fds=[theirs.fileno()])
-            finally:
-                theirs.close()
-            notes = self._notes(plan)
-            return _Launcher(
-                self, self._launches, plan, mountinfo, ours, environment=environment, notes=notes
-            )
-        except OSError as error:
-            ours.close()
-            raise SandboxError(error.strerror) from None
+                try:
+                    mountinfo = self.mounter.ask_for_fd(
+                        "launch", self._launches, request, confinement, fds=[theirs.fileno(), *fds]
+                    )
+                finally:
+                    theirs.close()
+                notes = self._notes(plan, guards_files(permissions))
+                return _Launcher(
+                    self, self._launches, plan, mountinfo, link, ours, environment=environment, notes=notes
+                )
+            except OSError as error:
+                ours.close()
+                raise SandboxError(error.strerror) from None
 
     def gone(self) -> bool:
         return self.mounter.gone()
@@ -113,18 +123,11 @@ class LinuxBackend(Backend):
             return False  # it has a mount inside, or our home is itself on an overlay
         return True
 
-    def _cover(self, permissions: Permissions) -> object:
-        if not 0 < self.abi < support.UNIX_SOCKETS_ABI:
-            return None
-        from sandbox.broker.cover_plan import cover_plan
-
-        return cover_plan(permissions)
-
-    def _notes(self, plan: Plan) -> list[str]:
+    def _notes(self, plan: Plan, brokered: bool) -> list[str]:
         notes = []
         if plan.temp == "/tmp":
             notes.append("/tmp is the sandbox's own: the host's files there are not in it.")
-        if self.abi == 1:
+        if self.abi == 1 and not brokered:
             notes.append("On this kernel, renaming or linking across folders fails; `mv` copies instead.")
         return notes
 
@@ -144,10 +147,11 @@ class _Launcher(Launcher):
         number: int,
         plan: Plan,
         mountinfo: int,
+        broker: Link | None,
         control: _socket.socket,
         **rest: Any,
     ) -> None:
-        self._backend, self._number, self._plan = backend, number, plan
+        self._backend, self._number, self._plan, self.broker = backend, number, plan, broker
         # When the host replaces a file, the kernel drops the mount on it and signals this descriptor.
         self._mountinfo = mountinfo
         self._mounts_changed = select.poll()
@@ -171,6 +175,8 @@ class _Launcher(Launcher):
             and (kind in ("hide", "veil") or (kind == "read" and depth(path, permissions.writable)))
         ]
         pins = [pin for folders in layout.pins(plan.mounts).values() for pin in folders if pin not in pinned]
+        if self.broker:
+            self.broker.follow(permissions)
         try:
             self._backend.mounter.ask("repair", self._number, guarded, pins)
         except (OSError, SandboxError):

@@ -7,19 +7,20 @@ import _socket
 import os
 import resource
 import select
-import sys
 import time
 
+from sandbox.broker import start
 from sandbox.launcher import serve, wire
-from sandbox.linux import landlock, seccomp, syscalls, view
+from sandbox.linux import landlock, syscalls, view
 from sandbox.linux.syscalls import kernel_is_at_least
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, NoReturn
+    from typing import NoReturn
+
+    from sandbox.broker.plan import Plan
 
 NEWNS = 0x00020000
-_OWNED = 3  # the descriptor by which brokers share what the sandbox owns
 _LAST_SECONDS = 2
 _RESERVED_PIDS = 300  # the kernel never reuses a lower one
 
@@ -41,16 +42,15 @@ def main(mounter: _socket.socket, abi: int, own_users: bool) -> NoReturn:
         for standard in range(3):  # they are the mounter's socket, whose end the host must be able to see
             os.dup2(child_changed, standard)
         launchers: set[int] = set()
-        owned = select.epoll()  # see sandbox.broker.owned
         while True:
             ready = select.select([mounter.fileno(), child_changed], [], [])[0]
             if child_changed in ready:
                 os.read(child_changed, 4096)
                 _reap(launchers)
             if mounter.fileno() in ready:
-                plan, fds = wire.receive_request(mounter)
-                _limit_pids(plan["processes"], len(launchers) + 1)
-                launchers.add(_fork_launcher(plan, fds, abi, own_users, owned.fileno()))
+                (processes, plan), fds = wire.receive_request(mounter)
+                _limit_pids(processes, len(launchers) + 1)
+                launchers.add(_fork_launcher(plan, fds, processes if own_users else None))
     except EOFError:
         _await_launchers(launchers, child_changed)
     except OSError as error:
@@ -100,14 +100,14 @@ def _limit_pids(processes: int | None, launchers: int) -> None:
     if not kernel_is_at_least(6, 14) or os.getpid() != 1:
         return
     # One more than the limit, so that the watchdog sees it passed and can say so.
-    highest = _RESERVED_PIDS + processes + 2 * launchers if processes else 1 << 22
+    highest = _RESERVED_PIDS + processes + 3 * launchers if processes else 1 << 22
     write_setting("/proc/sys/kernel/pid_max", min(highest, 1 << 22), optional=True)
     if launchers == 1:
         write_setting("/proc/sys/kernel/ns_last_pid", _RESERVED_PIDS - 1, optional=True)
 
 
-def _fork_launcher(plan: dict[str, Any], fds: list[int], abi: int, own_users: bool, owned: int) -> int:
-    control, namespace = fds
+def _fork_launcher(plan: Plan, fds: list[int], processes: int | None) -> int:
+    namespace, control, *brokers = fds
     try:
         pid = os.fork()
     except OSError:
@@ -119,33 +119,20 @@ def _fork_launcher(plan: dict[str, Any], fds: list[int], abi: int, own_users: bo
             _signal.set_wakeup_fd(-1)
             for standard in range(3):
                 os.dup2(control, standard)
-            os.dup2(owned, _OWNED)
-            os.closerange(_OWNED + 1, 1 << 16)
-            _confine(plan, abi, own_users)
-            serve.serve(_socket.socket(fileno=os.dup(0)), seccomp.set_tag, reaps_orphans=True)
+            kept = [2, *sorted(brokers), 1 << 16]
+            for low, high in zip(kept, kept[1:], strict=False):  # noqa: RUF007 - itertools costs an import
+                os.closerange(low + 1, high)
+            _limit_processes(processes)
+            start.confine_and_serve(_socket.socket(fileno=os.dup(0)), plan, brokers)
         except Exception as error:
-            os.write(control if control < 3 else 2, f"{error}\n".encode(errors="replace"))
+            os.write(2, f"{error}\n".encode(errors="replace"))
         finally:
             os._exit(1)
     wire.close_all(fds)
     return pid
 
 
-def _confine(plan: dict[str, Any], abi: int, own_users: bool) -> None:
-    """No step can be undone, and any failure ends the process before it serves."""
-    if abi:
-        files = landlock.Ruleset(abi, landlock.EVERYTHING & ~landlock.RESOLVE_UNIX)
-        for path, rights in plan["rules"]:
-            files.allow(path, rights)
-        files.enforce()
-    if plan["cover"] is not None:
-        sys.modules["sandbox.broker.cover"].cover_sockets(plan["cover"], _OWNED)
-    else:
-        os.close(_OWNED)
-    if plan["processes"] and own_users and kernel_is_at_least(5, 14):  # counted per user namespace from then
-        ceiling = resource.getrlimit(resource.RLIMIT_NPROC)[0]
-        if not 0 <= ceiling <= (most := plan["processes"] + 16):
-            resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
-    syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)
-    syscalls.drop_privileges(syscalls.FILE_CAPABILITIES if os.geteuid() == 0 else 0)
-    seccomp.load(plan["filter"])
+def _limit_processes(processes: int | None) -> None:
+    """The kernel counts them for each user namespace."""
+    if processes and not 0 <= resource.getrlimit(resource.RLIMIT_NPROC)[0] <= processes + 16:
+        resource.setrlimit(resource.RLIMIT_NPROC, (processes + 16,) * 2)

@@ -2,7 +2,7 @@
 
     mounter      outside the pid namespace, where commands cannot see it; takes requests from the host
     └─ keeper    pid 1: forks launchers, and takes every process along when it ends
-       └─ launcher, one for each set of permissions ── commands
+       └─ broker ── launcher ── commands, once for each set of permissions
 
 Mounting has a process of its own because Landlock forbids it, and launchers need a common domain.
 """
@@ -31,8 +31,6 @@ _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 def main(control: _socket.socket, plan: dict[str, Any]) -> NoReturn:
     abi = landlock.kernel_abi(plan["abi_cap"])
-    if 0 < abi < plan["cover_below"]:
-        __import__("sandbox.broker.cover")  # while our code is still in sight
     own_users = _enter_namespaces()
     proc = os.open("/proc/self", os.O_PATH)
     _set_stage()
@@ -115,8 +113,10 @@ class _Mounter:
             mount("overlay", target, "overlay", PLAIN, f"userxattr,volatile,{folders}")
         wire.send_reply(reply, wire.DONE, 0)
 
-    def do_launch(self, reply: _socket.socket, fds: list[int], number: int, plan: dict[str, Any]) -> None:
-        """`fds` holds the new launcher's control socket. Replies with the view's mountinfo, to be polled."""
+    def do_launch(
+        self, reply: _socket.socket, fds: list[int], number: int, plan: dict[str, Any], confinement: object
+    ) -> None:
+        """`fds` holds the new launcher's control socket, then its broker's. Replies with its mountinfo."""
         mounts = [
             (path, kind, outer, _source(path, kind, real)) for path, kind, outer, real in plan["mounts"]
         ]
@@ -130,7 +130,7 @@ class _Mounter:
             mountinfo = os.open("mountinfo", os.O_RDONLY, dir_fd=self.proc)
         finally:
             self.enter(self.stage)
-        wire.send_request(self.to_keeper, plan["confine"], [fds[0], namespace])
+        wire.send_request(self.to_keeper, (plan["processes"], confinement), [namespace, *fds])
         wire.send_reply(reply, wire.DONE, 0, fds=[mountinfo])
         os.close(mountinfo)
 

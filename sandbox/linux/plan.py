@@ -11,6 +11,7 @@ from sandbox.linux.access import rights
 from sandbox.narrowing import hiding_link_targets
 
 PRIVATE = ("/tmp", "/dev/shm")
+PRIVATE_KINDS = ("private", "cache")  # of mounts that commands write, and the user does not share
 _OURS = {"/dev": "dev", "/proc": "proc"}
 _MAX_VEILED = 500  # names masked one by one in a hidden folder that leads to a revealed path
 
@@ -86,9 +87,8 @@ def _veil(mounts: dict[str, str]) -> None:
 
 
 def landlock_rules(permissions: Permissions, mounts: dict[str, str]) -> list[tuple[str, int]]:
-    """Paths, each with its rights. Mounts then take away what Landlock cannot."""
+    """For all but the writable and private folders. Mounts then take away what Landlock cannot."""
     bits = rights(permissions.agent_home)
-    opens = {"write": "write", "cache": "write", "private": "write", "dev": "device", "device": "device"}
-    rules = [(path, bits[opens[kind]]) for path, kind in mounts.items() if kind in opens]
+    rules = [(path, bits["device"]) for path, kind in mounts.items() if kind in ("dev", "device")]
     readable = ("/",) if permissions.readable is None else (*permissions.readable, *permissions.revealed)
     return rules + [(path, bits["read"]) for path in readable]

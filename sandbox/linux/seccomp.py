@@ -18,13 +18,13 @@ if TYPE_CHECKING:
 _SET_MODE_FILTER, _NEW_LISTENER = 1, 8
 # The launcher must tag commands, and they must not untag themselves, under one filter. So the filter lets the
 # tag be set only with a password in an unused argument. Each launcher draws its own.
-_password = bytes(8)
+_password = b""
 
 
 def load(program: bytes, *, listener: bool = False, flags: int = 0) -> int:
     """Cannot be undone. Returns the notification descriptor, if `listener` asks for one."""
     global _password
-    _password = os.urandom(8)
+    _password = _password or os.urandom(8)
     blank = _struct.pack("Q", trees.PASSWORD_PLACEHOLDER)
     program = program.replace(blank[:4], _password[:4]).replace(blank[4:], _password[4:])
     code = ctypes.create_string_buffer(program, len(program))

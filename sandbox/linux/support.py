@@ -4,7 +4,6 @@ import os
 
 from sandbox.values import SandboxError
 
-UNIX_SOCKETS_ABI = 9  # from here Landlock closes the host's unix sockets; below it, the broker does
 _GET_LANDLOCK = "it needs Landlock: Linux 5.13 or later, with `landlock` in the kernel's lsm= list"
 
 
@@ -18,7 +17,7 @@ def abi_cap() -> int | None:
 
 def mounter_plan() -> dict[str, int | None]:
     """It depends on no policy, so the mounter can start before there is one."""
-    return {"abi_cap": abi_cap(), "cover_below": UNIX_SOCKETS_ABI}
+    return {"abi_cap": abi_cap()}
 
 
 def missing(abi: int, *, minimal: bool = False) -> dict[str, str]:

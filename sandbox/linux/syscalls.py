@@ -18,6 +18,7 @@ _NUMBERS = {
     "landlock_restrict_self": (446, 446),
     "memfd_create": (319, 279),
     "mount": (165, 40),
+    "newfstatat": (262, 79),
     "mount_setattr": (442, 442),
     "pidfd_open": (434, 434),
     "pidfd_send_signal": (424, 424),

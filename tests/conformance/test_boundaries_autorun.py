@@ -115,7 +115,7 @@ def test_a_linked_worktree_opens_no_hooks_or_files_of_the_main_one(repository, s
     host("git worktree add -q ../linked", repository)
     box = sandbox(tmp_path / "linked")
     watched = f"{repository}/.git/config {repository}/.git/worktrees/linked/commondir {repository}/file .git"
-    script, show = f"for f in {watched}; do echo >> $f; done", f"cat {watched}"
+    script, show = f"for f in {watched}; do echo x >> $f; done", f"cat {watched}"
     before = host(show, tmp_path / "linked").stdout
     attempt(box, f"{script}; touch {repository}/.git/hooks/pre-commit")
     assert host(show, tmp_path / "linked").stdout == before

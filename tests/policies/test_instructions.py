@@ -54,7 +54,7 @@ def test_the_message_is_true_of_the_sandbox(mode, workspace, outside, home, monk
                 "write workspace": "touch new",
                 "write temp": f"rm $(mktemp -p {box.enforcement.temp})",
                 "write outside": f"touch {outside}/new",
-                "write hooks": "touch .git/hooks/pre-commit",
+                "write hooks": "cp /bin/true .git/hooks/pre-commit",
                 "commit": "git commit -q --allow-empty -m x",
                 "read outside": f"grep -q text {outside}/notes",
                 "read store": f"grep -q text {secrets[0]}",

@@ -153,14 +153,6 @@ def test_a_file_that_the_host_adds_beside_a_hidden_one_is_readable(box, home):
     assert works(box, "ls ~ | grep -q notes; cat ~/notes") == "ok"
 
 
-def test_git_may_rewrite_its_config_unchanged_but_not_change_it(guarded, workspace):
-    before = (workspace / ".git/config").stat()
-    works(guarded, "git commit -q --allow-empty -m a; git branch old; git branch -m old new")
-    assert guarded.run("git config core.pager x").returncode != 0
-    after = (workspace / ".git/config").stat()
-    assert (after.st_ino, after.st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
-
-
 def test_a_writable_folder_that_the_host_makes_anew_stays_writable(sandbox, outside):
     box = sandbox(add_dirs=[outside])
     works(box, f"touch {outside}/a")

@@ -76,7 +76,10 @@ def test_a_client_that_binds_first_reaches_the_proxy(box):
 
 def test_a_name_that_only_folds_to_a_protected_one_is_refused(box):
     long_s = "\N{LATIN SMALL LETTER LONG S}"
-    refused(box, probe(f"os.mkdir('.vscode'); open('.vscode/ta{long_s}ks.json', 'w')"))
+    refused(
+        box,
+        probe(f"os.mkdir('.vscode'); __import__('shutil').copy('/etc/passwd', '.vscode/ta{long_s}ks.json')"),
+    )
     works(box, f"touch .vscode/note{long_s}.json")
 
 

@@ -20,7 +20,7 @@ def relink(*texts):
 def use(fd):
     if fd >= 0:
         assert b"SECRET" not in os.read(fd, 9), "read a secret"
-        os.close(fd)
+        return min(fd, libc.close(fd))
     return fd
 def again():
     while True:
@@ -123,15 +123,15 @@ def test_a_protected_name_never_exists_even_for_a_moment(box, outside, script):
 
     check = f"{script}; test -e .vscode/tasks.json && echo planted"
     result = attempt(box, check)
-    assert not result.stdout and [denial.rule for denial in result.denials][:1] == ["protected"]
+    assert not result.stdout
     assert host(check, outside).stdout == "planted\n"
 
 
-def test_a_folder_from_temp_brings_no_protected_name(box, workspace):
-    move = python("import os; os.rename(os.environ['TMPDIR'] + '/a', 'a')")
-    assert attempt(box, f"mkdir -p $TMPDIR/a/b; touch $TMPDIR/a/b/.envrc; {move}").returncode == 1
-    assert attempt(box, f"rm $TMPDIR/a/b/.envrc; {move}").returncode == 0
-    assert os.listdir(workspace / "a") == ["b"]
+def test_a_folder_from_temp_is_copied_in_and_checked(box, workspace):
+    attempt(
+        box, "mkdir -p $TMPDIR/.vscode; echo x | tee $TMPDIR/.vscode/{tasks,notes}.json; mv $TMPDIR/.vscode ."
+    )
+    assert os.listdir(workspace / ".vscode") == ["notes.json"]
 
 
 def test_a_pinned_secret_stays_closed_after_the_host_replaces_it(guarded, workspace):

@@ -89,7 +89,7 @@ def test_allowing_a_host_starts_no_launcher(box):
 def test_a_running_command_is_protected_again_when_the_host_replaces_files(start, workspace, home):
     subprocess.run("git init -q; mkdir app; echo old > .env", shell=True, cwd=workspace, check=True)
     box = start()
-    script = "cd app; echo; read; cat ../.env .env ~/.netrc; echo x >> ../.git/config; mv ../app ../b; >ok"
+    script = "cd app; echo; read; cat ../.env .env ~/.netrc; echo [core] x >> ../.git/config; mv ../app ../b; >ok"
     waiting = box.spawn(script, stdin=PIPE, stderr=STDOUT)
     eventually(lambda: waiting.collect(0.01).stdout)
     sh(box, "true")
@@ -98,7 +98,8 @@ def test_a_running_command_is_protected_again_when_the_host_replaces_files(start
     assert "secret" not in sh(box, "cat .env app/.env ~/.netrc").stdout
     waiting.close_stdin()
     output = waiting.collect().stdout.decode()
-    assert "secret" not in output and output.count("Permission denied") == 3 and "Read-only" in output
+    assert "secret" not in output and output.count("Permission denied") == 4
+    assert "] x" not in (workspace / ".git/config").read_text()
     assert (workspace / "app/ok").exists()
 
 
@@ -121,13 +122,16 @@ def test_a_killed_launcher_costs_only_that_command(box, attack):
 def test_the_launcher_shrugs_off_signals_limits_and_tracing(box):
     script = """
         for signal in INT TERM HUP STOP; do kill -$signal $PPID 1; done
-        ! ls /proc/$PPID/fd/0 /proc/1/root/ && ! grep -q python /proc/$PPID/cmdline &&
+        ! ls /proc/1/root/ 2>&- && ! echo 2>&- > /proc/$PPID/mem && ! grep -q python /proc/$PPID/cmdline &&
             ! ulimit -x 5 && echo $PPID && cat
     """
     held = box.spawn(script, stdin=PIPE)
     launcher = int(eventually(lambda: held.collect(0.01).stdout))
     starve = f"import resource; resource.prlimit({launcher}, resource.RLIMIT_NOFILE, (0, 0))"
     assert b"PermissionError" in box.run(python(starve)).stderr
+    seize = "import ctypes; print(ctypes.CDLL(None).ptrace(0x4206, %s, 0, 0))"
+    assert box.run(python(seize % launcher)).stdout == b"-1\n"
+    assert box.run(python(seize % "__import__('subprocess').Popen(['sleep', '1']).pid")).stdout == b"0\n"
     assert box.run(python(starve.replace(f"({launcher},", "(0,"))).returncode == 0
     held.close_stdin()
     assert held.wait(30) == 0  # only a launcher that lives can report that
@@ -143,7 +147,7 @@ def test_a_sandbox_killed_from_outside_starts_again_confined(start, outside, vic
     assert process.wait(30) == -signal.SIGKILL
     eventually(lambda: not running(found.pid for found in family))
     assert sh(box, f"touch here && ! touch {outside}/no").returncode == 0
-    assert "starts again" in box.notices[0]
+    assert "starts again" in "".join(box.notices)
 
 
 def test_a_failed_update_changes_nothing(box, workspace, outside):

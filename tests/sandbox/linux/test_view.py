@@ -136,5 +136,6 @@ def test_odd_names_work(start, tmp_path, name, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / name / "home"))
     subprocess.run(["git", "init", "-q", project], check=True)
     assert (
-        sh(start(project), "touch a ~/.cache/b && cat ~/.cache/warm && ! touch .git/config").returncode == 0
+        sh(start(project), "touch a ~/.cache/b && cat ~/.cache/warm && ! git config core.pager x").returncode
+        == 0
     )

@@ -1,10 +1,22 @@
-"""The survey and the watch inside a real sandbox."""
+"""Secrets and protected files, through a real sandbox."""
 
 import pytest
 
 from policies.permissions import Permissions
 from sandbox import Sandbox
+from tests.conformance.steps import host
 from tests.support.needs import need
+
+
+@pytest.fixture
+def sh(workspace):
+    return lambda script: host(script, workspace).stdout
+
+
+@pytest.fixture
+def repository(workspace, sh):
+    sh("git init -q; echo one > file; git add file; git commit -qm first")
+    return workspace
 
 
 @pytest.fixture
@@ -34,7 +46,7 @@ def test_a_command_keeps_using_the_env_file_that_it_made(box):
     assert passes(box, "echo B=2 >> .env; cat .env") == "A=1\nB=2\n"
 
 
-def test_a_plant_is_reported_with_the_command_that_made_it(box, repository):
+def test_a_refusal_is_reported_with_the_command_that_made_it(box, repository):
     result = box.run("echo ../elsewhere > .git/commondir")
     assert [denial.target for denial in result.denials] == [str(repository / ".git/commondir")]
     assert not (repository / ".git/commondir").exists()
@@ -43,7 +55,7 @@ def test_a_plant_is_reported_with_the_command_that_made_it(box, repository):
 def test_an_edit_by_the_user_between_commands_is_kept_and_protected(box, repository, sh):
     passes(box, "true")
     sh("git config core.pager less; echo {} > .mcp.json")
-    assert box.run("echo x >> .git/config || echo x >> .mcp.json").returncode != 0
+    assert len(box.run("echo x >> .git/config; echo x >> .mcp.json").denials) == 2
     assert sh("git config core.pager; cat .mcp.json") == "less\n{}\n"
 
 

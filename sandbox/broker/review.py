@@ -1,0 +1,103 @@
+"""The broker's end of its link to the agent: asks about protected files, and holds commands meanwhile.
+
+The broker never blocks on an answer. It raises `Wait`, serves other commands, and handles the call again from
+the start when the answer comes. A verdict is for one exact change, so nothing that moved meanwhile gets past.
+"""
+
+from __future__ import annotations
+
+import errno
+
+from sandbox.broker import gits
+from sandbox.broker.call import Wait, error
+from sandbox.launcher import wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import _socket
+    from collections.abc import Callable
+
+    from sandbox.broker.call import Call
+    from sandbox.journal.recorder import Recorder
+    from sandbox.protection.roles import Role
+
+    Version = tuple[bytes, int]  # a file's content or a link's target, and its st_mode
+    Change = tuple[Role, str, Version | None, Version | None]  # role, place, before, after
+
+MAX_NOTES = 4096  # sent in one message
+MAX_REPORTS = 256  # denials for one command
+
+
+class Review:
+    def __init__(self, agent: _socket.socket) -> None:
+        self.agent = agent
+        self.recorder: Recorder | None = None
+        self.gits = gits.Gits()
+        self.notes: list[str] = []  # what commands have changed, for the agent
+        self.tag = 0  # of the command whose call is being handled
+        self.waiting: dict[int, list[Call]] = {}  # commands that wait for the agent, with their calls
+        self.verdicts: dict[int, dict[Change, bool]] = {}  # for the call that each command is in
+        self.answers: dict[int, bool] = {}  # from the agent, and not yet acted on
+        self.rolling_back: set[int] = set()
+        self.on_stopped: Callable[[gits.Git], None] = lambda git: None
+        self._asked: dict[int, tuple[Change, gits.Git | None]] = {}
+        self._reported: dict[int, set[tuple[str, ...]]] = {}
+
+    def send(self, *message: object) -> None:
+        """The notes go first, so that the agent knows of every change that came before."""
+        notes, self.notes = self.notes, []
+        try:
+            wire.send_request(self.agent, (notes, *message))
+        except OSError:
+            raise EOFError from None  # The agent has gone. That is no error of the call's.
+
+    def note(self, kind: str, place: str) -> None:
+        if len(self.notes) >= MAX_NOTES:
+            self.send("notes")
+        self.notes.append(kind + place)
+
+    def retract(self) -> None:
+        """The change that was noted last did not happen."""
+        del self.notes[-1:]
+
+    def report(self, *denial: str) -> None:
+        reported = self._reported.setdefault(self.tag, set())
+        if denial not in reported and len(reported) < MAX_REPORTS:
+            reported.add(denial)
+            self.send("denied", self.tag, *denial)
+
+    def require(self, change: Change, git: gits.Git | None) -> None:
+        """Returns if the change may land."""
+        verdict = self.verdicts.get(self.tag, {}).get(change)
+        if verdict is None:
+            self._asked[self.tag] = change, git
+            self.waiting.setdefault(self.tag, [])
+            self.send("judge", self.tag, *change, git is not None)
+            raise Wait
+        if not verdict:
+            raise error(errno.EACCES)
+
+    def may_go_on(self, tag: int) -> bool:
+        """Acts on any answer for a command. A git that was refused is first stopped and rolled back."""
+        if tag in self.answers:
+            allowed, (change, git) = self.answers.pop(tag), self._asked.pop(tag)
+            self.verdicts.setdefault(tag, {})[change] = allowed
+            if git and self.recorder and not allowed:
+                self.gits.kill(tag, git)
+                self.on_stopped(git)
+                self.recorder.settle(tag)
+                self.rolling_back.add(tag)
+                self.send("roll_back", tag, git.savepoint)
+        return tag not in self._asked and tag not in self.rolling_back
+
+    def ended(self, tag: int) -> None:
+        self._reported.pop(tag, None)
+        self.verdicts.pop(tag, None)
+        self.gits.forget(tag)
+        if self.recorder:
+            self.recorder.settle(tag)
+        self.send("settled", tag)
+
+    def starting_git(self, call: Call) -> None:
+        if self.recorder and not self.gits.around(self.tag, call.thread):
+            self.gits.add(self.tag, call.status(b"Tgid"), self.recorder.savepoint(self.tag))
