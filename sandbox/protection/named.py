@@ -147,5 +147,7 @@ def _programs(line: str, top: str, home: str) -> Iterator[str]:
     for word in {*spaced[:_MAX_WORDS], *words[:_MAX_WORDS]}:
         path = _path(word, top, home)
         shaped = word in words and ("/" in word or word.endswith(_SCRIPT_ENDINGS)) and not word.endswith("/")
+        if words[:1] == [word] and "/" not in word and word not in words[1:]:
+            continue  # looked up on PATH
         if os.path.isfile(path) or (shaped and not os.path.isdir(path)):
             yield path

@@ -89,7 +89,9 @@ def test_allowing_a_host_starts_no_launcher(box):
 def test_a_running_command_is_protected_again_when_the_host_replaces_files(start, workspace, home):
     subprocess.run("git init -q; mkdir app; echo old > .env", shell=True, cwd=workspace, check=True)
     box = start()
-    script = "cd app; echo; read; cat ../.env .env ~/.netrc; echo [core] x >> ../.git/config; mv ../app ../b; >ok"
+    script = (
+        "cd app; echo; read; cat ../.env .env ~/.netrc; echo [core] x >> ../.git/config; mv ../app ../b; >ok"
+    )
     waiting = box.spawn(script, stdin=PIPE, stderr=STDOUT)
     eventually(lambda: waiting.collect(0.01).stdout)
     sh(box, "true")
