@@ -19,6 +19,10 @@ class Refused(Exception):
     """The policy or the user said no. The message is for the model."""
 
 
+def one_change(path: str) -> str:
+    return f"this one change to {path}"
+
+
 class Approvals:
     def __init__(
         self,
@@ -88,7 +92,7 @@ class Approvals:
             self._emit(ApprovalDecided(question._replace(reason=reason), Answer(None, by="policy")))
             raise Refused(f"Refused: {reason.rstrip('.')}. Go on without it, or say what you need.")
         scopes = self._scopes(question) if may_last else ("once",)
-        opens = opened_by(question.grants, self._enforced())
+        opens = (*question.opens, *opened_by(question.grants, self._enforced()))
         answer = self._put(question._replace(reason=reason, scopes=scopes, opens=opens))
         if answer.scope is None:
             words = f" They said: {answer.message}" if answer.message else " Do not try it another way."
@@ -119,7 +123,7 @@ class Approvals:
 
     def ask_change(self, change: ProtectedChange) -> bool:
         """Called by the broker while the command waits. A yes covers this content, this once."""
-        question = Question("change", change.diff, "", path=change.path)
+        question = Question("change", change.diff, "", opens=(one_change(change.path),), path=change.path)
         try:
             self.settle(Decision("ask", change.reason, False), question)
         except Refused as refusal:

@@ -38,7 +38,7 @@ class Question(NamedTuple):
     unsandboxed: bool = False
     scopes: tuple[Scope, ...] = ("once",)  # the answers on offer, besides a refusal
     item_id: str = ""
-    opens: tuple[str, ...] = ()  # exactly what the grants open, in words
+    opens: tuple[str, ...] = ()  # exactly what a yes opens, in words
     path: str = ""  # the protected file that a change is to
 
 

@@ -225,9 +225,11 @@ class Session:
             backend=settings.backend,
             image=settings.container_image,
             ask_host=self._approvals.ask_host,
+            ask_change=self._approvals.ask_change,
             on_host=lambda host, port: self._emit(e.HostReached(host, port)),
             on_denial=self._denied_meanwhile,
             on_notice=lambda text: self._emit(e.Notice(text, "info")),
+            redact=self.redact,
         )
         self._closers.enter_context(self.box)
         self.checkpoints = Checkpoints(

@@ -1,6 +1,6 @@
 """Run, ask or refuse, and why. A decision to run skips a question, never the sandbox."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from policies.grants import describe, needed
@@ -82,9 +82,9 @@ def decide_grants(
     return _question(wanted, approval_policy) if wanted else Decision("run", "that is allowed already")
 
 
-def decide_patch(paths: Iterable[str], permissions: Permissions, approval_policy: ApprovalPolicy) -> Decision:
-    """`paths` are resolved: all that the patch adds, changes, moves or deletes."""
-    blocked = [f"{path} is {rule}" for path in paths if (rule := permissions.blocks_write(path))]
+def decide_patch(rules: Mapping[str, str], approval_policy: ApprovalPolicy) -> Decision:
+    """`rules` has each path that the patch may not change unasked, with the rule that says so."""
+    blocked = [f"{path} is {rule}" for path, rule in rules.items()]
     if blocked:
         more = f", and {len(blocked) - 3} more paths are blocked" if len(blocked) > 3 else ""
         return _question(", ".join(blocked[:3]) + more, approval_policy)

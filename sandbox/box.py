@@ -5,13 +5,14 @@ import os
 import stat
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from policies.paths import StrPath
 from policies.permissions import Enforcement, Grant, Permissions
 from policies.protections import PROTECTIONS
 from sandbox import choose, limits, widening
 from sandbox.generation import KILL_SECONDS
+from sandbox.launcher.files import ANYTHING
 from sandbox.pool import Lease, Pool
 from sandbox.process import Process, Sink
 from sandbox.streams import Streams, neutral
@@ -26,8 +27,11 @@ from sandbox.values import (
     SandboxError,
 )
 
+if TYPE_CHECKING:
+    from sandbox.redaction import Redactor
+
 Args = str | Sequence[StrPath]
-MAX_OUTPUT = 16 << 20  # what `spawn` keeps of each stream between two calls to `collect`
+MAX_OUTPUT = 16 << 20  # bytes kept of each stream of a command, and read of a file
 MAX_LISTING = 64 << 20  # bytes of names in one folder
 
 
@@ -45,9 +49,11 @@ class Sandbox:
         on_host: Callable[[str, int], None] | None = None,
         on_denial: Callable[[Denial], None] | None = None,
         on_notice: Callable[[str], None] | None = None,
+        redact: "Redactor | None" = None,
     ) -> None:
         choose.candidates(backend)
         self.on_denial = on_denial  # for denials that belong to no command that is being waited for
+        self.redact = redact  # applied to commands' output as it comes, before any of it is cut
         self._permissions, self._backend, self._image = permissions, backend, image
         self._gateway = {"ask_host": ask_host, "on_host": on_host}
         self._ask_change = ask_change
@@ -119,7 +125,7 @@ class Sandbox:
         text: bool = False,
         stderr: int = PIPE,
         on_output: Sink | None = None,
-        max_output: int | None = None,
+        max_output: int | None = MAX_OUTPUT,
         grants: Iterable[Grant] = (),
     ) -> Result:
         """Like `subprocess.run` with `capture_output`. A str is a bash script, and `env` adds variables."""
@@ -171,7 +177,7 @@ class Sandbox:
             raise ValueError("args is empty: give a program to run")
         folder = self._absolute(cwd or "")
         pool, lease = self._acquire(grants)
-        process = self._running[lease.tag] = Process(command, folder, pool, lease, max_output)
+        process = self._running[lease.tag] = Process(command, folder, pool, lease, max_output, self.redact)
         ends = None
         try:
             ends = Streams(stdin, stdout, stderr, tty, drain)
@@ -184,8 +190,10 @@ class Sandbox:
             raise
         return process
 
-    def read_file(self, path: StrPath, *, limit: int = MAX_OUTPUT, grants: Iterable[Grant] = ()) -> bytes:
-        """The first `limit` bytes of a regular file, as a command would read it. Raises OSError."""
+    def read_file(
+        self, path: StrPath, *, limit: int = MAX_OUTPUT, truncate: bool = False, grants: Iterable[Grant] = ()
+    ) -> bytes:
+        """A regular file, as a command would read it. Raises OSError, past `limit` too unless `truncate`."""
         pool, lease = self._acquire(grants)
         try:
             fd = lease.generation.launcher.ask_for_fd("open", neutral(self._absolute(path)))
@@ -194,10 +202,13 @@ class Sandbox:
         try:
             if not stat.S_ISREG(os.fstat(fd).st_mode):
                 raise OSError(errno.EINVAL, "Not a regular file", os.fspath(path))
-            pieces = []
-            while limit > 0 and (piece := os.read(fd, min(limit, 1 << 20))):
+            pieces, left = [], limit
+            while left > 0 and (piece := os.read(fd, min(left, 1 << 20))):
                 pieces.append(piece)
-                limit -= len(piece)
+                left -= len(piece)
+            if not truncate and left <= 0 and os.read(fd, 1):
+                problem = f"The file is over {limit} bytes. Raise `limit`, or pass truncate=True"
+                raise OSError(errno.EFBIG, problem, os.fspath(path))
             return b"".join(pieces)
         finally:
             os.close(fd)
@@ -211,18 +222,35 @@ class Sandbox:
             pool.release(lease)
         return sorted(os.fsdecode(name) for name in names.split(b"\0") if name and b"/" not in name)
 
-    def write_files(self, changes: Sequence[FileWrite], *, grants: Iterable[Grant] = ()) -> None:
-        """Applies every change or none, as a command would. Raises OSError with the file's name."""
-        given = [
-            FileWrite(self._absolute(path), data, expect, mode_from and self._absolute(mode_from))
-            for path, data, expect, mode_from in changes
-        ]
+    def write_file(self, path: StrPath, data: bytes | str, *, grants: Iterable[Grant] = ()) -> None:
+        """Like `Path.write_bytes`: creates the file, or replaces whatever it holds. It makes folders too."""
+        content = data.encode() if isinstance(data, str) else data
+        self.write_files([FileWrite(os.fspath(path), content, ANYTHING)], grants=grants)
+
+    def objections(self, changes: Sequence[FileWrite]) -> list[ProtectedChange]:
+        """The questions that `write_files` would put to `ask_change`. Nothing is asked or written."""
         pool = self._started()
-        writes = widening.Writes(given, tuple(grants), pool.backend.brokered)
+        if not (pool.shared and pool.backend.brokered(pool.permissions)):
+            return []
+        return pool.shared.objections(self._writes(pool, changes, ()).resolved, pool.current.enforced)
+
+    def write_files(
+        self,
+        changes: Sequence[FileWrite],
+        *,
+        grants: Iterable[Grant] = (),
+        approved: Sequence[ProtectedChange] = (),
+    ) -> None:
+        """Applies every change or none, as a command would. Raises OSError with the file's name.
+
+        `approved` are `objections` that the user has accepted already, exactly as they were shown.
+        """
+        pool = self._started()
+        writes = self._writes(pool, changes, grants)
         lease = pool.acquire(writes.widen)
         try:
             if pool.shared and pool.backend.brokered(lease.permissions):
-                pool.shared.judge_writes(writes.resolved, lease.permissions, lease.tag)
+                pool.shared.judge_writes(writes.resolved, lease.permissions, lease.tag, approved)
             request = [
                 (neutral(path), data, expect, mode_from and neutral(mode_from))
                 for path, data, expect, mode_from in writes.changes
@@ -268,6 +296,13 @@ class Sandbox:
         pool = self._started()
         own = tuple(grants)
         return pool, pool.acquire((lambda enforced: widening.for_command(enforced, own)) if own else None)
+
+    def _writes(self, pool: Pool, changes: Sequence[FileWrite], grants: Iterable[Grant]) -> widening.Writes:
+        given = [
+            FileWrite(self._absolute(path), data, expect, mode_from and self._absolute(mode_from))
+            for path, data, expect, mode_from in changes
+        ]
+        return widening.Writes(given, tuple(grants), pool.backend.brokered)
 
     def _absolute(self, path: StrPath) -> str:
         if "\0" in (text := os.fspath(path)):

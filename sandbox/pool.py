@@ -34,6 +34,7 @@ class Lease(NamedTuple):
     permissions: Permissions  # as enforced, with its own grants
     alone: bool  # nothing else was under way when it began
     lent: bool  # it has hosts or ports of its own
+    widened: bool  # its launcher was started for its grants alone
 
 
 class Pool:
@@ -124,7 +125,8 @@ class Pool:
             if widen:
                 wider = widen(enforced := self._expand(wanted))
                 wanted = wanted._replace(network=wider.network) if _same_walls(wider, enforced) else wider
-            generation = self._fresh() if _same_walls(wanted, self.permissions) else self._launch(wanted)
+            widened = not _same_walls(wanted, self.permissions)
+            generation = self._launch(wanted) if widened else self._fresh()
             lent = wanted.network != self.permissions.network
             if self._doors:
                 self._doors.gateway.forget_answers()
@@ -135,11 +137,13 @@ class Pool:
                 self._watchdog = threading.Thread(target=self._patrol, name="sandbox-watchdog", daemon=True)
                 self._watchdog.start()
             enforced = generation.enforced._replace(network=wanted.network) if lent else generation.enforced
-            return Lease(generation, generation.next_tag(), enforced, generation.running == 1, lent)
+            return Lease(generation, generation.next_tag(), enforced, generation.running == 1, lent, widened)
 
     def release(self, lease: Lease, *, spawned: bool = False, idle: bool = False) -> None:
         """`idle` is the launcher's word that no process was left when the command ended."""
         generation = lease.generation
+        if spawned and lease.widened:
+            generation.stop_all()  # or a daemon would keep the grant, and lend it to later commands
         if self.shared and not self._closed.is_set():
             self.shared.settle(generation.launcher.broker, lease.tag)
         with self._lock:

@@ -8,6 +8,7 @@ import select
 import threading
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from sandbox import streams
 from sandbox.backend import LauncherLost
@@ -16,6 +17,9 @@ from sandbox.launcher import wire
 from sandbox.output import Output
 from sandbox.pool import Lease, Pool
 from sandbox.values import Denial, Result
+
+if TYPE_CHECKING:
+    from sandbox.redaction import Redactor
 
 Sink = Callable[[bytes], object]
 
@@ -32,7 +36,13 @@ class Process:
     """Made by `Sandbox.spawn`. Every method is safe from any thread."""
 
     def __init__(
-        self, args: str | tuple[str, ...], cwd: str, pool: Pool, lease: Lease, limit: int | None
+        self,
+        args: str | tuple[str, ...],
+        cwd: str,
+        pool: Pool,
+        lease: Lease,
+        limit: int | None,
+        redact: "Redactor | None",
     ) -> None:
         self.args = args
         self.returncode: int | None = None
@@ -42,6 +52,7 @@ class Process:
         self._born = time.monotonic()
         self._cwd, self._pool, self._lease = cwd, pool, lease
         self._outputs = Output(limit), Output(limit)
+        self._redacted = (redact.stream(), redact.stream()) if redact else ()
         self._denials: dict[Denial, None] = {}
         self._ended = threading.Event()
         self._collecting = threading.Lock()
@@ -188,10 +199,14 @@ class Process:
             elif fd in ends.readers:
                 index = ends.readers[fd]
                 if data := self._read(fd):
-                    self._outputs[index].add(data)
-                    if sink := sinks[index]:
-                        sink(data)
+                    self._deliver(index, self._redacted[index].feed(data) if self._redacted else data, sinks)
         return ready
+
+    def _deliver(self, index: int, data: bytes, sinks: tuple[Sink | None, Sink | None]) -> None:
+        if data:
+            self._outputs[index].add(data)
+            if sink := sinks[index]:
+                sink(data)
 
     def _read(self, fd: int) -> bytes:
         try:
@@ -218,6 +233,8 @@ class Process:
                 if not self._move(max(left, 0), sinks):
                     break
                 reads += 1
+            for index, stream in enumerate(self._redacted):
+                self._deliver(index, stream.feed(b"", last=True), sinks)
             if any(words in output.end() for output in self._outputs for words in _NO_ROOM):
                 self._pool.enforce_limits()  # the kernel may have refused it before the watchdog looked
         finally:

@@ -32,6 +32,9 @@ class Redactor:
             text = text.replace(form, MARK)
         return text
 
+    def stream(self) -> "Stream":
+        return Stream(self)
+
 
 def passwords(value: str) -> Iterator[str]:
     """The secret parts of an address or a connection string, which a program may print by themselves."""

@@ -8,7 +8,7 @@ import errno
 import os
 import stat
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ from sandbox.denials import path_denial
 from sandbox.git import repository, worktrees
 from sandbox.git.history import History
 from sandbox.journal.journal import Journal
+from sandbox.launcher.trees import UNTAGGED
 from sandbox.log import log
 from sandbox.protection import roles
 from sandbox.protection.authors import Authors
@@ -157,26 +158,39 @@ class SharedFolders:
             self._report(link.denial("write", change.place, rule, change.place), tag)
         return not reason
 
-    def judge_writes(self, writes: list[FileWrite], permissions: Permissions, tag: int) -> None:
+    def objections(self, writes: list[FileWrite], permissions: Permissions) -> list[ProtectedChange]:
+        judged = ((c, self._judge()[0].objection(c, UNTAGGED)) for c in self._protected(writes, permissions))
+        return [self._judge()[1].shown(change, reason) for change, reason in judged if reason]
+
+    def judge_writes(
+        self, writes: list[FileWrite], permissions: Permissions, tag: int, approved: Sequence[ProtectedChange]
+    ) -> None:
         """Asks before any is made, so that the launcher never waits for the user. Raises PermissionError."""
+        for change in self._protected(writes, permissions):
+            judge, questions = self._judge()
+            if any(
+                questions.shown(change, seen.reason) == seen for seen in approved if seen.path == change.place
+            ):
+                judge.approve(change, tag)
+            elif reason := self._refusal(change, tag):
+                path = change.place
+                self._report(path_denial("write", path, f"{PROTECTED}: {reason}", path, permissions), tag)
+                raise PermissionError(errno.EACCES, f"Permission denied ({PROTECTED}: {reason})", path)
+        self._judged_already.add(tag)
+
+    def _protected(self, writes: list[FileWrite], permissions: Permissions) -> "Iterator[Change]":
         opened = tuple(path.casefold() for path in (*permissions.writable, *permissions.unprotected))
         named = {path.casefold() for path in self._rules.paths}
         for path, data, expect, _ in writes:
-            role = (
-                None
-                if permissions.blocks_write(path, names=False)
-                else roles.judged_role(path, opened, named)
-            )
-            if role and data != expect:
+            if data == expect or permissions.blocks_write(path, names=False):
+                continue
+            if role := roles.judged_role(path, opened, named):
                 from sandbox.protection.judge import Change
 
                 # What it holds comes from the disk: whatever is given as that counts as the user's own.
                 held, mode = files.read(path, MAX_WRITE), (files.look(path) or (stat.S_IFREG | 0o644,))[0]
                 before, after = (None if text is None else (text, mode) for text in (held, data))
-                if reason := self._refusal(Change(role, path, before, after), tag):
-                    self._report(path_denial("write", path, f"{PROTECTED}: {reason}", path, permissions), tag)
-                    raise PermissionError(errno.EACCES, f"Permission denied ({PROTECTED}: {reason})", path)
-        self._judged_already.add(tag)
+                yield Change(role, path, before, after)
 
     def _refusal(self, change: "Change", tag: int) -> str | None:
         """Why a change to a protected file may not land, after the user was asked if need be."""

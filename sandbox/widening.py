@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from policies.permissions import PROTECTED, Grant, Permissions, PolicyError
+from sandbox.launcher.files import ANYTHING
 from sandbox.values import FileWrite
 
 
@@ -52,6 +53,8 @@ class Writes:
 
 
 def _changes_folder(change: FileWrite) -> bool:
+    if change.expect is ANYTHING:
+        return not os.path.lexists(change.path)
     return change.data is None or change.expect is None
 
 

@@ -53,7 +53,14 @@ def open_sandbox(
         complain(describe(denial, settings.permissions))
 
     backend, image = settings.backend, settings.container_image
-    return Sandbox(settings.permissions, backend=backend, image=image, on_denial=tell, on_notice=complain)
+    return Sandbox(
+        settings.permissions,
+        backend=backend,
+        image=image,
+        ask_change=ask_change,
+        on_denial=tell,
+        on_notice=complain,
+    )
 
 
 def as_command(words: Sequence[str]) -> str | list[str]:

@@ -40,7 +40,7 @@ def named(folder: str, names: Sequence[str]) -> list[str]:
 def read_text(box: Sandbox, path: str, limit: int, warn: Warn) -> tuple[str, bool]:
     """At most `limit` bytes of the file as text, and whether there was more. Empty if it is unreadable."""
     try:
-        data = box.read_file(os.path.realpath(path), limit=limit + 1)
+        data = box.read_file(os.path.realpath(path), limit=limit + 1, truncate=True)
         text = codecs.getincrementaldecoder("utf-8-sig")().decode(data[:limit], final=len(data) <= limit)
     except OSError as error:
         rule = box.permissions.blocks_read(os.path.realpath(path))

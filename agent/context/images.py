@@ -32,7 +32,7 @@ def attachment(box: Sandbox, name: str, cwd: str) -> Json:
 
 def image_part(box: Sandbox, path: str, grants: Sequence[Grant] = ()) -> Json:
     try:
-        data = box.read_file(path, limit=MAX_IMAGE_BYTES + 1, grants=grants)
+        data = box.read_file(path, limit=MAX_IMAGE_BYTES + 1, truncate=True, grants=grants)
     except OSError as error:
         raise ImageError(f"Cannot read the image {path}: {error.strerror}.") from None
     if len(data) > MAX_IMAGE_BYTES:

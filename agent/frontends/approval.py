@@ -29,6 +29,4 @@ def opens(question: Question) -> list[str]:
     """Exactly what a yes opens."""
     if question.unsandboxed:
         return ["everything that you can reach: all your files, secrets and the network"]
-    if question.kind == "change":
-        return [f"this one change to {question.path}"]
     return list(question.opens) or ["nothing new"]

@@ -18,7 +18,7 @@ from agent.context.items import Json
 from agent.mcp import transports
 from agent.mcp.spec import Local, Remote
 from sandbox import Denial
-from sandbox.redaction import Redactor, Stream
+from sandbox.redaction import Redactor
 
 MAX_TOOLS = 1000
 
@@ -71,7 +71,7 @@ class Connection:
                     transport = transports.http(target)
                 else:
                     pipes = stack.enter_context(transports.sandboxed(target, on_denial))
-                    transport = transports.Stdio(pipes, self.stderr, Stream(self._redact)).streams()
+                    transport = transports.Stdio(pipes, self.stderr, self._redact.stream()).streams()
                 runner.run(self._until_stopped(transport))
         except Exception as error:
             reason = cause(error)

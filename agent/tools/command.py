@@ -84,4 +84,6 @@ class Command:
         # Ours comes first, so that nothing a command prints can pass for it.
         notes = [describe(denial, context.box.permissions) for denial in self.denials]
         notes += context.approvals.end_command()
+        if code is not None and any(grant.kind in ("read", "write", "port") for grant in self.grants):
+            notes.append("Its grant was for once, so anything that it left in the background was ended.")
         return "\n".join([ending, *notes, f"Output:\n{self._output}" if self._output else "No output."])

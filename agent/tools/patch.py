@@ -3,7 +3,7 @@
 import os
 import re
 
-from agent.approvals import Refused
+from agent.approvals import Refused, one_change
 from agent.context.items import Json
 from agent.events import Change, FileChange, ItemCompleted, ItemStarted, Question, SandboxDenied
 from agent.patch.envelope import PatchError, Section, parse
@@ -13,9 +13,9 @@ from policies import Grant, PolicyError
 from policies.decision import decide_patch
 from policies.grants import make_grant
 from policies.paths import beneath, resolve
-from policies.permissions import NOT_WRITABLE
+from policies.permissions import NOT_WRITABLE, PROTECTED
 from sandbox import Denial, FileWrite
-from sandbox.denials import describe
+from sandbox.denials import describe, path_denial
 
 MAX_FILE_BYTES = 64 << 20
 _HEREDOC = r"""(?s)apply_patch *<< *(['"]?)(\w+)\1 *\n(.*)\n\2"""
@@ -75,23 +75,27 @@ class ApplyPatch:
 
     def _write(self, draft: "_Draft") -> None:
         context, writes = self._context, draft.writes()
-        permissions, paths = (
-            context.box.permissions,
-            [write.path for write in writes if not self._is_temporary(write.path)],
-        )
-        decision = decide_patch(paths, permissions, context.approvals.policy)
-        blocked = {path: rule for path in paths if (rule := permissions.blocks_write(path))}
-        grants = tuple(make_grant("write", path, permissions, context.cwd) for path in blocked)
+        permissions, names = context.box.permissions, not context.box.enforcement.brokered
+        paths = [write.path for write in writes if not self._is_temporary(write.path)]
+        blocked = {path: rule for path in paths if (rule := permissions.blocks_write(path, names=names))}
+        grants = {path: make_grant("write", path, permissions, context.cwd) for path in blocked}
+        # The broker judges protected files by their content. Its questions join ours, so there is only one.
+        objections = context.box.objections(writes)
+        blocked |= {change.path: f"{PROTECTED}: {change.reason}" for change in objections}
+        decision = decide_patch(blocked, context.approvals.policy)
         diff = "".join(change.diff for change in draft.changes)
-        question = Question("patch", diff, "", cwd=context.cwd, grants=grants, item_id=draft.id)
+        opens = tuple(one_change(change.path) for change in objections)
+        question = Question(
+            "patch", diff, "", cwd=context.cwd, grants=tuple(grants.values()), item_id=draft.id, opens=opens
+        )
         if decision.decision == "refuse":
-            for (path, rule), grant in zip(blocked.items(), grants, strict=True):
-                context.emit(SandboxDenied(Denial("write", path, rule, grant), draft.id))
+            for path, rule in blocked.items():
+                context.emit(SandboxDenied(path_denial("write", path, rule, path, permissions), draft.id))
         once = context.approvals.settle(decision, question)
         context.before_change()
         context.interrupt.check()
         try:
-            context.box.write_files(writes, grants=once)
+            context.box.write_files(writes, grants=once, approved=objections)
         except OSError as error:
             raise PatchError(f"Cannot write {error.filename}: {error.strerror}.") from None
 
@@ -173,7 +177,7 @@ class _Draft:
             return self._after[path]
         box, data = self._context.box, None
         try:
-            data = box.read_file(path, limit=MAX_FILE_BYTES + 1)
+            data = box.read_file(path, limit=MAX_FILE_BYTES + 1, truncate=True)
         except FileNotFoundError:
             pass
         except OSError as error:

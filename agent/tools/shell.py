@@ -211,7 +211,7 @@ class Shell:
         variables["PATH"] = search_path_without(planted, variables.get("PATH") or os.environ.get("PATH", ""))
         keep = tuple(name for name in confined.environment.keep if name != "PATH")
         environment = confined.environment._replace(set=tuple(variables.items()), keep=keep)
-        with Sandbox(unconfined._replace(environment=environment)) as box:
+        with Sandbox(unconfined._replace(environment=environment), redact=self._context.box.redact) as box:
             yield box
 
 

@@ -9,8 +9,11 @@ import stat
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import Any
 
     Change = tuple[str, bytes | None, bytes | None, str | None]
+
+ANYTHING: Any = ...  # in place of the expected content, for a lone write: no old content is kept to put back
 
 
 def open_regular(path: str, flags: int = os.O_RDONLY) -> int:
@@ -43,7 +46,11 @@ class Transaction:
                 _check(path, expect)
             # Deletions come last, so that a moved file always exists somewhere.
             for path, data, expect, mode_from in sorted(changes, key=lambda change: change[1] is None):
-                if data is not None and expect is not None:
+                if expect is ANYTHING and not os.path.lexists(path):
+                    expect = None
+                if data is not None and expect is ANYTHING:
+                    self._overwrite(path, data)
+                elif data is not None and expect is not None:
                     self._replace(path, data, expect)
                 elif data is not None:
                     self._create(path, data, os.stat(mode_from).st_mode if mode_from else None)
@@ -116,6 +123,8 @@ class Transaction:
 
 
 def _check(path: str, expect: bytes | None) -> None:
+    if expect is ANYTHING:
+        return
     if expect is None:
         if os.path.lexists(path):
             raise OSError(errno.EEXIST, "")

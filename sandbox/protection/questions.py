@@ -31,12 +31,16 @@ class Questions:
                 return False
             if key not in answers or answers[key] == [True]:
                 answers[key] = []
-                shown = ProtectedChange(change.place, reason, diff(change))
+                shown = self.shown(change, reason)
                 threading.Thread(target=self._put, args=(self._ask, shown, answers[key]), daemon=True).start()
             answer = answers[key]
             self._changed.wait_for(lambda: answer or self._ask is None, ANSWER_SECONDS)
             answer += [False] * (not answer)
             return answer[0]
+
+    @staticmethod
+    def shown(change: Change, reason: str) -> ProtectedChange:
+        return ProtectedChange(change.place, reason, diff(change))
 
     def withdraw(self, tag: int) -> None:
         """The command was killed, or has ended. What it still waits for is refused."""

@@ -9,6 +9,7 @@ import pytest
 from agent import events
 from agent.events import Answer
 from tests.support.driver import extends
+from tests.support.needs import need
 from tests.support.responses import call
 
 
@@ -194,3 +195,15 @@ def test_an_unsandboxed_command_finds_no_program_that_a_command_could_write(
     )
     assert "planted" in inside and "planted" not in script + listed
     assert script.endswith("\n/usr/bin:/bin\n")
+
+
+@pytest.mark.parametrize(("scope", "lasts"), [("once", False), ("thread", True)])
+def test_a_grant_given_once_ends_with_its_command_daemons_included(driver, outside, scope, lasts):
+    tmux = f"{need('tmux')} -f /dev/null"
+    started, _ = driver.turn(
+        call("shell", command=f"{tmux} new -d sleep 600 && {tmux} ls", permissions={"write": [str(outside)]}),
+        call("shell", command=f"{tmux} run-shell 'touch {outside}/later'"),
+        answers=[scope],
+    )
+    assert "1 windows" in started and ("was ended" in started) is not lasts
+    assert (outside / "later").exists() is lasts and bool(driver.session.box.processes()) is lasts

@@ -317,9 +317,8 @@ def test_grants_patches_and_tools_ask_only_for_what_is_closed(workspace, outside
     asks, runs = ["ask", "ask", "ask", "refuse"], ["run"] * 4
     assert each(decide_grants, [Grant("host", "example.org")]) == asks
     assert each(decide_grants, [Grant("host", "a.example.com:443")]) == runs
-    assert each(decide_patch, [f"{workspace}/a"]) == ["ask", "run", "run", "run"]
-    assert each(decide_patch, [f"{workspace}/a", f"{outside}/b"]) == asks
-    assert each(decide_patch, [f"{workspace}/.git/config"]) == asks
+    assert [decide_patch({}, policy).decision for policy in POLICIES] == ["ask", "run", "run", "run"]
+    assert [decide_patch({f"{outside}/b": "hidden"}, policy).decision for policy in POLICIES] == asks
     assert (each(decide_tool, "t", False), each(decide_tool, "t", True)) == (asks, runs)
 
 

@@ -54,7 +54,7 @@ def test_what_cannot_start_raises_and_the_sandbox_goes_on(box, workspace):
 
 def test_large_input_and_output_neither_deadlock_nor_get_cut(box):
     data = os.urandom(20 << 20)
-    assert box.run(["cat"], input=data).stdout == data
+    assert box.run(["cat"], input=data, max_output=None).stdout == data
     assert box.run(["true"], input=data).returncode == 0
 
 
@@ -198,3 +198,8 @@ def test_commands_can_start_from_an_empty_environment(workspace, monkeypatch, in
     with Sandbox(Permissions.read_only(workspace, inherit_env=inherit, pass_env=["PASSED"])) as box:
         result = box.run(["sh", "-c", "echo $OURS $LANG $PASSED $GIVEN"], env={"GIVEN": "3"}, text=True)
     assert result.stdout == f"{printed}\n"
+
+
+def test_output_is_bounded_by_default(box):
+    result = box.run(["head", "-c", "17M", "/dev/zero"])
+    assert result.omitted == 1 << 20 and len(result.stdout) < (16 << 20) + 100

@@ -17,7 +17,10 @@ def test_reading_is_confined_bounded_and_never_waits(box, workspace, home):
     os.mkfifo(workspace / "fifo")
     (home / ".netrc").write_text("secret")
     (workspace / "link").symlink_to(home / ".netrc")
-    assert box.read_file("file", limit=4) == b"0123"
+    assert box.read_file("file", limit=4, truncate=True) == b"0123"
+    assert box.read_file("file", limit=10) == b"0123456789"
+    with pytest.raises(OSError, match="over 9 bytes"):
+        box.read_file("file", limit=9)
     assert box.list_dir(".") == ["fifo", "file", "link"]
     for path, code in [
         ("fifo", errno.EINVAL),
@@ -29,6 +32,26 @@ def test_reading_is_confined_bounded_and_never_waits(box, workspace, home):
             box.read_file(path)
         assert failure.value.errno == code
     assert box.read_file("link", grants=[Grant("read", str(home / ".netrc"))]) == b"secret"
+
+
+def test_write_file_creates_or_overwrites_and_is_confined(box, workspace, outside):
+    box.write_file("new/file", b"a long old text")
+    (workspace / "new/file").chmod(0o750)
+    box.write_file(workspace / "new/file", "é")
+    assert (box.read_file("new/file").decode(), (workspace / "new/file").stat().st_mode & 0o777) == (
+        "é",
+        0o750,
+    )
+    for path in outside / "file", workspace / ".envrc":
+        path.write_text("mine")
+    (workspace / "link").symlink_to(outside / "file")
+    for name in "link", ".envrc":
+        with pytest.raises(OSError):
+            box.write_file(name, "theirs")
+        assert (workspace / name).read_text() == "mine"
+    for path in outside / "file", outside / "new":
+        box.write_file(path, "granted", grants=[Grant("write", str(path))])
+        assert path.read_text() == "granted"
 
 
 def test_writes_keep_modes_and_links_and_make_folders(box, workspace):

@@ -75,7 +75,7 @@ def question(asked: e.Question, width: int, height: int) -> list[Text]:
     said = [("Model says", Text(one_line(asked.justification), "italic"))] if asked.justification else []
     where = [("In", Text(one_line(asked.cwd)))] if asked.cwd else []
     opens = [
-        Text(one_line(what), f"bold {colour}" if asked.grants or asked.unsandboxed or asked.path else "")
+        Text(one_line(what), f"bold {colour}" if asked.opens or asked.unsandboxed else "")
         for what in approval.opens(asked)
     ]
     pairs = [*said, ("Reason", Text(one_line(asked.reason))), *where]

@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 import threading
 
@@ -163,3 +164,22 @@ def test_images_come_through_the_sandbox(driver, workspace, home):
     assert driver.session.run_turn("look", ["b.png"]).cause == "error"
     driver.session.run_turn("look", ["a.png"])
     assert driver.input()[-1]["content"][1] == seen[0]
+
+
+def test_secrets_are_redacted_before_output_is_cut_or_shown(driver, monkeypatch, workspace):
+    key = "sk-QRSTUVWXYZQRSTUVWXYZ"
+    monkeypatch.setenv("OPENAI_API_KEY", key)
+    monkeypatch.setenv("DB_URL", "postgres://app:ZYXWVUTSRQ@db/x")
+    (workspace / "keys").write_text(f"{key} " * 10_000)  # so that one lies across each cut
+    driver.open(pass_env=["DB_URL"])
+    *outputs, password = driver.turn(
+        shell("cat keys"),
+        shell("cat keys", permissions={"unsandboxed": True}),
+        shell("head -c 12 keys; sleep 0.1; head -c 24 keys | tail -c 12"),
+        shell("echo ${DB_URL#*app:}; printf sk-abc"),
+        answers=["once"],
+    )
+    live = "".join(delta.text for delta in driver.seen(events.Delta))
+    for text in *outputs, live:
+        assert "[redacted]" in text and not re.search("[Q-Z]{2}", text)
+    assert "bytes omitted" in outputs[0] and password.endswith("[redacted]@db/x\nsk-abc")
