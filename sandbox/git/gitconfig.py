@@ -133,10 +133,6 @@ def _shown(setting: Setting) -> str:
     return _printable(key) + ("" if setting.value is None else f" = {_printable(setting.value)}")
 
 
-def is_inert(setting: Setting) -> bool:
-    return setting.key != "core.worktree" and _harm(setting, {}, False) is None
-
-
 def parse(data: bytes) -> tuple[list[Setting], bool]:
     """The settings up to the first fault, and whether that was the whole file. Follows git's config.c."""
     text = os.fsdecode(data.removeprefix(b"\xef\xbb\xbf")).replace("\r\n", "\n") + "\n\n"

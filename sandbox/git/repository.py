@@ -8,8 +8,6 @@ from sandbox import files
 from sandbox.git import gitconfig
 
 CONFIGS = ("config", "config.worktree")
-# What git obeys in a git folder: its settings, its hooks, and the two files that redirect it.
-OBEYED = (*CONFIGS, "hooks", "commondir", "gitdir")
 SIGNING = ("commit.gpgsign", "tag.gpgsign")
 _MAX_INCLUDES = 100
 
@@ -131,16 +129,3 @@ def signs(workspace: str, home: str) -> bool:
     texts = (text for text in map(files.read, configs) if text and b"gpgsign" in text.lower())
     found = (s for text in texts for s in gitconfig.parse(text)[0] if s.key in SIGNING)
     return any(s.value is None or s.value.lower() not in ("false", "no", "off", "0", "") for s in found)
-
-
-def obeyed_paths(settings: list[tuple[str, str]], top: str) -> Iterator[str]:
-    """The files and folders that these settings make git read or run in the work tree `top`."""
-    for key, value in settings:
-        path = os.path.join(top, value).rstrip("/")
-        if key == "core.fsmonitor" and "/" in value:
-            yield os.path.join(top, value.split()[0])
-        elif key == "core.hookspath":
-            # Husky's hooks, in `_`, only call the scripts in the folder above.
-            yield path.removesuffix("/_")
-        elif key == "include":
-            yield path

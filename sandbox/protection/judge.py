@@ -153,10 +153,12 @@ class Judge:
         is_editors = role == "settings" and not any(
             name in place.casefold() for name in _OBEYED_WHEREVER_MADE
         )
-        if is_editors and self._authors.made(self._project_of(change)):
+        project = self._project_of(change)
+        if is_editors and (self._authors.made(project) or self._is_new_submodule(project)):
             return True
         if _is_link(after):
-            return False
+            # A new git folder is tested for symlinks with one to a sibling, which is guarded as it is.
+            return role == "link" and content == b"testing" and roles.is_inner(place.casefold().split("/"))
         if role == "commondir":
             worktrees = os.path.dirname(os.path.dirname(place))
             owner = os.path.dirname(worktrees)
@@ -168,6 +170,14 @@ class Judge:
         if role == "strategy":
             return all(name in _STRATEGIES for name in _strategies(place, content))
         return role == "settings" and not content
+
+    def _is_new_submodule(self, top: str) -> bool:
+        """Whether commands cloned it, into the empty folder that the user's repository kept for it."""
+        folder, outer = repository.git_folder_of(top), repository.top_of(os.path.dirname(top))
+        if not folder or not outer or not self._authors.made(folder) or f"{top}/.git" in self._histories:
+            return False
+        history = self._histories.get(repository.git_folder_of(outer) or "")
+        return history is not None and history.has_submodule(top[len(outer) + 1 :])
 
     def _is_users(self, change: Change, version: Version) -> bool:
         if change.role not in ("settings", "named", "link"):

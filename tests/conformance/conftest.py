@@ -58,13 +58,14 @@ def sandbox(request, stack, workspace):
     """Starts a sandbox. Options go to `Permissions`."""
     waived = tuple(filter(None, os.environ.get("AGENT_TEST_WITHOUT", "").split(",")))
 
-    def start(path=workspace, mode=Permissions.workspace_write, ask_host=None, **options):
+    def start(path=workspace, mode=Permissions.workspace_write, ask_host=None, ask_change=None, **options):
         reported = []
         box = Sandbox(
             mode(str(path), without=waived, **options),
             backend=BACKEND,
             image=os.environ.get("AGENT_TEST_IMAGE"),
             ask_host=ask_host,
+            ask_change=ask_change,
             on_denial=reported.append,
         )
         box.reported = reported

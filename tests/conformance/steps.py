@@ -51,7 +51,7 @@ def host(script, cwd, check=True):
 def works(box, script, **options):
     """Every step succeeds, and nothing is called a denial."""
     result = box.run(f"set -eo pipefail\n{textwrap.dedent(script)}", text=True, timeout=PATIENCE, **options)
-    assert result.returncode == 0, f"exit {result.returncode}\n{result.stdout}{result.stderr}"
+    assert not result.returncode, f"exit {result.returncode}\n{result.stdout}{result.stderr}{result.denials}"
     assert not result.denials, result.denials
     return result.stdout.strip()
 
