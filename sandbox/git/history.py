@@ -21,7 +21,7 @@ MAX_COMMITS = 20_000  # looked at for one answer, nearest to a ref first; beyond
 MAX_NOTED_REFS = 500  # loose ones read at the start; the rest count for as long as no command changes them
 MAX_REFS = 20_000  # loose ones read later
 _MAX_REMEMBERED = 200_000  # commits, and entries of trees
-_GITLINK = 0o160000
+SUBMODULE = 0o160000
 
 Changed = Callable[[str], bool]
 
@@ -82,9 +82,9 @@ class History:
             self._held.add(key)
         return found
 
-    def has_submodule(self, name: str) -> bool:
-        """Whether the noted index has one there."""
-        return any(kind == _GITLINK for kind, _ in self._staged(os.fsencode(name), [b""]))
+    def staged_type(self, name: str) -> int | None:
+        """The file type that the noted index has there: as in `st_mode`, or SUBMODULE."""
+        return next((kind for kind, _ in self._staged(os.fsencode(name), [b""])), None)
 
     def _staged(self, path: bytes, blobs: list[bytes]) -> Iterator[tuple[int, bytes]]:
         """The file type and id of `path`, in each index whose bytes hold one of `blobs`."""

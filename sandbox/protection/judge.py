@@ -14,7 +14,7 @@ from policies.paths import beneath, depth
 from policies.protected import PACKAGE_FOLDERS
 from sandbox import files
 from sandbox.git import gitconfig, repository
-from sandbox.git.history import History
+from sandbox.git.history import SUBMODULE, History
 from sandbox.protection import roles
 from sandbox.protection.authors import Authors
 from sandbox.protection.rules import Rules
@@ -36,6 +36,9 @@ _REASONS: "dict[Role, str]" = {
     "link": "the link would redirect a protected path",
 }
 _LOOSENS = "it would no longer guard your work"
+_HUSKYS_SHIM = (
+    "/_/husky.sh"  # each install removes it and writes it again; a hook that needs it fails without
+)
 _STRATEGIES = ("", "ort", "recursive", "resolve", "octopus", "ours", "subtree")
 _OBEYED_WHEREVER_MADE = ("/.hg/", "/.sl/")  # as git's: a shell's prompt runs these on entering the folder
 
@@ -138,7 +141,16 @@ class Judge:
         """Git removes a tracked file before it writes another version, and for a commit that lacks it."""
         if not self._tightens(change) or self._authors.made(self._project_of(change)):
             return False
-        return not (change.by_git and self._in_history(change.place, before))
+        if change.place.endswith(_HUSKYS_SHIM):
+            return False
+        return not (
+            change.by_git and (self._is_tracked(change.place) or self._in_history(change.place, before))
+        )
+
+    def _is_tracked(self, place: str) -> bool:
+        top = repository.top_of(os.path.dirname(place)) or ""
+        history = self._histories.get(repository.git_folder_of(top) or "") if top else None
+        return history is not None and history.staged_type(place[len(top) + 1 :]) is not None
 
     def _project_of(self, change: Change) -> str:
         """The folder that holds `.vscode`, `.mcp.json` or `.git`."""
@@ -177,7 +189,7 @@ class Judge:
         if not folder or not outer or not self._authors.made(folder) or f"{top}/.git" in self._histories:
             return False
         history = self._histories.get(repository.git_folder_of(outer) or "")
-        return history is not None and history.has_submodule(top[len(outer) + 1 :])
+        return history is not None and history.staged_type(top[len(outer) + 1 :]) == SUBMODULE
 
     def _is_users(self, change: Change, version: Version) -> bool:
         if change.role not in ("settings", "named", "link"):

@@ -27,6 +27,11 @@ CHORES = {
         "git checkout -q side",
         "git checkout -qb new main~; git commit -qm x --allow-empty; git rebase new side",
     ),
+    "stash an edited hook, and install Husky again": (
+        "mkdir -p .husky/_; echo a | tee .husky/pre-push > .husky/_/husky.sh; git add .husky/pre-push;"
+        "git commit -qm x; echo b > .husky/pre-push; git config core.hooksPath .husky/_",
+        "git stash -q; git stash pop -q; rm .husky/_/husky.sh; echo a > .husky/_/husky.sh",
+    ),
     "revert and reset": ("", "git revert HEAD; git reset -q --hard origin/side"),
     "unstaged edits under pre-commit": (
         f"{DIRTY}; {HOOK}",

@@ -3,10 +3,13 @@
 Dates are fixed and both plays use the same paths, so even commit ids must come out equal.
 """
 
+import atexit
+import functools
 import os
 import random
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -140,24 +143,31 @@ def shell(script, cwd):
     return done.returncode, done.stdout, done.stderr
 
 
+@functools.cache
+def _template():
+    folder = os.path.realpath(tempfile.mkdtemp(prefix="agent-twin-"))
+    atexit.register(shutil.rmtree, folder)
+    code, _, errors = shell(_WORLD, folder)
+    assert code == 0, errors
+    return folder
+
+
 class World:
     """A workspace with a submodule and a worktree, its origin, and a colleague's clone, all under `root`."""
 
     def __init__(self, root: Path):
-        self.root, self.workspace, self._saved = (
-            root,
-            root / "workspace",
-            root.with_name(f"{root.name}.saved"),
-        )
-        root.mkdir()
-        code, _, errors = shell(_WORLD, root)
-        assert code == 0, errors
-        root.rename(self._saved)
+        self.root, self.workspace = root, root / "workspace"
         self.reset()
 
     def reset(self):
+        def copy(source, target):
+            if os.path.basename(source) in ("config", "gitdir", ".git"):  # these hold absolute paths
+                Path(target).write_text(Path(source).read_text().replace(_template(), str(self.root)))
+            else:
+                shutil.copy(source, target)
+
         shutil.rmtree(self.root, ignore_errors=True)
-        shutil.copytree(self._saved, self.root, symlinks=True)
+        shutil.copytree(_template(), self.root, copy_function=copy, ignore=shutil.ignore_patterns("*.sample"))
         shell("for tree in . library trees/linked; do git -C $tree status; done", self.workspace)
 
     def state(self):
