@@ -184,6 +184,10 @@ class FilesChanged(NamedTuple):
 
     paths: tuple[str, ...]
     by: Literal["turn", "undo", "redo"] = "turn"
+    unseen: tuple[str, ...] = ()  # changes that `git status` does not show
+    commands: tuple[
+        tuple[str, tuple[str, ...]], ...
+    ] = ()  # each, with the paths that it was the last to change
 
 
 class UsageUpdated(NamedTuple):

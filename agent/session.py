@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Self, get_args
 
@@ -19,20 +19,20 @@ from agent.loop import Terms, run_turn
 from agent.model import Aborted, Client, ModelError, resolve
 from agent.threads import resume as resuming
 from agent.threads.audit import Audit, read_audit
-from agent.threads.checkpoints import CheckpointError, Checkpoints, UndoResult
 from agent.threads.journal import StorageError
 from agent.threads.log import Thread, find_thread
-from agent.threads.undo import revert
+from agent.threads.undo import report
 from agent.tools.tool import Context, ToolError, new_item_id
 from agent.tools.toolbox import Toolbox, definitions
 from agent.wire import from_json
 from policies import ApprovalPolicy, Grant, Mode, Permissions, PolicyError, paths
-from sandbox import Denial, Sandbox, SandboxError
+from sandbox import Denial, History, Sandbox, SandboxError, UndoError, UndoResult
 from sandbox.denials import describe
 from sandbox.redaction import Redactor, passwords
 
 if TYPE_CHECKING:
     from agent.mcp import McpServers
+    from sandbox.journal.undo import Confirm, Resolve
 
 _MODES = get_args(Mode)  # narrowest first
 
@@ -114,7 +114,7 @@ class Session:
                 parts = [attachment(self.box, path, self.settings.cwd) for path in images]
                 conversation.brief()
                 self._thread.append("user", message("user", text, *parts))
-                with self._checkpointed(text):
+                with self._undoable(text):
                     answer = run_turn(
                         conversation, self._toolbox, self._interrupt, self._take_news, terms or Terms()
                     )
@@ -141,7 +141,7 @@ class Session:
 
     def run_command(self, script: str) -> None:
         """The user's own command: sandboxed, never questioned, and shown to the model."""
-        with self._errand(), self._checkpointed(f"!{script}"):
+        with self._errand(), self._undoable(f"!{script}"):
             self._thread.begin(f"!{script}")
             self._drop_revoked_grants()
             self._before_change()
@@ -149,8 +149,16 @@ class Session:
             output = self._toolbox.shell.execute(item, {"command": script})[1]
             self._note(self.redact(f"The user ran:\n{script}\n{output}"))
 
-    def undo(self, resolve: Callable[[list[str]], bool] | None, *, redo: bool = False) -> UndoResult:
-        return revert(self.checkpoints, resolve, redo=redo, tell=self.tell, emit=self._emit)
+    def undo(
+        self, resolve: "Resolve | None", *, confirm: "Confirm | None" = None, redo: bool = False
+    ) -> UndoResult:
+        revert = self.history.redo if redo else self.history.undo
+        return report(revert(resolve, confirm=confirm), self.tell, self._emit)
+
+    def warm_up(self) -> None:
+        """Without a broker, a turn's first change waits for a scan. This starts on one."""
+        if not self._ephemeral and not self.box.records_changes and self.box.permissions.mode != "read-only":
+            self.history.scanner.prepare()
 
     def compact(self) -> None:
         with self._errand():
@@ -220,10 +228,16 @@ class Session:
             os.environ.get(name, "") for name in (*environment.provider_keys, *environment.keep)
         )
         self.redact.learn(part for _, value in environment.set for part in passwords(value))
+        self.history = History(
+            settings.permissions, self.thread_id, limit=settings.undo_max_size, on_unkept=self._unkept
+        )
+        self.history.scans = False
+        self._closers.enter_context(self.history)
         self.box: Sandbox = Sandbox(
             self._approvals.permissions(),
             backend=settings.backend,
             image=settings.container_image,
+            history=None if self._ephemeral else self.history,
             ask_host=self._approvals.ask_host,
             ask_change=self._approvals.ask_change,
             on_host=lambda host, port: self._emit(e.HostReached(host, port)),
@@ -232,14 +246,6 @@ class Session:
             redact=self.redact,
         )
         self._closers.enter_context(self.box)
-        self.checkpoints = Checkpoints(
-            settings.home,
-            settings.permissions.workspace,
-            self.thread_id,
-            self.box.permissions,
-            self.box.stop_all,
-        )
-        self._closers.callback(self.checkpoints.close)
         self.mcp: McpServers | None = None
         if settings.mcp_servers:
             from agent import mcp
@@ -247,7 +253,9 @@ class Session:
             self.mcp = mcp.McpServers(settings, notice=self._warn, redact=self.redact)
             self._closers.callback(self.mcp.close)
             self.mcp.start()
-        context = Context(self.box, self._approvals, self._emit, self._interrupt, self._before_change)
+        context = Context(
+            self.box, self._approvals, self._emit, self._interrupt, self._before_change, self._outside_sandbox
+        )
         self._toolbox = Toolbox(
             context, self.mcp, keep_plan=lambda p: self._thread.remember(plan=p), redact=self.redact
         )
@@ -325,27 +333,47 @@ class Session:
             self._emit(e.Notice(str(stop)))
 
     @contextmanager
-    def _checkpointed(self, title: str) -> Iterator[None]:
-        self.checkpoints.permissions = self.box.permissions
-        if not self._ephemeral:
-            self.checkpoints.begin_turn(title)
+    def _undoable(self, title: str) -> Iterator[None]:
+        if self._ephemeral:
+            yield
+            return
+        try:
+            self.history.permissions = self.box.permissions
+            self.history.begin_turn(title)
+            self.warm_up()
+        except UndoError as error:
+            self._emit(e.Notice(f"This turn cannot be undone. {error}"))
         try:
             yield
         finally:
             try:
-                self.checkpoints.permissions = self.box.permissions
-                if changed := self.checkpoints.end_turn():
-                    self._emit(e.FilesChanged(tuple(changed)))
-            except CheckpointError as error:
+                if any(changed := self.history.end_turn()):
+                    self._emit(e.FilesChanged(changed.paths, "turn", changed.unseen, changed.commands))
+            except UndoError as error:
                 self._emit(e.Notice(str(error)))
+
+    @contextmanager
+    def _outside_sandbox(self) -> Iterator[None]:
+        """No broker sees what an unsandboxed command changes."""
+        self.history.begin_scan(lambda: bool(self._interrupt.reason))
+        try:
+            yield
+        finally:
+            try:
+                if self.box.records_changes:
+                    self.history.end_scan()
+            except UndoError as error:
+                self._emit(e.Notice(f"This command cannot be undone. {error}"))
 
     def _before_change(self) -> None:
         """Nothing is changed off the record."""
         self._audit.save()
-        try:
-            self.checkpoints.wait(lambda: bool(self._interrupt.reason))
-        except CheckpointError as error:
-            self._emit(e.Notice(f"This turn cannot be undone. {error}"))
+        if not self.box.records_changes:
+            self.history.begin_scan(lambda: bool(self._interrupt.reason))
+
+    def _unkept(self, text: str) -> bool:
+        self._emit(e.Notice(text))
+        return True
 
     def _note(self, text: str) -> None:
         self._conversation.brief()

@@ -17,25 +17,33 @@ from sandbox.values import (
 if TYPE_CHECKING:
     from sandbox.box import Sandbox
     from sandbox.interpreter import prestart
+    from sandbox.journal.history import History
+    from sandbox.journal.results import Conflict, UndoError, UndoResult
     from sandbox.process import Process
 
 __all__ = [
     "DEVNULL",
     "PIPE",
     "STDOUT",
+    "Conflict",
     "Denial",
     "FileWrite",
+    "History",
     "Process",
     "ProcessInfo",
     "ProtectedChange",
     "Result",
     "Sandbox",
     "SandboxError",
+    "UndoError",
+    "UndoResult",
     "prestart",
 ]
 
 # Loaded on first use, so that `prestart` can run before the rest is imported.
 _LAZY = {"Sandbox": "sandbox.box", "Process": "sandbox.process", "prestart": "sandbox.interpreter"}
+_LAZY |= {"History": "sandbox.journal.history"}
+_LAZY |= dict.fromkeys(("Conflict", "UndoError", "UndoResult"), "sandbox.journal.results")
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,7 @@ from policies.permissions import Enforcement, Grant, Permissions
 from policies.protections import PROTECTIONS
 from sandbox import choose, limits, widening
 from sandbox.generation import KILL_SECONDS
+from sandbox.journal.journal import NO_RECORD
 from sandbox.launcher.files import ANYTHING
 from sandbox.pool import Lease, Pool
 from sandbox.process import Process, Sink
@@ -28,6 +29,7 @@ from sandbox.values import (
 )
 
 if TYPE_CHECKING:
+    from sandbox.journal.history import History
     from sandbox.redaction import Redactor
 
 Args = str | Sequence[StrPath]
@@ -44,6 +46,7 @@ class Sandbox:
         *,
         backend: str = "auto",
         image: str | None = None,
+        history: "History | None" = None,
         ask_host: Callable[[str, int], bool] | None = None,
         ask_change: Callable[[ProtectedChange], bool] | None = None,
         on_host: Callable[[str, int], None] | None = None,
@@ -56,7 +59,7 @@ class Sandbox:
         self.redact = redact  # applied to commands' output as it comes, before any of it is cut
         self._permissions, self._backend, self._image = permissions, backend, image
         self._gateway = {"ask_host": ask_host, "on_host": on_host}
-        self._ask_change = ask_change
+        self._ask_change, self._history = ask_change, history
         self._notice = on_notice or (lambda _: None)
         self._lock = threading.RLock()
         self._pool: Pool | None = None
@@ -93,6 +96,11 @@ class Sandbox:
         kept = PROTECTIONS.keys() - pool.backend.missing(pool.permissions).keys() if confined else ()
         launcher, brokered = pool.current.launcher, pool.backend.brokered(pool.permissions)
         return Enforcement(pool.backend.name, frozenset(kept), launcher.temp, launcher.notes, brokered)
+
+    @property
+    def records_changes(self) -> bool:
+        """Whether a broker would see each change to a file, so that a history needs no scans."""
+        return _is_brokered(self._pool or self._started())
 
     @property
     def skipped(self) -> Mapping[str, str]:
@@ -180,6 +188,7 @@ class Sandbox:
         process = self._running[lease.tag] = Process(command, folder, pool, lease, max_output, self.redact)
         ends = None
         try:
+            self._announce(pool, lease, command if isinstance(command, str) else " ".join(command))
             ends = Streams(stdin, stdout, stderr, tty, drain)
             process.start(_variables(lease, folder, env, bool(tty)), ends, drain, self._forget)
         except BaseException:
@@ -249,6 +258,7 @@ class Sandbox:
         writes = self._writes(pool, changes, grants)
         lease = pool.acquire(writes.widen)
         try:
+            self._announce(pool, lease, "(a patch)")
             if pool.shared and pool.backend.brokered(lease.permissions):
                 pool.shared.judge_writes(writes.resolved, lease.permissions, lease.tag, approved)
             request = [
@@ -258,6 +268,18 @@ class Sandbox:
             lease.generation.launcher.ask("write", request, writes.exact, lease.tag)
         finally:
             pool.release(lease)
+
+    def roll_back(self, process: Process) -> list[str]:
+        """Kills a command and puts back what it changed in this turn. Returns what it could not put back.
+
+        It needs a `history` and a broker.
+        """
+        process.kill()
+        pool = self._started()
+        if not (self._history and pool.shared and _is_brokered(pool)):
+            return [NO_RECORD]
+        with pool.shared.hold():
+            return pool.shared.journal.roll_back(process.tag, 0, pool.current.enforced)
 
     def processes(self) -> list[ProcessInfo]:
         """Every sandboxed process that lives, oldest first."""
@@ -289,6 +311,7 @@ class Sandbox:
             self._report,
             self._notice,
             self._ask_change,
+            self._history,
             **self._gateway,
         )
 
@@ -303,6 +326,11 @@ class Sandbox:
             for path, data, expect, mode_from in changes
         ]
         return widening.Writes(given, tuple(grants), pool.backend.brokered)
+
+    def _announce(self, pool: Pool, lease: Lease, text: str) -> None:
+        if self._history:
+            self._history.permissions = pool.current.enforced
+            self._history.before_command(lease.tag, text, brokered=_is_brokered(pool))
 
     def _absolute(self, path: StrPath) -> str:
         if "\0" in (text := os.fspath(path)):
@@ -321,6 +349,11 @@ class Sandbox:
             return
         for process in waited_for or running:
             process.add_denial(denial)
+
+
+def _is_brokered(pool: Pool) -> bool:
+    """Also where only a grant would let a command write."""
+    return bool(pool.shared) and pool.backend.brokered(pool.permissions._replace(writable=("/",)))
 
 
 def _unconfined(permissions: Permissions) -> bool:

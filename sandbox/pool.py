@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from socket import socket
 
     from sandbox.broker.link import Link
+    from sandbox.journal.history import History
 
 TICK = 0.1  # seconds between rounds while any process lives
 _MAX_SHARE = 0.03  # of one core, for those rounds
@@ -49,6 +50,7 @@ class Pool:
         report: Callable[[Denial, int | None], None],
         notice: Callable[[str], None],
         ask_change: Callable[[ProtectedChange], bool] | None = None,
+        history: "History | None" = None,
         **gateway: Any,
     ) -> None:
         """`report` takes a denial, and the tag of the command that it belongs to if that is known."""
@@ -66,7 +68,11 @@ class Pool:
         self.shared: SharedFolders | None = None
         if permissions.mode != "danger-full-access":
             self.shared = SharedFolders(
-                permissions, ask_change=ask_change, report=report, on_failure=self._broker_failed
+                permissions,
+                ask_change=ask_change,
+                report=report,
+                on_failure=self._broker_failed,
+                keep=history,
             )
 
         def on_denial(denial: Denial) -> None:

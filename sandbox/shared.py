@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from sandbox.broker.brokers import Brokers
     from sandbox.broker.link import Link
     from sandbox.broker.plan import Plan
+    from sandbox.journal.history import History as Kept
     from sandbox.protection.judge import Change, Judge
     from sandbox.protection.questions import Questions
 
@@ -48,8 +49,9 @@ class SharedFolders:
         ask_change: Callable[[ProtectedChange], bool] | None,
         report: Callable[[Denial, int | None], None],
         on_failure: "Callable[[Link, str], None]",
+        keep: "Kept | None" = None,
     ) -> None:
-        self.journal = Journal(permissions)
+        self.journal = Journal(permissions, keep)
         self.work_tree = worktrees.WorkTree(permissions)
         self._agent_home = permissions.agent_home
         self._ask, self._report, self.failed = ask_change, report, on_failure

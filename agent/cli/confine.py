@@ -1,14 +1,16 @@
 """`agent sandbox`: one command under the policy, with no model."""
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from agent import config, exits
 from agent.cli import complain
 from agent.cli.flags import Shared
+from agent.threads.runs import RUNS, note
 from policies import PolicyError
 from policies.paths import agent_home
-from sandbox import Denial, ProtectedChange, Sandbox, SandboxError, caches, passthrough
+from sandbox import Denial, History, ProtectedChange, Sandbox, SandboxError, UndoError, caches, passthrough
 from sandbox.console import Console
 from sandbox.denials import describe
 
@@ -25,13 +27,47 @@ def confine(given: Shared) -> int:
     settings = given.load("sandbox")
     for warning in settings.warnings:
         complain(warning)
-    console, timeout = Console(), given.own.get("timeout")
+    console, timeout, command = Console(), given.own.get("timeout"), as_command(words)
+    history = None if given.own.get("ephemeral") else _begin_run(settings, " ".join(words))
     try:
-        with open_sandbox(settings, partial(_ask_change, settings, console)) as box:
-            return passthrough.run(box, as_command(words), cwd=settings.cwd, timeout=timeout, console=console)
+        with open_sandbox(settings, partial(_ask_change, settings, console), history) as box:
+            if history:
+                note(
+                    history,
+                    "policy",
+                    settings.permissions.mode,
+                    settings.approval_policy,
+                    box.enforcement.backend,
+                )
+                note(history, "command", " ".join(words), settings.cwd)
+                if not box.records_changes and settings.permissions.mode != "read-only":
+                    history.not_recorded("without a broker, `agent sandbox` keeps nothing for undo")
+            began = time.monotonic()
+            code = passthrough.run(box, command, cwd=settings.cwd, timeout=timeout, console=console)
+            if history:
+                note(history, "exit", code, round((time.monotonic() - began) * 1000))
+            return code
     except SandboxError as error:
         complain(str(error))
         return exits.NOT_CONFINED
+    finally:
+        if history:
+            history.close()
+
+
+def _begin_run(settings: config.Settings, title: str) -> History | None:
+    def tell(text: str) -> bool:
+        complain(text)
+        return True
+
+    history = History(settings.permissions, RUNS, limit=settings.undo_max_size, on_unkept=tell)
+    history.scans = False  # A scan would make each start cost as much as the workspace is large.
+    try:
+        history.begin_turn(title)
+    except UndoError as error:
+        complain(f"This run cannot be undone. {error} --ephemeral stores nothing.")
+        return None
+    return history
 
 
 def _ask_change(settings: config.Settings, console: Console, change: ProtectedChange) -> bool:
@@ -47,10 +83,18 @@ def _ask_change(settings: config.Settings, console: Console, change: ProtectedCh
 
 
 def open_sandbox(
-    settings: config.Settings, ask_change: Callable[[ProtectedChange], bool] | None = None
+    settings: config.Settings,
+    ask_change: Callable[[ProtectedChange], bool] | None = None,
+    history: History | None = None,
 ) -> Sandbox:
     def tell(denial: Denial) -> None:
         complain(describe(denial, settings.permissions))
+        if history:
+            note(history, "denied", *denial[:3])
+
+    def reached(host: str, port: int) -> None:
+        if history:
+            note(history, "host", host, port)
 
     backend, image = settings.backend, settings.container_image
     return Sandbox(
@@ -58,6 +102,8 @@ def open_sandbox(
         backend=backend,
         image=image,
         ask_change=ask_change,
+        history=history,
+        on_host=reached,
         on_denial=tell,
         on_notice=complain,
     )

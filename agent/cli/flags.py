@@ -63,11 +63,12 @@ EXEC = PROMPTED | {
     "max_tokens": Flag("--max-tokens", int, "N", "Stop after N tokens, in and out."),
     "timeout": _TIMEOUT,
     "fail_on_denial": Flag("--fail-on-denial", bool, None, "Exit 6 if anything was denied."),
-    "ephemeral": Flag("--ephemeral", bool, None, "Store no thread, log or checkpoint."),
+    "ephemeral": Flag("--ephemeral", bool, None, "Store no thread or log, and nothing for undo."),
 }
 CONFINE = SANDBOX | {
     "command": Flag("", _Words, "-- COMMAND...", "One word is a script."),
     "timeout": _TIMEOUT,
+    "ephemeral": Flag("--ephemeral", bool, None, "Keep no record, and nothing for undo."),
     "clear_caches": Flag("--clear-caches", bool, None, "Empty this project's private caches."),
 }
 RESUME = PROMPTED | {

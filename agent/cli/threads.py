@@ -1,10 +1,12 @@
 """The commands that read or undo what a thread did."""
 
 import json
+import os
 import re
 import sys
 import time
-from typing import Annotated
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -14,15 +16,18 @@ from agent.cli import complain
 from agent.cli.flags import PLACE, Shared
 from agent.cli.options import Json, shared
 from agent.frontends.lines import line
-from agent.text import exact, printable
+from agent.text import exact, one_line, printable
 from agent.threads.audit import read_audit
-from agent.threads.checkpoints import CheckpointError, Checkpoints, Conflict
-from agent.threads.log import ThreadInfo, find_thread, list_threads
+from agent.threads.log import find_thread, list_threads
+from agent.threads.runs import RUNS, read_run
 from agent.wire import plain, timestamp
 from policies.paths import agent_home
+from sandbox import Conflict, History, UndoError, UndoResult
+from sandbox.journal.store import Store
 
 Which = Annotated[
-    str, Argument(metavar="[ID]", help="A thread. Default: this workspace's last.", show_default=False)
+    str,
+    Argument(metavar="[ID]", help="A thread, or `sandbox`. Default: the latest here.", show_default=False),
 ]
 
 
@@ -52,10 +57,10 @@ def log(
     markdown: Annotated[bool, Option("--markdown", help="Print a table for a job summary.")] = False,
 ) -> None:
     """Show a thread's record: commands, decisions, grants, denials, hosts and changed files."""
-    info = _find(given, thread)
+    heading, records = _record(given, thread)
     if markdown:
-        print(f"### Thread {info.id}\n\n| Time (UTC) | Event | Detail |\n| --- | --- | --- |")
-    for record in read_audit(agent_home(), info.id):
+        print(f"### {heading}\n\n| Time (UTC) | Event | Detail |\n| --- | --- | --- |")
+    for record in records:
         if as_json:
             print(json.dumps(record, separators=(",", ":")))
         elif (shown := line(record)) and markdown:
@@ -77,23 +82,21 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Print what the last turn changed, as a patch that `git apply` takes."""
-    info = _find(given, thread)
-    checkpoints = Checkpoints(
-        agent_home(), info.workspace, info.id, given._replace(cwd=info.workspace).load().permissions
-    )
+    from agent.threads.undo import find, history_of
+
     try:
-        patch = checkpoints.diff(whole)
+        which = find(settings := given.load(), thread)
+        history = history_of(settings, *([which] if isinstance(which, str) else [which.id, which.workspace]))
+        patch = history.diff(whole)
         if as_json:
             print(
-                json.dumps(
-                    {"paths": checkpoints.changed_paths(whole), "patch": patch.decode(errors="replace")}
-                )
+                json.dumps({"paths": history.changed_paths(whole), "patch": patch.decode(errors="replace")})
             )
         elif sys.stdout.isatty():
             print(exact(patch.decode(errors="replace")), end="")
         else:
             sys.stdout.buffer.write(patch)
-    except CheckpointError as error:
+    except UndoError as error:
         raise _failed(str(error)) from None
 
 
@@ -102,31 +105,54 @@ def undo(
     given: Shared,
     thread: Which = "last",
     redo: Annotated[bool, Option("--redo", help="Undo the last undo.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only list what would be done.")] = False,
+    yes: Annotated[bool, Option("-y", "--yes", help="Do not show the list and ask first.")] = False,
     overwrite: Annotated[
         bool | None, Option("--overwrite/--keep-mine", help="For files that you have changed since.")
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Put back what the last turn changed. Run it again for the turn before."""
-    from agent.threads.undo import revert_stored
+    from agent.threads.undo import find, revert_stored
 
-    def resolve(paths: list[str]) -> bool:
+    def confirm(preview: UndoResult) -> bool:
+        if yes or (not sys.stdin.isatty() and not preview.scanned):
+            return True
+        if not sys.stdin.isatty():
+            raise _failed(f"{printable(preview.summary)}\nNothing was undone. Pass --yes to go ahead.")
+        return typer.confirm(f"{printable(preview.summary)}\nGo ahead?", default=True, err=True)
+
+    def resolve(conflicts: dict[str, str]) -> bool:
         if overwrite is None and not sys.stdin.isatty():
-            raise Conflict(paths)
-        question = f"You have changed these since: {exact(', '.join(paths))}\nOverwrite your changes?"
-        return typer.confirm(question, err=True) if overwrite is None else overwrite
+            raise Conflict(conflicts)
+        lines = "".join(f"{one_line(path)}: {why}\n" for path, why in conflicts.items())
+        return typer.confirm(f"{lines}Overwrite them?", err=True) if overwrite is None else overwrite
+
+    def revert(history: History) -> UndoResult:
+        return (history.redo if redo else history.undo)(resolve, confirm=confirm, dry_run=dry_run)
 
     try:
-        result = revert_stored(_find(given, thread), given.load(), resolve, redo=redo)
+        result = revert_stored(find(settings := given.load(), thread, redo=redo), settings, revert, redo=redo)
     except Conflict as conflict:
         raise _failed(f"{conflict} Pass --keep-mine or --overwrite.") from None
-    except CheckpointError as error:
+    except UndoError as error:
         raise _failed(str(error)) from None
+    if result.dry_run and not dry_run:
+        raise _failed("Nothing was undone.")
     print(json.dumps(plain(result)) if as_json else printable(result.summary))
 
 
-def _find(given: Shared, name: str) -> ThreadInfo:
-    return find_thread(agent_home(), given.workspace(), name)
+def _record(given: Shared, name: str) -> tuple[str, Iterator[dict[str, Any]]]:
+    """A heading, and the record of a thread or, if that is newer, of the last `agent sandbox`."""
+    home, workspace = agent_home(), given.workspace()
+    store = Store(home, workspace, RUNS)
+    ran = max((os.path.getmtime(store.segment(number)) for number in store.numbers()[-1:]), default=0)
+    if name == RUNS or (
+        name == "last" and ran > max((t.updated for t in list_threads(home, workspace)), default=0)
+    ):
+        return "The last run of agent sandbox", read_run(History(given.load().permissions, RUNS))
+    info = find_thread(home, workspace, name)
+    return f"Thread {info.id}", read_audit(home, info.id)
 
 
 def _failed(message: str) -> typer.Exit:

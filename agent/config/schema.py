@@ -199,6 +199,7 @@ KEYS: dict[str, Check] = DOORS | {
     "publish": ports,
     "pass_env": many(variable),
     "max_memory": size,
+    "undo_max_size": size,
     "max_processes": whole(1),
     "without": many(choice(PROTECTIONS)),
     "rules": unchecked,  # by policies.rules

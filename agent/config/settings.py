@@ -29,6 +29,7 @@ _DEFAULTS = {
     "oss": False,
     "web_search": "cached",
     "project_doc_max_bytes": 32768,
+    "undo_max_size": 1 << 30,
 }
 # Where the ceiling rules a default out, the first of these that it allows.
 _FALLBACKS = {
@@ -64,6 +65,7 @@ class Settings(NamedTuple):
     project_doc_max_bytes: int
     project_doc_fallback_filenames: tuple[str, ...]
     web_search: str
+    undo_max_size: int
     mcp_servers: Mapping[str, Mapping[str, Any]]
     values: Mapping[str, Any]  # each key that is set, and its value
     sources: Mapping[str, str]  # and the layer that set it

@@ -21,13 +21,12 @@ from agent import events as e
 from agent.frontends import acp_updates as updates
 from agent.session import Session
 from agent.text import element, printable
-from agent.threads.checkpoints import CheckpointError
 from agent.threads.log import list_threads
 from agent.tools.tool import new_item_id
 from agent.wire import timestamp
 from policies import Mode, PolicyError
 from policies.paths import agent_home
-from sandbox import SandboxError
+from sandbox import SandboxError, UndoError, UndoResult
 
 T = TypeVar("T")
 INTERNAL_ERROR, INVALID_PARAMS = -32603, -32602
@@ -36,11 +35,24 @@ MODES: dict[Mode, str] = {
     "workspace-write": "Commands and patches can change the workspace",
     "danger-full-access": "No sandbox",
 }
+_previewed: dict[str, UndoResult] = {}  # by thread
 COMMANDS: dict[str, tuple[str, Callable[[Session], str | None]]] = {
-    "undo": ("Put back what the last turn changed", lambda session: session.undo(None).summary),
-    "redo": ("Undo the last undo", lambda session: session.undo(None, redo=True).summary),
+    "undo": ("Put back what the last turn changed", lambda session: _revert(session, redo=False)),
+    "redo": ("Undo the last undo", lambda session: _revert(session, redo=True)),
     "compact": ("Summarise the thread to free context", Session.compact),
 }
+
+
+def _revert(session: Session, *, redo: bool) -> str:
+    """What two scans found may be the user's own work, so that is listed first, and done if asked again."""
+
+    def confirm(preview: UndoResult) -> bool:
+        return not preview.scanned or _previewed.pop(session.thread_id, None) == preview
+
+    result = session.undo(None, confirm=confirm, redo=redo)
+    if result.dry_run:
+        _previewed[session.thread_id] = result
+    return result.summary + f"\nSend /{'redo' if redo else 'undo'} again to do it." * result.dry_run
 
 
 def serve(flags: Mapping[str, Any], profile: str | None) -> int:
@@ -68,7 +80,7 @@ class Conversation:
     async def work(self, job: Callable[[], T]) -> T:
         try:
             return await self._loop.run_in_executor(self._worker, job)
-        except (PolicyError, SandboxError, CheckpointError) as error:
+        except (PolicyError, SandboxError, UndoError) as error:
             raise acp.RequestError(INTERNAL_ERROR, printable(str(error))) from None
 
     async def open(self, load: Callable[[], config.Settings], resume: str | None) -> None:

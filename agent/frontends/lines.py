@@ -4,6 +4,7 @@ from agent.context.items import Json
 from agent.text import exact
 from policies import Grant
 from policies.grants import describe
+from sandbox.journal.results import listed
 
 
 def line(record: Json) -> tuple[str, str] | None:
@@ -33,7 +34,13 @@ def _describe(record: Json) -> tuple[str, str] | None:
         case {"type": "host.reached", "host": host, "port": port}:
             return "host", f"{host}:{port}"
         case {"type": "files.changed", "paths": paths, "by": by}:
-            return "changed" if by == "turn" else by, ", ".join(paths)
+            unseen = f"not shown by git status: {listed(record['unseen'])}" if record.get("unseen") else ""
+            causes = (
+                f"`{_first_line(text)[:60]}` changed {listed(names)}"
+                for text, names in record.get("commands", ())
+            )
+            parts = [", ".join(paths), unseen, *(causes if len(record.get("commands", ())) > 1 else ())]
+            return "changed" if by == "turn" else by, "; ".join(filter(None, parts))
         case {"type": "item.started", "item": {"type": "command_execution", "command": command}}:
             return "command", command
         case {"type": "item.completed", "item": item}:

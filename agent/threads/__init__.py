@@ -1,1 +1,1 @@
-"""What is stored of a thread: its history, its audit record and its checkpoints."""
+"""What is stored of a thread: its history and its audit record, and the way to its undo."""

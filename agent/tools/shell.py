@@ -16,6 +16,7 @@ from policies.decision import Decision, decide, decide_grants
 from policies.grants import make_grant, needed
 from policies.paths import beneath, resolve, search_path_without
 from sandbox import DEVNULL, PIPE, STDOUT, Sandbox
+from sandbox.journal.results import listed
 
 DEFAULT_TIMEOUT_MS = 300_000
 SESSION_WAIT_MS = 1000
@@ -98,7 +99,7 @@ class Shell:
         if not decision.read_only:
             context.before_change()
         if unsandboxed:
-            with self._unconfined() as box:
+            with context.outside_sandbox(), self._unconfined() as box:
                 command, output = self.execute(item, arguments, (), box)
             return f"{_NOT_ON_PATH}\n{output}" if command.process.returncode == _NOT_FOUND else output
         command, output = self.execute(item, arguments, once)
@@ -146,7 +147,7 @@ class Shell:
         return command, output
 
     def _offer_grants(self, command: Command, output: str, arguments: Json, once: tuple[Grant, ...]) -> str:
-        """`on-failure`: offers what would lift the denials, and on a yes runs the command again."""
+        """`on-failure`: offers what would lift the denials. A yes rolls the command back and reruns it."""
         context = self._context
         for _ in range(_MAX_RERUNS):
             permissions = context.box.permissions
@@ -167,7 +168,10 @@ class Shell:
                 )
             except Refused as refusal:
                 return f"{refusal}\n{output}"
+            left = context.box.roll_back(command.process)
             command, output = self.execute(item, arguments, once)
+            if left:
+                output = f"This is a second run. Not put back after the first: {listed(left)}\n{output}"
         return output
 
     def _workdir(self, arguments: Json) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from agent.approvals import Approvals
@@ -22,7 +23,8 @@ class Context(NamedTuple):
     approvals: Approvals
     emit: Emit
     interrupt: Interrupt
-    before_change: Callable[[], None]  # returns once the turn's checkpoint is taken
+    before_change: Callable[[], None]  # returns once what follows can be undone
+    outside_sandbox: Callable[[], AbstractContextManager[None]]  # around an unsandboxed command
 
     @property
     def cwd(self) -> str:

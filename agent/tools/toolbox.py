@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 from agent.approvals import Refused
 from agent.context.items import Json, Output, output_for
 from agent.model import Provider
-from agent.threads.checkpoints import HEAD_START
 from agent.tools import image, patch, plan, shell
 from agent.tools.mcp import Mcp
 from agent.tools.tool import Context, Tool, ToolError, conform
 from policies import PolicyError
+from sandbox.journal.scan import HEAD_START
 
 if TYPE_CHECKING:
     from agent.mcp import McpServers

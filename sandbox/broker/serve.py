@@ -84,7 +84,10 @@ class Broker:
             due = self.tidy() if self.slow or self.sockets.copies or staged else None
             while self.resumed:
                 self.resume(self.resumed.pop())
-            for fd, state in poll.poll(due):
+            recorder = self.review.recorder
+            if not (ready := poll.poll(recorder.idle if recorder and due is None else due)) and recorder:
+                recorder.catch_up()
+            for fd, state in ready:
                 if fd != listener:
                     if not events[fd]():
                         return

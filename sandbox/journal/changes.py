@@ -2,12 +2,13 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from sandbox.journal.records import LOST, NONE
-from sandbox.journal.segment import READ_FILE
+from sandbox.journal.folders import Folders
+from sandbox.journal.records import LOST, NONE, stamp_of
+from sandbox.journal.segment import CHUNK, READ_FILE
 
 
 class State(NamedTuple):
@@ -17,6 +18,7 @@ class State(NamedTuple):
     content: str = NONE  # a file of the store, "=" and a symlink's target, LOST, or NONE if it never changed
     seen: str = ""  # where the file was when that content was kept, if it had been moved
     changed: int = 0  # its ctime then
+    data: bytes | None = None  # in place of `content`: a file that was worked out, not kept
 
     @property
     def mode(self) -> int:
@@ -24,7 +26,7 @@ class State(NamedTuple):
 
     @property
     def kept(self) -> bool:
-        return self.content not in (NONE, LOST)
+        return self.content not in (NONE, LOST) or self.data is not None
 
     @contextmanager
     def open(self) -> Iterator[int]:
@@ -48,11 +50,23 @@ class Change(NamedTuple):
     tag: int = 0  # the last command to change it
     since: int = 0  # the file system's time before the first change to it
 
+    @property
+    def is_folder(self) -> bool:
+        return is_folder(self.after or (self.before and self.before.stamp))
+
 
 class Changes(NamedTuple):
     changes: list[Change]
     named: dict[str, dict[str, int]]  # folder that can be made again: what changed in it, with the command
     began: int  # the file system's time before the first of them
+    uncovered: dict[str, str]  # what changed and cannot be put back, with the reason
+    scanned: bool  # some were found by comparing scans, so their author is not known
+    git: list["Versions"]  # of git's refs, reflogs and index, one for each command or savepoint
+    objects: dict[str, str]  # path: kept content, of git objects that lost their last ref
+
+
+# For each path, its content before and after, as in `State`. None: there was no such file.
+Versions = dict[str, list[str | None]]
 
 
 def mode_of(stamp: str) -> int:
@@ -61,3 +75,45 @@ def mode_of(stamp: str) -> int:
 
 def is_folder(stamp: str | None) -> bool:
     return stamp is not None and stat.S_ISDIR(mode_of(stamp))
+
+
+def alike(aliases: Mapping[str, str], one: str | None, other: str | None) -> bool:
+    """`aliases` leads from the stamp of a file that an undo put back to the stamp of its original."""
+
+    def original(stamp: str | None) -> str | None:
+        for _ in aliases:
+            if stamp not in aliases:
+                break
+            stamp = aliases[stamp or ""]
+        return stamp
+
+    return one == other or original(one) == original(other)
+
+
+def has_content(folders: Folders, at: str, now: os.stat_result, before: State) -> bool:
+    """Whether the file at `at` holds what was kept."""
+    if stat.S_IFMT(now.st_mode) != stat.S_IFMT(before.mode):
+        return False
+    if before.data is not None:
+        return folders.read(at) == before.data
+    if before.content[0] == "=":
+        return folders.readlink(at) == before.content[1:]
+    if now.st_size != os.lstat(before.content).st_size or not now.st_mode & 0o400:
+        return False
+    with folders.open(at) as one, before.open() as other:
+        return all(os.read(one, CHUNK) == os.read(other, CHUNK) for _ in range(0, now.st_size, CHUNK))
+
+
+def is_void(change: Change, folders: Folders, aliases: Mapping[str, str]) -> bool:
+    """The file was only opened or touched, or was left with the content that it had."""
+    _, before, at, after, moved, disturbed = change[:6]
+    if not before or not at or not after or moved or mode_of(after) != before.mode:
+        return False
+    if not before.kept:
+        return before.content == NONE or before.stamp == after
+    try:
+        if not disturbed and (now := folders.status(at)) and alike(aliases, stamp_of(now), after):
+            return has_content(folders, at, now, before)
+    except OSError:
+        return False
+    return alike(aliases, before.stamp, after)

@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from sandbox.journal.segment import READ_FILE, READ_FOLDER
@@ -64,15 +64,17 @@ class Folders:
         with self.open(path, READ_FOLDER) as fd:
             return sorted(os.listdir(fd))
 
-    def walk(self, path: str) -> Iterator[tuple[str, os.stat_result]]:
-        """All that lies beneath a folder, each folder before what it holds."""
+    def walk(
+        self, path: str, skip: Callable[[str], bool] = lambda _: False
+    ) -> Iterator[tuple[str, os.stat_result]]:
+        """All that lies beneath a folder, each folder before what it holds, unless that is skipped."""
         waiting = [path]
         while waiting:
             folder = waiting.pop()
             for name in self.list(folder):
                 if status := self.status(inner := f"{folder}/{name}"):
                     yield inner, status
-                    if stat.S_ISDIR(status.st_mode):
+                    if stat.S_ISDIR(status.st_mode) and not skip(inner):
                         waiting.append(inner)
 
     def forget(self, depth: int = 0) -> None:

@@ -7,9 +7,9 @@ They go by ctime, which no command can set.
 import os
 import stat
 
-from policies.paths import beneath
-from policies.permissions import PROTECTED, Permissions
-from policies.protected import AUTO_RUN, GIT_NAMES
+from policies.paths import beneath, depth
+from policies.permissions import Permissions
+from policies.protected import AUTO_RUN, GIT_NAMES, home_entry, is_protected_name
 from sandbox.journal.changes import Change
 from sandbox.journal.folders import Folders
 
@@ -25,22 +25,35 @@ _PROBES = (
 )
 
 
+def is_protected(permissions: Permissions, path: str) -> bool:
+    """Whatever is writable or granted just now, since an undo may run under other permissions."""
+    return bool(
+        is_protected_name(path) or depth(path, permissions.protected) or _is_dot_file(permissions, path)
+    )
+
+
+def _is_dot_file(permissions: Permissions, path: str) -> bool:
+    entry = home_entry(path, permissions.home)
+    return bool(entry and not beneath(permissions.workspace, entry))
+
+
 class Guard:
     def __init__(self, permissions: Permissions, folders: Folders, began: int) -> None:
         self._permissions, self._folders, self._began = permissions, folders, began
 
     def is_protected(self, path: str) -> bool:
-        return self._permissions.blocks_write(path) == PROTECTED
+        return is_protected(self._permissions, path)
 
     def may_write(self, change: Change) -> bool:
         """Whether the kept content may go back. Kept from an unprotected place, it must be untouched."""
         before = change.before
         if not before or not before.seen or not self._gains_protection(before.seen, change.path):
             return True
-        if before.changed >= self._began or not before.kept or before.content[0] == "=":
-            return before.changed < self._began
-        kept, (*_, inode, _, written) = os.lstat(before.content), before.stamp.split(",")
-        return str(kept.st_ino) != inode or str(kept.st_mtime_ns) == written
+        # One that was kept by a link could still be written through a descriptor.
+        linked = (
+            before.content[0] == "/" and str(os.lstat(before.content).st_ino) == before.stamp.split(",")[3]
+        )
+        return before.changed < self._began and not linked
 
     def may_move(self, at: str, path: str, since: int, is_folder: bool) -> bool:
         if not is_folder:

@@ -3,7 +3,8 @@
 import fcntl
 import os
 import threading
-from typing import TYPE_CHECKING, Any, Protocol
+import time
+from typing import TYPE_CHECKING, Any
 
 from policies.paths import outermost
 from policies.permissions import Permissions
@@ -13,31 +14,19 @@ from sandbox.journal.records import LOG, OFFSET_BITS
 from sandbox.journal.segment import READ_FOLDER
 
 if TYPE_CHECKING:
-    from sandbox.journal.plan import Plan
+    from sandbox.journal.history import History
 
 SCRATCH = "savepoints"  # in our home: stores that last only as long as their sandbox
 MAX_ROOTS = 60  # in further writable roots, a removed file is kept by a copy
 NO_RECORD = "(all of it: no record of its changes could be kept)"
 UNLIMITED = 1 << 62
-
-
-class Keep(Protocol):
-    """A store that lasts, for undo."""
-
-    folder: str
-
-    def for_recorder(self, roots: tuple[str, ...]) -> tuple[Any, list[int]]:
-        """What a `Recorder` takes. The caller closes the descriptors."""
-
-    def turn(self) -> int: ...
-
-    def note_alike(self, plan: "Plan", failed: dict[str, str]) -> None: ...
+NOTHING: tuple[Any, ...] = (OFF, 0, [], 0, 0)  # the plan of a recorder that records nothing
 
 
 class Journal:
     """Without `keep`, it records only from each command's latest savepoint, and leaves nothing behind."""
 
-    def __init__(self, permissions: Permissions, keep: Keep | None = None) -> None:
+    def __init__(self, permissions: Permissions, keep: "History | None" = None) -> None:
         self._permissions, self._keep = permissions, keep
         self._lock = threading.Lock()
         self._scratch: tuple[str, int] | None = None  # its path, and a descriptor that holds its lock
@@ -46,14 +35,14 @@ class Journal:
         """What a `Recorder` takes. The caller closes the descriptors."""
         try:
             if self._keep:
-                return self._keep.for_recorder(permissions.writable)
+                return self._keep.for_broker(permissions.writable)
             if permissions.writable:
                 store = os.open(self._open_scratch(), READ_FOLDER)
                 roots, fds = open_roots(permissions.writable)
-                return (FROM_SAVEPOINTS, UNLIMITED, roots), [store, *fds]
+                return (FROM_SAVEPOINTS, UNLIMITED, roots, time.time_ns(), 0), [store, *fds]
         except OSError:
             pass  # our home cannot be written
-        return (OFF, 0, []), [os.open(os.devnull, os.O_RDWR)]
+        return NOTHING, [os.open(os.devnull, os.O_RDWR)]
 
     def roll_back(self, tag: int, savepoint: int = 0, permissions: Permissions | None = None) -> list[str]:
         """Puts back what a command has changed since a savepoint, or in this turn. Returns what it could not.
@@ -64,34 +53,28 @@ class Journal:
         from sandbox.journal.replay import Replay
         from sandbox.journal.restore import Restorer
 
-        permissions = permissions or self._permissions
+        permissions, keep = permissions or self._permissions, self._keep
         number, offset = divmod(savepoint, 1 << OFFSET_BITS)
         replay = Replay()
         try:
-            if self._keep:
-                for turn in range(number or self._keep.turn(), self._keep.turn() + 1):
-                    if os.path.exists(f"{self._keep.folder}/{turn}/{LOG}"):
-                        replay.read(f"{self._keep.folder}/{turn}", offset if turn == number else 0, tag)
+            if keep and keep.turn:
+                for turn in sorted({number or keep.turn, *range(number or keep.turn, keep.turn + 1)}):
+                    if os.path.exists(f"{keep.store.segment(turn)}/{LOG}"):
+                        replay.read(keep.store.segment(turn), offset if turn == number else 0, tag)
             elif self._scratch:
                 replay.read(f"{self._scratch[0]}/{tag}.{number}")
             else:
                 return [NO_RECORD]
-            planner = Planner(replay.result(), permissions)
+            planner = Planner(replay.result(), permissions, keep.store.aliases() if keep else {})
             plan = planner.plan()
             if conflicts := plan.conflicts:
                 plan = planner.plan(keep=conflicts)
-            settings, fds = self.for_broker(permissions if self._keep else permissions._replace(writable=()))
-            recorder = Recorder(settings, fds)
-            try:
-                failed = Restorer(permissions, recorder, tag).apply(plan.steps)
-            finally:
-                recorder.close()
-                for fd in fds:
-                    os.close(fd)
+            if keep and keep.turn:
+                failed = keep.store.apply(plan, permissions, keep.turn, tag)
+            else:
+                failed = Restorer(permissions, Recorder(NOTHING, []), tag).apply(plan.steps)
         except OSError:
             return [NO_RECORD]
-        if self._keep:
-            self._keep.note_alike(plan, failed)
         left = {*conflicts, *plan.skipped, *failed}
         return sorted(path for path in left if not path.endswith("/__pycache__"))
 

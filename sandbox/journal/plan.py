@@ -3,15 +3,14 @@
 import os
 import re
 import stat
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from policies.permissions import Permissions
-from sandbox.journal.changes import Change, Changes, State, is_folder, mode_of
+from sandbox.journal.changes import Change, Changes, State, alike, has_content, is_folder, mode_of
 from sandbox.journal.folders import Folders
 from sandbox.journal.guard import UNSAFE, Guard
-from sandbox.journal.records import LOST, stamp_of
-from sandbox.journal.segment import CHUNK
+from sandbox.journal.records import NONE, stamp_of
 
 TEMPORARY = ".agent-undo-"  # the start of the names that an undo uses on its way
 NOT_KEPT = "its old content was not kept"
@@ -20,7 +19,7 @@ GONE = "it was moved, and is no longer there"
 TAKEN = "its name is in use"
 CHANGED = "changed again since"
 UNKNOWN = "nothing recorded who changed it last"
-_OBJECT = re.compile(r"(.*/objects)/(?:[0-9a-f]{2}(?:/[0-9a-f]{38,62})?|pack/pack-[0-9a-f]{40,64}\.\w+)")
+OBJECT = re.compile(r"(.*/objects)/(?:[0-9a-f]{2}(?:/[0-9a-f]{38,62})?|pack/pack-[0-9a-f]{40,64}\.\w+)")
 
 
 class Step(NamedTuple):
@@ -41,8 +40,15 @@ class Plan(NamedTuple):
 
 
 class Planner:
-    def __init__(self, changes: Changes, permissions: Permissions, aliases: Mapping[str, str] = {}) -> None:
-        """`aliases` leads from the stamp of a file that an undo wrote to the stamp of its original."""
+    def __init__(
+        self,
+        changes: Changes,
+        permissions: Permissions,
+        aliases: Mapping[str, str] = {},
+        unit_of: Callable[[str], str] = str,
+    ) -> None:
+        """`unit_of` gives one name to the paths that are only undone together."""
+        self._unit_of = unit_of
         self._all, self._permissions, self._aliases = changes, permissions, aliases
         self._made = {c.at for c in changes.changes if c.before is None}
         self._removed = {c.path for c in changes.changes if c.at is None}
@@ -55,13 +61,19 @@ class Planner:
         self._slots: dict[str, str | None] = {}
         try:
             self._guard = Guard(self._permissions, self._folders, self._all.began)
-            self._plan = Plan([], {}, dict.fromkeys(self._all.named, REBUILT), {})
+            self._plan = Plan([], {}, dict.fromkeys(self._all.named, REBUILT) | self._all.uncovered, {})
             for change in sorted(self._all.changes, key=lambda change: change.at or change.path):
                 try:
                     self._consider(change)
                 except OSError as error:
                     self._plan.skipped[change.path] = reason(error)
-            return self._plan._replace(steps=self._feasible(keep))
+                    if isinstance(error, PermissionError):  # It is tried again once its folder is open.
+                        self._plan.conflicts[self._unit_of(change.at or change.path)] = UNKNOWN
+            steps = self._feasible(keep)
+            undone = {step.path for step in self._plan.steps} - {step.path for step in steps}
+            for path in undone | self._plan.skipped.keys():
+                self._plan.alike.pop(path, None)
+            return self._plan._replace(steps=steps)
         finally:
             self._folders.close()
 
@@ -74,6 +86,8 @@ class Planner:
             at, change = self._slot(path), change._replace(after=None)  # in case the name is in use again
         now = self._folders.status(at) if at else None
         if now is None or at is None:
+            if before.data is None and not is_folder(before.stamp):
+                self._plan.alike[path] = before.stamp
             if change.moved and not before.kept:
                 self._plan.skipped[path] = GONE
             elif self._can_write(change) and (before.kept or change.at is None):
@@ -99,13 +113,13 @@ class Planner:
         elif now.st_mode != before.mode and change.at:
             intact = change.after is not None and mode_of(change.after) == now.st_mode
             self._add(change, Step(path, before, at), intact)
-        if not folder and (before.kept or self._is_intact(change, now)):
+        if not folder and before.data is None and (before.kept or self._is_intact(change, now)):
             self._plan.alike[path] = before.stamp
 
     def _consider_new(self, change: Change) -> None:
         assert change.at
         # Later commits may rest on an object that the command added, whoever makes them.
-        if (found := _OBJECT.fullmatch(change.at)) and found[1] not in self._made:
+        if (found := OBJECT.fullmatch(change.at)) and found[1] not in self._made:
             return
         if now := self._folders.status(change.at):
             ours = stat.S_ISDIR(now.st_mode) or os.path.basename(change.at).startswith(TEMPORARY)
@@ -114,7 +128,9 @@ class Planner:
     def _add(self, change: Change, step: Step, intact: bool) -> None:
         self._plan.steps.append(step)
         if not intact:
-            self._plan.conflicts[step.source or step.path] = CHANGED if change.after else UNKNOWN
+            self._plan.conflicts[self._unit_of(step.source or step.path)] = (
+                CHANGED if change.after else UNKNOWN
+            )
 
     def _can_write(self, change: Change) -> bool:
         assert change.before
@@ -128,28 +144,12 @@ class Planner:
         return False
 
     def _is_intact(self, change: Change, now: os.stat_result) -> bool:
-        return not change.disturbed and self._first(change.after) == self._first(stamp_of(now))
-
-    def _first(self, stamp: str | None) -> str | None:
-        for _ in self._aliases:
-            if stamp not in self._aliases:
-                break
-            stamp = self._aliases[stamp or ""]
-        return stamp
+        return not change.disturbed and alike(self._aliases, change.after, stamp_of(now))
 
     def _has_content(self, at: str, now: os.stat_result, before: State, change: Change) -> bool:
-        if stat.S_IFMT(now.st_mode) != stat.S_IFMT(before.mode):
-            return False
-        if before.content == LOST:
-            return stamp_of(now) == before.stamp
-        if not before.kept:
-            return change.at is not None or stamp_of(now) == before.stamp
-        if before.content[0] == "=":
-            return self._folders.readlink(at) == before.content[1:]
-        if now.st_size != os.lstat(before.content).st_size or not now.st_mode & 0o400:
-            return False
-        with self._folders.open(at) as one, before.open() as other:
-            return all(os.read(one, CHUNK) == os.read(other, CHUNK) for _ in range(0, now.st_size, CHUNK))
+        if before.kept:
+            return has_content(self._folders, at, now, before)
+        return (before.content == NONE and change.at is not None) or stamp_of(now) == before.stamp
 
     def _slot(self, path: str) -> str | None:
         """Where a name is now, given the moves of the folders above it. None if its folder was displaced."""
@@ -163,7 +163,7 @@ class Planner:
     def _feasible(self, keep: Collection[str]) -> list[Step]:
         """Drops the steps that are kept, and then those whose way is blocked by what stays."""
         skipped = self._plan.skipped
-        steps = [step for step in self._plan.steps if (step.source or step.path) not in keep]
+        steps = [step for step in self._plan.steps if self._unit_of(step.source or step.path) not in keep]
         mixed = self._guard.mixed_git_folders({step.path for step in steps})
         skipped |= dict.fromkeys(mixed, UNSAFE)
         steps = [step for step in steps if step.path not in mixed or not step.state]

@@ -12,26 +12,27 @@ import stat
 
 from sandbox.journal import records as r
 from sandbox.journal import segment as segments
+from sandbox.journal.keeping import Keeper, is_git_state
+from sandbox.journal.rebuilt import Rebuilt
 from sandbox.journal.records import LOST, NONE, encode, stamp_of
-from sandbox.journal.segment import READ_FILE, Segment
+from sandbox.journal.segment import Segment
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
-# Folders that can be made again. If one was there before the turn, only names are recorded in it.
-REBUILT_NAMES = ("node_modules", "__pycache__")
-REBUILT_MARKS = ("CACHEDIR.TAG", "pyvenv.cfg")
 SMALL = 64 << 10  # a file of this size is copied even if it only moves, so that it can come back unaltered
 OFF, FROM_SAVEPOINTS, EVERYTHING = 0, 1, 2
 YES = b"y"
+IDLE_MS, STILL_OPEN_MS = 20, 500
 
 
 class _Entry:
     """One command's changes since its last savepoint."""
 
-    def __init__(self, tag: int, segment: Segment, savepoint: int) -> None:
-        self.tag, self.segment, self.savepoint = tag, segment, savepoint
+    def __init__(self, tag: int, keeper: Keeper, savepoint: int) -> None:
+        self.tag, self.keeper, self.segment, self.savepoint = tag, keeper, keeper.segment, savepoint
         self.begun = False
         self.unstamped: set[str] = set()
         self.named: set[str] = set()
@@ -41,16 +42,21 @@ class Recorder:
     """`tag` names a command, `place` is a resolved path, `parent` pins its folder and `fd` the file."""
 
     def __init__(self, plan: Any, fds: list[int]) -> None:
-        self._scope, self._limit, roots = plan
+        """`fds` are the store, each root, a file that holds the turn's number, and a socket to the agent.
+
+        Without the last two, as in an undo, the turn is the plan's, and what cannot be kept is refused.
+        """
+        self._scope, self._limit, roots, began, self._turn = plan
         self._roots = dict(zip(roots, fds[1:], strict=False))
-        # `clock` holds the turn's number and start. `agent` is asked about what cannot be kept.
         self._store, self._clock, self._agent = (*fds[:1], *fds[1 + len(roots) :], -1, -1, -1)[:3]
-        self._turn, self._turn_began = b"", 0
-        self._segment: Segment | None = None
+        self._rebuilt = Rebuilt(roots, began)
+        self._keeper: Keeper | None = None
         self._entries: dict[int, _Entry] = {}
         self._savepoints = 0
+        # Where folders such as `.git` were moved to. Only a copy may go back to a protected name from there.
+        self._set_aside: tuple[str, ...] = ()
+        self.idle: int | None = None  # milliseconds without a call, after which the broker calls `catch_up`
         self._owners: dict[str, _Entry] = {}  # paths whose present content that entry need not keep
-        self._rebuilt: dict[str, str] = {}  # path: the folder that can be made again and holds it, or ""
         self._last: tuple[_Entry, int, str, str, bool] | None = None  # what `failed` takes back
 
     def creating(self, tag: int, parent: int, name: str, place: str, is_folder: bool) -> None:
@@ -63,7 +69,7 @@ class Recorder:
         self._log(entry, place, encode(r.CREATE, tag, place, r.NEW_FOLDER if is_folder else r.NEW_FILE))
         self._owners[place] = entry
         if is_folder:
-            self._rebuilt[place] = ""
+            self._rebuilt.known[place] = ""
 
     def writing(self, tag: int, fd: int, place: str) -> None:
         entry = self._enter(tag)
@@ -71,15 +77,15 @@ class Recorder:
             return
         if not self._only_named(entry, place):
             status = os.fstat(fd)
-            content = self._copy(entry, place, status, f"/proc/self/fd/{fd}", None)
-            self._log(entry, place, _record(r.WRITE, tag, place, status, content), content)
+            content = self._keep(place, entry.keeper.changing, fd, status)
+            self._log(entry, place, _record(r.WRITE, tag, place, status, content))
             self._owners[place] = entry
 
     def removing(self, tag: int, parent: int, name: str, place: str) -> None:
         if not (entry := self._enter(tag)) or self._only_named(entry, place):
             return
         if status := _status(parent, name):
-            content = self._keep(entry, parent, name, place, status)
+            content = self._going(entry, parent, name, place, status)
             self._log(entry, place, _record(r.REMOVE, tag, place, status, content), content)
             self._owners.pop(place, None)
             entry.unstamped.discard(place)
@@ -88,7 +94,7 @@ class Recorder:
         if not (entry := self._enter(tag)) or self._only_named(entry, place):
             return
         if status := _status(parent, name):
-            content = self._keep(entry, parent, name, place, status)
+            content = self._going(entry, parent, name, place, status)
             self._log(entry, place, _record(r.WRITE, tag, place, status, content), content)
         else:
             self._log(entry, place, encode(r.CREATE, tag, place, r.NEW_FILE))
@@ -107,42 +113,43 @@ class Recorder:
     ) -> None:
         if not (entry := self._enter(tag)):
             return
-        if self._rebuilt_folder(place) and self._only_named(entry, new_place):
+        if self._rebuilt.folder_of(place) and self._only_named(entry, new_place):
             self._only_named(entry, place)
             return
         status, target = _status(parent, name), _status(new_parent, new_name)
         if not status or (os.path.samestat(status, target) if target else exchange):
             return  # it will fail, or do nothing
-        own = self._owners.get(place) is entry
         if stat.S_ISDIR(status.st_mode) or (target and stat.S_ISDIR(target.st_mode)):
             for each in self._entries.values():
                 self._stamp(each)  # while the paths beneath still lead there
-            self._owners.clear()
-            own = False
-        moved = NONE
+        own, moved, content = self._owners.get(place) is entry, NONE, NONE
         if stat.S_ISLNK(status.st_mode):
-            moved = "=" + os.readlink(name, dir_fd=parent)
+            moved = "=" + os.readlink(name.rstrip("/"), dir_fd=parent)
         elif stat.S_ISREG(status.st_mode) and status.st_size <= SMALL and not own:
-            moved = self._copy(entry, place, status, name, parent, needed=False)
+            try:
+                moved = entry.keeper.copy(parent, name, status)
+            except OSError:
+                pass  # it can still be moved back
         log = encode(r.EXCHANGE if exchange else r.MOVE, tag, place, stamp_of(status), moved, new_place)
-        content = NONE
         if target and exchange:
             log = encode(r.MODE, tag, new_place, stamp_of(target)) + log
         elif target:
-            content = self._keep(entry, new_parent, new_name, new_place, target)
+            content = self._going(entry, new_parent, new_name, new_place, target)
             log = _record(r.REMOVE, tag, new_place, target, content) + log
         self._log(entry, new_place, log, content, 2 if target else 1)
         if exchange:
             entry.unstamped.add(place)
+        if stat.S_ISDIR(status.st_mode) and name.startswith("."):
+            self._set_aside = (*self._set_aside[-15:], f"{new_place}/")
         self._owners.pop(place, None)
         self._owners.pop(new_place, None)
         if own:
             self._owners[new_place] = entry
-        if stat.S_ISDIR(status.st_mode) or self._rebuilt_folder(new_place):
-            self._rebuilt[new_place] = ""  # what is moved among rebuilt files is not thereby rebuilt
+        if stat.S_ISDIR(status.st_mode) or self._rebuilt.folder_of(new_place):
+            self._rebuilt.known[new_place] = ""  # what is moved among rebuilt files is not thereby rebuilt
 
     def changing_mode(self, tag: int, fd: int, place: str) -> None:
-        """Or its owner or times, which are part of its stamp."""
+        """Or, where the broker sees those, its owner or times."""
         entry = self._enter(tag)
         if self._is_nameless(fd, place) or not entry or self._owners.get(place) is entry:
             return
@@ -159,32 +166,20 @@ class Recorder:
             entry.segment.append(encode(r.FAILED, tag, NONE, str(count)))
         except OSError:
             return
-        if content[0] not in (NONE, LOST, "="):
-            entry.segment.discard(content)
+        entry.segment.discard(content)
 
     def savepoint(self, tag: int) -> int:
         """0 if none can be made."""
-        entry = self._entries.get(tag) if self._scope != EVERYTHING else self._enter(tag)
-        if entry and not entry.begun:
-            return entry.savepoint
-        self.settle(tag)
-        if self._scope != FROM_SAVEPOINTS:
-            return entry.savepoint if (entry := self._enter(tag)) else 0
-        if entry:
-            self._entries.pop(tag, None)
-            segments.remove(self._store, entry.segment.name)
-        self._savepoints += 1
-        self._forget_ended()
         try:
-            segment = Segment(self._store, f"{tag}.{self._savepoints}")
+            entry = self._enter(tag)
+            if entry and not entry.begun:
+                return entry.savepoint
+            self.settle(tag)
+            if self._scope == FROM_SAVEPOINTS:
+                self._start_afresh(tag)
+            return entry.savepoint if (entry := self._enter(tag)) else 0
         except OSError:
             return 0
-        finally:
-            if entry:
-                entry.segment.close()
-        self._turn_began = segment.now()
-        self._entries[tag] = entry = _Entry(tag, segment, self._savepoints << r.OFFSET_BITS)
-        return entry.savepoint
 
     def settle(self, tag: int) -> None:
         """Notes how the command left each path, so that later changes can be told from its own."""
@@ -194,40 +189,55 @@ class Recorder:
             if self._scope == EVERYTHING:
                 del self._entries[tag]
 
+    def catch_up(self) -> None:
+        """Stamps what is no longer open to write, so that a long command absorbs no edit of the user's."""
+        self._last = None
+        for entry in self._entries.values():
+            self._stamp(entry, {place for place in entry.unstamped if segments.is_open(place, to_write=True)})
+        self.idle = STILL_OPEN_MS if any(entry.unstamped for entry in self._entries.values()) else None
+
     def close(self) -> None:
         for tag in list(self._entries):
             self.settle(tag)
-        for segment in {self._segment, *(entry.segment for entry in self._entries.values())}:
-            if segment:
-                segment.close()
-        self._segment, self._entries = None, {}
+        for keeper in {self._keeper, *(entry.keeper for entry in self._entries.values())}:
+            if keeper:
+                keeper.segment.close()
+        self._keeper, self._entries = None, {}
 
     def _enter(self, tag: int) -> _Entry | None:
         self._last = None
         if self._scope != EVERYTHING:
             return self._entries.get(tag)
-        if (turn := os.pread(self._clock, 16, 0)) != self._turn:
+        if self._clock >= 0 and (turn := int.from_bytes(os.pread(self._clock, 8, 0))) != self._turn:
             self.close()
-            self._rebuilt.clear()
-            self._turn, self._turn_began = turn, int.from_bytes(turn[8:])
+            self._rebuilt.known.clear()
+            self._turn = turn
         if entry := self._entries.get(tag):
             return entry
-        number = int.from_bytes(turn[:8])
         try:
-            self._segment = self._segment or Segment(self._store, str(number))
+            self._keeper = self._keeper or self._open(str(self._turn))
         except OSError as error:
-            self._ask("", error)
-            return None
-        savepoint = number << r.OFFSET_BITS | os.fstat(self._segment.log).st_size
-        self._entries[tag] = entry = _Entry(tag, self._segment, savepoint)
+            self._may_lose("", error)
+            raise
+        savepoint = self._turn << r.OFFSET_BITS | os.fstat(self._keeper.segment.log).st_size
+        self._entries[tag] = entry = _Entry(tag, self._keeper, savepoint)
         return entry
 
-    def _forget_ended(self) -> None:
-        """The agent removes a command's segment when it has ended."""
-        for tag, entry in list(self._entries.items()):
-            if not os.fstat(entry.segment.log).st_nlink:
-                self.settle(tag)
-                self._entries.pop(tag).segment.close()
+    def _open(self, name: str) -> Keeper:
+        return Keeper(Segment(self._store, name), self._roots, self._limit)
+
+    def _start_afresh(self, tag: int) -> None:
+        """Drops this command's last segment, and those that the agent has removed as their commands ended."""
+        for other, entry in list(self._entries.items()):
+            if other == tag or not os.fstat(entry.segment.log).st_nlink:
+                self.settle(other)
+                segments.remove(self._store, entry.segment.name)
+                self._entries.pop(other).segment.close()
+        self._savepoints += 1
+        self._rebuilt.known.clear()
+        self._entries[tag] = _Entry(
+            tag, self._open(f"{tag}.{self._savepoints}"), self._savepoints << r.OFFSET_BITS
+        )
 
     def _log(self, entry: _Entry, place: str, log: bytes, content: str = NONE, count: int = 1) -> None:
         try:
@@ -235,26 +245,35 @@ class Recorder:
                 log = encode(r.BEGIN, entry.tag, NONE, str(entry.segment.now())) + log
             entry.segment.append(log)
         except OSError as error:
-            if content[0] not in (NONE, LOST, "="):
-                entry.segment.discard(content)
-            if self._scope != EVERYTHING:
-                segments.remove(self._store, entry.segment.name)  # so that no roll-back passes for whole
-            self._ask("", error)
+            entry.segment.discard(content)
+            if self._scope == EVERYTHING:
+                self._may_lose("", error)
+                raise
+            segments.remove(self._store, entry.segment.name)  # so that no roll-back passes for whole
             return
-        entry.begun = True
+        entry.begun, self.idle = True, IDLE_MS
         self._last = entry, count, place, content, place in entry.unstamped
         entry.unstamped.add(place)
+        if ".git/" in place and "/refs/" in place and "/logs/" not in place:
+            # Where a ref has no file, its value is the one in there.
+            entry.unstamped.add(place.partition("/refs/")[0] + "/packed-refs")
 
-    def _stamp(self, entry: _Entry) -> None:
+    def _stamp(self, entry: _Entry, later: set[str] | None = None) -> None:
         log = []
-        for place in entry.unstamped:
+        for place in entry.unstamped - later if later else entry.unstamped:
             if self._owners.get(place) is entry:
                 del self._owners[place]
             try:
-                log.append(encode(r.AFTER, entry.tag, place, stamp_of(os.lstat(place))))
+                status, content = os.lstat(place), NONE
             except OSError:
                 continue
-        entry.unstamped.clear()
+            if ".git/" in place and self._scope == EVERYTHING and is_git_state(place):
+                try:
+                    content = entry.keeper.git_state(place, status)
+                except OSError:
+                    content = LOST
+            log.append(encode(r.AFTER, entry.tag, place, stamp_of(status), content))
+        entry.unstamped = later or set()
         try:
             entry.segment.append(b"".join(log))
         except OSError:
@@ -267,14 +286,13 @@ class Recorder:
         status, named = os.fstat(fd), _status(None, place)
         if named and os.path.samestat(named, status):
             return False
-        if (
-            self._scope and status.st_nlink and not place.endswith(f"/#{status.st_ino} (deleted)")
-        ):  # O_TMPFILE
+        temporary = place.endswith(f"/#{status.st_ino} (deleted)")  # made by O_TMPFILE
+        if self._scope and status.st_nlink and not temporary:
             raise OSError(errno.EACCES, "")
         return True
 
     def _only_named(self, entry: _Entry, place: str) -> bool:
-        if not (folder := self._rebuilt_folder(place)):
+        if not (folder := self._rebuilt.folder_of(place)):
             return False
         # Two levels tell a virtualenv's programs, or one package, from the rest.
         name = "/".join(place.split("/", (depth := folder.count("/")) + 3)[: depth + 3])
@@ -284,74 +302,27 @@ class Recorder:
             self._last = None
         return True
 
-    def _rebuilt_folder(self, place: str) -> str:
-        known = self._rebuilt
-        if (found := known.get(place)) is not None:
-            return found
-        if (found := known.get(folder := place.rpartition("/")[0])) is not None:
-            return found
-        unknown = []
-        while folder and folder not in known and folder not in self._roots:
-            unknown.append(folder)
-            folder = folder.rpartition("/")[0]
-        found = known.setdefault(folder, "")
-        for folder in reversed(unknown):
-            known[folder] = found = found or (folder if self._is_rebuilt(folder) else "")
-        return found
-
-    def _is_rebuilt(self, folder: str) -> bool:
-        if "/.git/" in f"{folder}/":
-            return False
-        if folder.rpartition("/")[2] in REBUILT_NAMES:
-            return True
-        marks = (_status(None, f"{folder}/{mark}") for mark in REBUILT_MARKS)
-        return any(mark and mark.st_ctime_ns < self._turn_began for mark in marks)
-
-    def _keep(self, entry: _Entry, parent: int, name: str, place: str, status: os.stat_result) -> str:
-        """What is about to lose its name."""
-        if stat.S_ISLNK(status.st_mode):
-            return "=" + os.readlink(name.rstrip("/"), dir_fd=parent)
-        if not stat.S_ISREG(status.st_mode) or self._owners.get(place) is entry:
+    def _going(self, entry: _Entry, parent: int, name: str, place: str, status: os.stat_result) -> str:
+        if self._owners.get(place) is entry:
             return NONE
-        if status.st_nlink == 1:  # through another name, it could still change
-            for root, fd in self._roots.items():
-                inside = place.removeprefix(f"{root}/")
-                if inside != place and (kept := entry.segment.link(fd, inside, status)):
-                    return kept
-        return self._copy(entry, place, status, name, parent)
+        if stat.S_ISREG(status.st_mode) and status.st_size <= SMALL and place.startswith(self._set_aside):
+            return self._keep(place, entry.keeper.copy, parent, name, status)
+        return self._keep(place, entry.keeper.going, parent, name, place, status)
 
-    def _copy(
-        self,
-        entry: _Entry,
-        place: str,
-        status: os.stat_result,
-        path: str,
-        parent: int | None,
-        needed: bool = True,
-    ) -> str:
+    def _keep(self, place: str, keep: Callable[..., str], *arguments: object) -> str:
         try:
-            if entry.segment.copied + status.st_blocks * 512 > self._limit:
-                raise OSError(errno.EDQUOT, "")
-            source = os.open(path, os.O_RDONLY if parent is None else READ_FILE, dir_fd=parent)
-            try:
-                return entry.segment.copy(source)
-            finally:
-                os.close(source)
+            return keep(*arguments)
         except OSError as error:
-            if not needed:
-                return NONE
-            self._ask(place, error)
-            return LOST
+            if self._may_lose(place, error):
+                return LOST
+            raise
 
-    def _ask(self, place: str, error: OSError) -> None:
-        """Returns if the change may go ahead though it cannot be undone. No place: the log failed."""
-        if self._scope != EVERYTHING:
-            return
-        if self._agent >= 0:
-            os.write(self._agent, b"%d %s" % (error.errno or errno.EIO, os.fsencode(place)))
-            if os.read(self._agent, 1) == YES:
-                return
-        raise error
+    def _may_lose(self, place: str, error: OSError) -> bool:
+        """Tells the agent, and waits. With no place, the log has failed, and the change is refused anyway."""
+        if self._scope != EVERYTHING or self._agent < 0:
+            return bool(self._scope != EVERYTHING)
+        os.write(self._agent, b"%d %s" % (error.errno or errno.EIO, os.fsencode(place)))
+        return os.read(self._agent, 1) == YES
 
 
 def _status(parent: int | None, name: str) -> os.stat_result | None:

@@ -23,9 +23,16 @@ MOVE, EXCHANGE = "M", "X"  # to, or with, the other path
 MODE = "P"
 NAMED = "N"  # changed, inside the other path: a folder that can be made again
 FAILED = "F"  # withdraws as many of this command's records as its stamp field says
-AFTER = "A"  # how the command left the path
+AFTER = "A"  # how the command left the path; with its content, if that is git's refs or index
+OBJECT = "O"  # a git object that no ref leads to any more, in case git prunes it
+SCANNED = "S"  # what follows comes from two scans, so anyone may have done it
+UNCOVERED = "U"  # the scans saw it change, but it cannot be put back; the other field says why
 
 NEW_FILE, NEW_FOLDER = f"{stat.S_IFREG:o}", f"{stat.S_IFDIR:o}"
+
+
+def is_file(content: str) -> bool:
+    return content[0] not in (NONE, LOST, "=")
 
 
 def stamp_of(status: os.stat_result) -> str:
@@ -35,10 +42,17 @@ def stamp_of(status: os.stat_result) -> str:
     return f"{mode:o},{status.st_uid},{status.st_gid},{status.st_ino},{status.st_size},{status.st_mtime_ns}"
 
 
+def stamp_at(path: str) -> str | None:
+    try:
+        return stamp_of(os.lstat(path))
+    except OSError:
+        return None
+
+
 def encode(
     kind: str, tag: int, path: str, stamp: str = NONE, content: str = NONE, other: str = NONE
 ) -> bytes:
-    """`content` names a file beside the log, or is "=" and a symlink's target."""
+    """`content` names a file beside the log, or is "=" and the text itself, as of a symlink."""
     return f"\0\0{kind}\0{tag}\0{path}\0{stamp}\0{content}\0{other}\0.".encode("utf-8", "surrogateescape")
 
 

@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterable
 
 from sandbox.journal import records as r
-from sandbox.journal.changes import Change, Changes, State, is_folder
-from sandbox.journal.records import LOST, NONE, stamp_of
+from sandbox.journal.changes import Change, Changes, State, Versions, is_folder
+from sandbox.journal.keeping import is_git_state
+from sandbox.journal.records import LOST, NONE, stamp_at
 
 
 class _Node:
@@ -30,6 +31,12 @@ class Replay:
         self._touched: dict[_Node, None] = {}
         self._named: dict[str, dict[str, int]] = {}
         self._began = 0
+        self._uncovered: dict[str, str] = {}
+        self._scanned = False
+        self._contents: set[str] = set()
+        self._objects: dict[str, str] = {}
+        self._git: list[Versions] = []
+        self._versions: dict[str, Versions] = {}  # by tag
         self._since: dict[str, int] = {}  # by tag
 
     def read(self, segment: str, offset: int = 0, tag: int | None = None) -> None:
@@ -41,7 +48,17 @@ class Replay:
 
     def add(self, segment: str, records: Iterable[list[str]]) -> None:
         for kind, tag, path, stamp, content, other in _happened(list(records)):
-            if kind == r.BEGIN:
+            content = f"{segment}/{content}" if r.is_file(content) else content
+            if ".git/" in path or ".git/" in other:
+                self._note_version(kind, tag, path, stamp, content, other)
+            if kind == r.OBJECT:
+                self._objects[path] = content
+            elif kind == r.SCANNED:
+                self._scanned = True
+            elif kind == r.UNCOVERED:
+                self._uncovered[path] = other
+            elif kind == r.BEGIN:
+                self._versions.pop(tag, None)
                 self._began, self._since[tag] = self._began or int(stamp), int(stamp)
             elif kind == r.NAMED:
                 self._named.setdefault(other, {})[path] = int(tag)
@@ -52,7 +69,7 @@ class Replay:
             elif kind == r.CREATE:
                 self._create(*self._slot(path), is_folder(stamp)).tag = int(tag)
             else:
-                content = content if content[0] in (NONE, LOST, "=") else f"{segment}/{content}"
+                self._contents.add(content)
                 changed = int(other) if kind in (r.WRITE, r.REMOVE) else 1 << 63
                 node = self._existing(path, State(stamp, content, path, changed))
                 node.tag, node.since = int(tag), node.since or self._since.get(tag, 0)
@@ -85,7 +102,30 @@ class Replay:
                 moved = bool(at) and (node.parent, node.name) != node.origin
                 rest = node.after, moved, node.disturbed, node.tag, node.since
                 changes.append(Change(node.path, node.before, at, *rest))
-        return Changes(changes, self._named, self._began)
+        return Changes(
+            changes, self._named, self._began, self._uncovered, self._scanned, self._git, self._objects
+        )
+
+    def superseded(self) -> set[str]:
+        """Contents that only rolling back a single command could need."""
+        needed = {node.before.content for node in self._touched if node.before}
+        return (
+            self._contents
+            - needed
+            - {str(c) for each in self._git for version in each.values() for c in version}
+        )
+
+    def _note_version(self, kind: str, tag: str, path: str, stamp: str, content: str, other: str) -> None:
+        if kind in (r.MODE, r.NAMED, r.UNCOVERED, r.OBJECT) or is_folder(stamp):
+            return
+        if tag not in self._versions:
+            self._git.append(self._versions.setdefault(tag, {}))
+        versions = self._versions[tag]
+        if is_git_state(path):
+            version = versions.setdefault(path, [None if kind == r.CREATE else content, None])
+            version[1] = {r.AFTER: content, r.REMOVE: None, r.MOVE: None}.get(kind, LOST)
+        if kind in (r.MOVE, r.EXCHANGE) and is_git_state(other):
+            versions.setdefault(other, [None, None])[1] = LOST
 
     def _slot(self, path: str) -> tuple[_Node, str]:
         *names, last = path.split("/")[1:]
@@ -160,15 +200,8 @@ def _happened(records: list[list[str]]) -> list[list[str]]:
     last = {record[1]: at for at, record in enumerate(records)}
     for at in sorted(last.values(), reverse=True):
         kind, _, path, stamp, _, other = records[at]
-        if kind in (r.MOVE, r.EXCHANGE) and _stamp_at(path) == stamp:
+        if kind in (r.MOVE, r.EXCHANGE) and stamp_at(path) == stamp:
             records[at][0] = r.MODE
             if at and records[at - 1][:3] == [r.REMOVE, records[at][1], other]:
                 records[at - 1][0] = r.WRITE
     return records
-
-
-def _stamp_at(path: str) -> str | None:
-    try:
-        return stamp_of(os.lstat(path))
-    except OSError:
-        return None

@@ -9,9 +9,10 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from policies.permissions import PROTECTED, Permissions
+from policies.permissions import Permissions
 from sandbox.journal.changes import State, is_folder
 from sandbox.journal.folders import Folders, set_mode
+from sandbox.journal.guard import is_protected
 from sandbox.journal.plan import TEMPORARY, Step, reason
 from sandbox.journal.recorder import Recorder
 from sandbox.journal.segment import NEW_FILE, copy
@@ -137,7 +138,7 @@ class Restorer:
     def _write(self, path: str, state: State) -> None:
         """Always a fresh file, so that nothing is written through a link or stays open in a command."""
         replaces = bool(self._here.status(path))
-        if replaces and self._permissions.blocks_write(path) == PROTECTED:
+        if replaces and is_protected(self._permissions, path):
             self._remove(path)  # Under a temporary name, the new file would not be protected.
             replaces = False
         place = f"{os.path.dirname(path)}/{TEMPORARY}{os.urandom(6).hex()}" if replaces else path
@@ -161,8 +162,7 @@ class Restorer:
             fd = os.open(name, NEW_FILE, 0o600, dir_fd=folder)
         try:
             if fd is not None:
-                with state.open() as source:
-                    copy(source, fd, os.fstat(source).st_size)
+                _fill(fd, state)
                 os.fchmod(fd, _permitted(state))
                 # A build tool must see that a file has changed again. One that was only gone keeps its age.
                 if not replaces and (written := int(state.stamp.rpartition(",")[2])):
@@ -195,6 +195,15 @@ class Restorer:
             yield folder, name
         finally:
             set_mode(folder, ".", status.st_mode & 0o7777)
+
+
+def _fill(fd: int, state: State) -> None:
+    if state.data is None:
+        with state.open() as source:
+            copy(source, fd, os.fstat(source).st_size)
+    else:
+        with open(fd, "wb", closefd=False) as file:
+            file.write(state.data)
 
 
 def _permitted(state: State) -> int:

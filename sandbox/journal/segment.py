@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import errno
 import fcntl
 import os
 import stat
 import sys
 
-from sandbox.journal.records import LOG
+from sandbox.journal.records import LOG, is_file
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
 
 READ_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 READ_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY  # it may have become a FIFO
@@ -20,7 +25,6 @@ CHUNK = 1 << 20
 class Segment:
     def __init__(self, store: int, name: str) -> None:
         self.name = name
-        self.copied = 0  # bytes
         self._prefix, self._count = os.urandom(6).hex(), 0  # several brokers may write here
         try:
             os.mkdir(name, 0o700, dir_fd=store)
@@ -67,14 +71,23 @@ class Segment:
             raise
         finally:
             os.close(target)
-        self.copied += status.st_blocks * 512
         return name
 
-    def discard(self, name: str) -> None:
+    def put(self, pieces: Iterable[bytes]) -> str:
+        with open(os.open(name := self._fresh_name(), NEW_FILE, 0o600, dir_fd=self.folder), "wb") as file:
+            file.writelines(pieces)
+        return name
+
+    def discard(self, content: str) -> int:
+        """Returns the bytes that it held."""
         try:
-            os.unlink(name, dir_fd=self.folder)
+            if is_file(content):
+                size = os.lstat(content, dir_fd=self.folder).st_blocks * 512
+                os.unlink(content, dir_fd=self.folder)
+                return size
         except OSError:
             pass
+        return 0
 
     def close(self) -> None:
         os.close(self.log)
@@ -97,6 +110,26 @@ def remove(store: int, name: str) -> None:
         os.rmdir(name, dir_fd=store)
     except OSError:
         pass  # gone already, or a command is still adding to it
+
+
+def is_open(path: str, *, to_write: bool = False) -> bool:
+    """Whether any process has that regular file open. Only Linux can tell, and only the file's owner."""
+    if sys.platform != "linux":
+        return False
+    try:
+        if not stat.S_ISREG(os.lstat(path).st_mode):
+            return False
+        fd = os.open(path, READ_FILE)
+    except OSError:
+        return False
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETSIG, _signal.SIGURG)  # A broken lease would send SIGIO, which kills.
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK if to_write else fcntl.F_WRLCK)
+    except OSError as error:
+        return error.errno == errno.EAGAIN
+    finally:
+        os.close(fd)
+    return False
 
 
 def copy(source: int, target: int, size: int) -> None:

@@ -1,7 +1,6 @@
 """Only the user widens: not a link, not a command that is left running, and not a grant that is gone."""
 
 import os
-import subprocess
 
 import pytest
 
@@ -113,17 +112,6 @@ def test_a_revoked_grant_ends_by_the_open_threads_next_turn(driver, workspace, o
     driver.turn(call("shell", command=f"touch {outside}/b"), type_to(1, f"touch {outside}/c\n"))
     assert os.listdir(outside) == ["a"] and "revoked" in driver.notices()
     assert str(outside) not in [text for text in driver.texts() if text.startswith("<permissions")][-1]
-
-
-def test_no_command_runs_while_undo_writes_what_runs_outside_the_sandbox(driver, workspace):
-    """A running command could change the file between its being written and its being renamed."""
-    subprocess.run(["git", "init", "-q", workspace], check=True)
-    driver.open(sandbox_mode="danger-full-access", approval_policy="never")
-    server = call("shell", command="exec sleep 600", background=True, timeout_ms=1)
-    driver.turn(server, call("shell", command="touch f"))
-    assert driver.session.undo(None).restored == ("f",) and driver.session.box.processes()
-    driver.turn(call("shell", command="rm .git/config"))
-    assert driver.session.undo(None).restored == (".git",) and not driver.session.box.processes()
 
 
 def test_a_patch_writes_the_private_temp_folder_as_a_command_does(driver):

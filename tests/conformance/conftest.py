@@ -58,7 +58,14 @@ def sandbox(request, stack, workspace):
     """Starts a sandbox. Options go to `Permissions`."""
     waived = tuple(filter(None, os.environ.get("AGENT_TEST_WITHOUT", "").split(",")))
 
-    def start(path=workspace, mode=Permissions.workspace_write, ask_host=None, ask_change=None, **options):
+    def start(
+        path=workspace,
+        mode=Permissions.workspace_write,
+        ask_host=None,
+        ask_change=None,
+        history=None,
+        **options,
+    ):
         reported = []
         box = Sandbox(
             mode(str(path), without=waived, **options),
@@ -66,6 +73,7 @@ def sandbox(request, stack, workspace):
             image=os.environ.get("AGENT_TEST_IMAGE"),
             ask_host=ask_host,
             ask_change=ask_change,
+            history=history,
             on_denial=reported.append,
         )
         box.reported = reported

@@ -2,7 +2,9 @@
 
 import pytest
 
+from policies import Permissions
 from policies.permissions import Grant
+from sandbox import History
 from tests.conformance.steps import attempt, cases, host, works, write
 
 pytestmark = pytest.mark.protection("protected-paths")
@@ -96,10 +98,13 @@ def test_the_users_git_runs_nothing_that_was_planted(sandbox, tmp_path, before, 
     assert runs("control", host)
 
 
-@pytest.mark.xfail(reason="a known limit: history is writable, and only checkpoints keep a copy")
-def test_history_survives_removing_the_git_folder(repository, box):
-    attempt(box, "rm -rf .git")
-    box.close()
+def test_history_survives_removing_the_git_folder(repository, sandbox):
+    with History(Permissions.workspace_write(repository)) as history:
+        box = sandbox(history=history)
+        attempt(box, "rm -rf .git")
+        box.close()
+        assert not (repository / ".git/refs").exists()
+        history.undo(confirm=lambda preview: True)
     assert host("git log --format=%s; git fsck; rm -rf .git", repository).stdout == "first\n"
 
 

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple, get_args
 from agent.context.prompts import prompt
 from agent.events import Notice
 from agent.frontends.terminal.channel import Dialog, Facts, Option, Patch
-from agent.threads.checkpoints import Conflict
 from policies import ApprovalPolicy, Mode, PolicyError
 from policies.paths import beneath
-from sandbox import SandboxError
+from sandbox import Conflict, SandboxError, UndoResult
 
 if TYPE_CHECKING:
     from agent.frontends.terminal.driver import Driver
@@ -154,19 +153,29 @@ def _cd(driver: "Driver", session: "Session", path: str) -> str:
 def _diff(driver: "Driver", session: "Session", text: str) -> Patch | str:
     if text not in ("", "thread"):
         raise PolicyError("/diff shows the last turn's changes, and /diff thread shows them all.")
-    patch = session.checkpoints.diff(text == "thread")
+    patch = session.history.diff(text == "thread")
     return Patch(patch.decode(errors="backslashreplace")) if patch else "No file was changed."
 
 
 def _revert(driver: "Driver", session: "Session", *, redo: bool) -> str:
-    def resolve(paths: list[str]) -> bool:
-        subject = Facts("You have changed these since", [("", path) for path in paths])
-        options = [Option("1", "Keep my changes", "keep"), Option("2", "Overwrite them", "overwrite")]
-        if not (answer := driver.channel.ask(Dialog(subject, options)).value):
-            raise Conflict(paths)
+    choices = [Option("1", "Keep my changes", "keep"), Option("2", "Overwrite them", "overwrite")]
+    answers: dict[frozenset[str], str | None] = {}
+
+    def confirm(preview: UndoResult) -> bool:
+        title, *lines = preview.summary.split("\n")
+        options = choices if preview.conflicts else [Option("1", "Redo" if redo else "Undo", "yes")]
+        answer = driver.channel.ask(Dialog(Facts(title, [("", line) for line in lines]), options)).value
+        answers[frozenset(dict(preview.conflicts))] = answer
+        return bool(answer)
+
+    def resolve(conflicts: dict[str, str]) -> bool:
+        dialog = Dialog(Facts("These are not as the turn left them", list(conflicts.items())), choices)
+        if not (answer := answers.get(frozenset(conflicts)) or driver.channel.ask(dialog).value):
+            raise Conflict(conflicts)
         return answer == "overwrite"
 
-    return session.undo(resolve, redo=redo).summary
+    result = session.undo(resolve, confirm=confirm, redo=redo)
+    return "Nothing was changed." if result.dry_run and result.title is not None else result.summary
 
 
 def _ps(driver: "Driver", session: "Session", _: str) -> Facts | str:

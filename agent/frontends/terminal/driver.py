@@ -13,14 +13,13 @@ from agent.config import Settings
 from agent.frontends.approval import SCOPE_LABELS, UNSANDBOXED_LABEL
 from agent.frontends.terminal import commands
 from agent.frontends.terminal.channel import Channel, Dialog, Draft, Option
-from agent.threads.checkpoints import CheckpointError
 from policies import PolicyError
-from sandbox import SandboxError
+from sandbox import SandboxError, UndoError
 
 if TYPE_CHECKING:
     from agent.session import Session
 
-EXPECTED = (PolicyError, SandboxError, CheckpointError, OSError)
+EXPECTED = (PolicyError, SandboxError, UndoError, OSError)
 REPLAYED_EVENTS = 100
 CLOSING_SECONDS = 10
 _IMAGE = re.compile(r'(?<!\S)@"?((?:(?<=")[^"\n]+|\S+)\.(?:png|jpe?g|gif|webp))\b', re.IGNORECASE)
@@ -171,7 +170,7 @@ class Driver:
             for event in past[-REPLAYED_EVENTS:]:
                 self.channel.post(event)
             self.channel.post(session.usage)
-        session.checkpoints.warm_up()
+        session.warm_up()
 
     def _emit(self, event: e.Event) -> None:
         if isinstance(event, e.MessageTaken) and event.text in self.queued:

@@ -11,6 +11,7 @@ from agent.frontends.terminal.channel import Dialog, Facts, Message, Patch
 from agent.frontends.terminal.markdown import MarkdownStream
 from agent.frontends.terminal.paint import ACCENT, BAD, FAINT, PROMPT, WARY, count, words
 from sandbox.denials import describe
+from sandbox.journal.results import listed
 
 OUTPUT_LINES, FAILED_OUTPUT_LINES, COMMAND_LINES, DIFF_LINES, PROMPT_LINES = 5, 10, 6, 40, 20
 LIVE_OUTPUT = 4000  # characters kept of a running command
@@ -85,8 +86,10 @@ class Transcript:
                 self._note(text, level)
             case e.TurnCompleted() | e.TurnFailed():
                 self._end_turn(message)
-            case e.FilesChanged(paths, "turn"):
-                self._block([Text(f"{count(len(paths), 'file')} changed · /diff · /undo", FAINT)])
+            case e.FilesChanged(paths, "turn", unseen):
+                hidden = [f"Not shown by git status: {views.one_line(listed(unseen, 5))}"] * bool(unseen)
+                total = f"{count(len(paths) + len(unseen), 'file')} changed · /diff · /undo"
+                self._block([Text(line, FAINT) for line in (*hidden, total)])
             case Facts():
                 self._block(views.facts(message, width))
             case Patch(text):

@@ -146,7 +146,7 @@ def test_a_thread_of_only_the_users_own_commands_is_the_one_that_undo_finds(driv
     driver.turn(call("shell", command="touch earlier"))
     driver.open().run_command("touch mine")
     driver.close()
-    assert "Restored: mine" in agent("undo", cwd=workspace).stdout
+    assert "Removed: mine" in agent("undo", cwd=workspace).stdout
     assert "touch mine" in agent("log", cwd=workspace).stdout
 
 

@@ -119,10 +119,12 @@ def test_content_that_was_kept_from_elsewhere_is_checked(rig, planted):
     savepoint = command.savepoint()
     command.move(".vscode", "aside")
     with open(root / "aside/tasks.json", "a") as held:
-        command.remove_tree("aside")
         held.write("another command's" * planted)
+        held.flush()
+        command.remove_tree("aside")
+        held.write("written too late")
     assert roll_back(journal, command, savepoint) == [f"{root}/.vscode/tasks.json"] * planted
-    assert (root / ".vscode/tasks.json").exists() != planted
+    assert [path.read_text() for path in root.glob(".vscode/*")] == ["the user's"] * (not planted)
 
 
 @pytest.mark.parametrize("planted", [False, True])

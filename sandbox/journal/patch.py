@@ -4,54 +4,32 @@ import base64
 import difflib
 import hashlib
 import io
-import os
+import stat
 import zlib
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Iterator
-
-from agent.threads.checkpoints.checkout import Checkout
-from agent.threads.checkpoints.ignores import Ignores, Index
-from agent.threads.checkpoints.store import Store
-from agent.threads.checkpoints.trees import FILE, LINK, Change, Entry, join, kind_of
+from typing import NamedTuple
 
 CONTEXT = 3
-MAX_COMPARED_LINES = 20_000  # difflib is quadratic at worst; past this, the changed span is replaced whole
+MAX_COMPARED_LINES = 400  # difflib is quadratic or worse; a longer span with no unique line is replaced whole
+MAX_ROUNDS = 8  # of looking for unique lines, each within the spans that the last one left
 LENGTHS = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"  # of a line of a binary patch
 
 
-class Unignored:
-    """The paths that git would show, by a snapshot's own `.gitignore` files and index."""
-
-    def __init__(self, store: Store, snapshot: bytes, checkout: Checkout) -> None:
-        self._store, self._snapshot = store, snapshot
-        self._rules = {"": checkout.rules(store, snapshot)}
-
-    def __contains__(self, path: str) -> bool:
-        ignores, index = self._rules_in(os.path.dirname(path) or ".")
-        return not (ignores and ignores.match(path)) or index.tracks(path)
-
-    def _rules_in(self, folder: str) -> tuple[Ignores | None, Index]:
-        if folder not in self._rules:
-            ignores, index = self._rules_in("" if folder == "." else os.path.dirname(folder) or ".")
-            if entry := self._store.lookup(self._snapshot, join(folder, ".git/index")):
-                ignores, index = None, Index(self._store, folder, entry)
-            if (
-                entry := self._store.lookup(self._snapshot, join(folder, ".gitignore"))
-            ) and entry.kind == FILE:
-                ignores = Ignores(self._store, folder, entry.digest, ignores)
-            self._rules[folder] = ignores, index
-        return self._rules[folder]
+class Side(NamedTuple):
+    mode: int
+    data: bytes
 
 
-def render(store: Store, changes: Iterable[Change], lead: str) -> Iterator[bytes]:
-    """Paths begin with `lead`: inside a repository, `git apply` takes them from its top."""
-    for path, old, new in changes:
-        retyped = old and new and kind_of(old) != kind_of(new)
-        for one, other in ((old, None), (None, new)) if retyped else ((old, new),):
-            yield from _file(store, os.fsencode(lead + path), one, other)
+def render(path: bytes, old: Side | None, new: Side | None) -> Iterator[bytes]:
+    retyped = old and new and stat.S_IFMT(old.mode) != stat.S_IFMT(new.mode)
+    for one, other in ((old, None), (None, new)) if retyped else ((old, new),):
+        yield from _file(path, one, other)
 
 
-def _file(store: Store, path: bytes, old: Entry | None, new: Entry | None) -> Iterator[bytes]:
-    before, after = (store.read(entry.digest) if entry else b"" for entry in (old, new))
+def _file(path: bytes, old: Side | None, new: Side | None) -> Iterator[bytes]:
+    before, after = (side.data if side else b"" for side in (old, new))
     old_mode, new_mode = _mode(old), _mode(new)
     if (before, old_mode) == (after, new_mode):
         return
@@ -72,13 +50,13 @@ def _file(store: Store, path: bytes, old: Entry | None, new: Entry | None) -> It
         yield from _hunks(io.BytesIO(before).readlines(), io.BytesIO(after).readlines())
 
 
-def _mode(entry: Entry | None) -> bytes:
+def _mode(entry: Side | None) -> bytes:
     if entry is None:
         return b""
-    return b"120000" if entry.kind == LINK else b"100755" if entry.mode & 0o100 else b"100644"
+    return b"120000" if stat.S_ISLNK(entry.mode) else b"100755" if entry.mode & 0o100 else b"100644"
 
 
-def _name(entry: Entry | None, data: bytes) -> bytes:
+def _name(entry: Side | None, data: bytes) -> bytes:
     blob = b"blob %d\0%s" % (len(data), data)
     return hashlib.sha1(blob, usedforsecurity=False).hexdigest().encode() if entry else b"0" * 40
 
@@ -106,15 +84,48 @@ def _shared(old: Iterable[bytes], new: Iterable[bytes]) -> int:
     return count
 
 
-def _hunks(old: list[bytes], new: list[bytes]) -> Iterator[bytes]:
-    # Only the span between the common ends is compared, so those ends are sure to be the context.
+def _edits(old: list[bytes], new: list[bytes], at: int, new_at: int, rounds: int) -> Iterator[list[int]]:
+    """Patience diff: lines that occur once on each side cut a long span into short ones."""
     head = _shared(old, new)
     tail = _shared(reversed(old[head:]), reversed(new[head:]))
-    old_end, new_end = len(old) - tail, len(new) - tail
-    middle: Iterable[tuple[str, int, int, int, int]] = [("replace", 0, old_end - head, 0, new_end - head)]
-    if max(old_end, new_end) - head <= MAX_COMPARED_LINES:
-        middle = difflib.SequenceMatcher(None, old[head:old_end], new[head:new_end]).get_opcodes()
-    edits = [[head + at for at in span] for tag, *span in middle if tag != "equal"]
+    old, new, at, new_at = old[head : len(old) - tail], new[head : len(new) - tail], at + head, new_at + head
+    if 1 < min(len(old), len(new)) <= max(len(old), len(new)) <= MAX_COMPARED_LINES:
+        for tag, start, end, new_start, new_end in difflib.SequenceMatcher(None, old, new).get_opcodes():
+            if tag != "equal":
+                yield [at + start, at + end, new_at + new_start, new_at + new_end]
+    elif rounds and min(len(old), len(new)) > 1 and (anchors := _anchors(old, new)):
+        start = new_start = 0
+        for end, new_end in (*anchors, (len(old), len(new))):
+            if end > start or new_end > new_start:
+                yield from _edits(
+                    old[start:end], new[new_start:new_end], at + start, new_at + new_start, rounds - 1
+                )
+            start, new_start = end + 1, new_end + 1
+    elif old or new:
+        yield [at, at + len(old), new_at, new_at + len(new)]
+
+
+def _anchors(old: list[bytes], new: list[bytes]) -> list[tuple[int, int]]:
+    """The longest run of unique lines that has the same order on both sides."""
+    counts, new_counts = Counter(old), Counter(new)
+    places = {line: at for at, line in enumerate(new) if new_counts[line] == counts[line] == 1}
+    ends: list[int] = []
+    before: dict[int, int | None] = {}
+    for line in old:
+        if (at := places.get(line)) is not None:
+            length = bisect_left(ends, at)
+            before[at] = ends[length - 1] if length else None
+            ends[length : length + 1] = [at]
+    old_places, run = {line: at for at, line in enumerate(old)}, []
+    last = ends[-1] if ends else None
+    while last is not None:
+        run.append((old_places[new[last]], last))
+        last = before[last]
+    return run[::-1]
+
+
+def _hunks(old: list[bytes], new: list[bytes]) -> Iterator[bytes]:
+    edits = list(_edits(old, new, 0, 0, MAX_ROUNDS))
     groups = [[edits[0]]]
     for edit in edits[1:]:
         if edit[0] - groups[-1][-1][1] > 2 * CONTEXT:

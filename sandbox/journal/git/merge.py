@@ -1,0 +1,303 @@
+"""Turns the changes to git's own files into the files that undo them, given what the user has done since."""
+
+import hashlib
+import os
+import re
+import stat
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import nullcontext
+
+from policies.paths import beneath
+from sandbox.git.gitindex import id_size
+from sandbox.journal.changes import Change, Changes, State, Versions, alike, is_folder
+from sandbox.journal.folders import Folders
+from sandbox.journal.git import objects as stores
+from sandbox.journal.git import states
+from sandbox.journal.git.objects import Objects, ids_in
+from sandbox.journal.git.states import (
+    PACKED,
+    Edits,
+    LogEdit,
+    Staged,
+    Unreadable,
+    common_of,
+    locate,
+    meaning,
+    without,
+)
+from sandbox.journal.plan import CHANGED, OBJECT, UNKNOWN
+from sandbox.journal.records import LOST, stamp_of
+
+PRUNED = "git has since pruned what it needs"
+CHECKED_OUT = "you have checked this branch out since"
+STASH = "refs/stash"
+# Git rewrites these as it goes. They are put back if nobody else has, and never asked about.
+_NOTES = re.compile(
+    r".*/(\w+_(HEAD|EDITMSG)|AUTO_MERGE|gc\.\w+|info/(refs|packs|commit-graph.*)|multi-pack-index.*)"
+)
+_PACKED_REF = re.compile(rb"(?m)^\w+ (\S+)\n(\^.*\n)?")
+_IN_PROGRESS = re.compile(r".*/(MERGE|CHERRY_PICK|REVERT|REBASE)_HEAD")
+
+
+class Repositories:
+    def __init__(
+        self, changes: Changes, folders: Folders, aliases: Mapping[str, str], keep: Collection[str]
+    ) -> None:
+        self._folders, self._aliases, self._keep = folders, aliases, keep
+        self.changes: list[Change] = []
+        self.conflicts: dict[str, str] = {}
+        self.skipped: dict[str, str] = {}
+        self.whole: set[str] = set()  # git folders that are undone file by file, all or nothing
+        self.meant = False  # whether any ref or staged file was changed
+        inside: dict[str, list[Change]] = {}
+        for change in changes.changes:
+            if place := locate(change.at or change.path):
+                inside.setdefault(place[0], []).append(change)
+            else:
+                self.changes.append(change)
+        self._spare = changes.objects
+        self._returning = changes.objects | {
+            change.path: change.before.content
+            for change in changes.changes
+            if change.before and change.before.content[0] == "/" and OBJECT.fullmatch(change.path)
+        }
+        versions = states.by_folder(changes.git)
+        for git, found in sorted(inside.items()):
+            count = len(self.changes)
+            try:
+                if self.unit_of(git) in self.whole or not self._stands(git, found):
+                    raise Unreadable
+                self._merge(git, found, versions.get(git, []))
+            except Unreadable:
+                del self.changes[count:]
+                self._take_whole(git, found)
+
+    def unit_of(self, path: str) -> str:
+        place = locate(path) if self.whole else None
+        return next((git for git in sorted(self.whole) if place and f"{path}/".startswith(f"{git}/")), path)
+
+    def _stands(self, git: str, changes: list[Change]) -> bool:
+        """Whether it was a repository before, and still is, at the same place."""
+        frame = {git, f"{git}/HEAD", *(f"{common_of(git)}/{name}" for name in ("objects", "refs"))}
+        for path, before, at, _, moved, *_ in changes:
+            carried = before and at not in (None, path) and not moved  # along with a folder above it
+            if carried or "/reftable/" in path or (path in frame and not (before and at == path)):
+                return False
+        try:
+            return all(map(self._folders.status, frame))
+        except PermissionError:
+            return False
+
+    def _take_whole(self, git: str, changes: list[Change]) -> None:
+        self.whole.add(git)
+        self.meant = True
+        known = {change.at for change in changes}
+        for change in changes:
+            if change.at == f"{git}/index" and not change.before:  # any `git status` rewrites it
+                change = change._replace(after=self._stamp(change.at), disturbed=False)
+            self.changes.append(change)
+        if any(change.at == git and not change.before for change in changes) and is_folder(self._stamp(git)):
+            # What the user has done in a repository that the turn made goes with it, if they agree.
+            for path, _ in self._folders.walk(git):
+                if path not in known and (locate(path) or (git,))[0] == git:
+                    self.changes.append(Change(path, None, path, LOST))
+
+    def _merge(self, git: str, changes: list[Change], versions: list[Versions]) -> None:
+        self._git, self._size = git, id_size(common := common_of(git))
+        edits = Edits(map(self._completed, versions), self._size)
+        if any(version[1] == LOST for each in versions for version in each.values()):
+            self.conflicts[git] = UNKNOWN
+            if git in self._keep:
+                return
+        self._refs: dict[str, bytes | None] = {}  # as they are to be
+        returning = {
+            path: kept for path, kept in self._returning.items() if beneath(path, f"{common}/objects")
+        }
+        with stores.opened(common, returning) as objects:
+            staying = self._merge_refs(edits, objects)
+            for name, steps in edits.logs.items():
+                if name.removeprefix("logs/") not in staying:
+                    self._merge_log(name, steps, objects)
+            self._write_refs()
+            try:
+                self._merge_index(edits, objects)
+                merged = {PACKED, "index"}
+            except Unreadable:
+                merged = {PACKED}
+        for change in changes:
+            name = (locate(change.path) or (git, ""))[1]
+            done = name in merged or states.is_ref(name) or name.startswith("logs/")
+            if not done or name.endswith(".lock") or change.is_folder:
+                self._take_file(change, name)
+        self._take_pruned()
+
+    def _take_pruned(self) -> None:
+        spare = {path: kept for path, kept in self._spare.items() if beneath(path, f"{self._git}/objects")}
+        with stores.opened(self._git, {}) if spare else nullcontext() as objects:
+            for path, kept in spare.items():
+                if objects and not objects.store.has(bytes.fromhex("".join(path.split("/")[-2:]))):
+                    self.changes.append(Change(path, self._new_state(0o444)._replace(content=kept), None))
+
+    def _completed(self, versions: Versions) -> Versions:
+        """Where nothing recorded how a command ended, the files as they are now stand in."""
+
+        def now(name: str) -> str | None:
+            return (
+                None if (data := self._read(name)) is None else "=" + data.decode("utf-8", "surrogateescape")
+            )
+
+        if not (missing := [name for name, version in versions.items() if version[1] == LOST]):
+            return versions
+        before = versions[PACKED][0] if versions.get(PACKED, [LOST])[0] != LOST else now(PACKED)
+        ends = {name: [versions[name][0], now(name)] for name in missing}
+        return versions | ends | {PACKED: [before, now(PACKED)]}
+
+    def _take_file(self, change: Change, name: str) -> None:
+        now = self._stamp(change.at or change.path)
+        if OBJECT.fullmatch(change.path):
+            if change.before:  # A new one stays: later commits may rest on it.
+                at = change.path if now else None
+                self.changes.append(change._replace(at=at, after=now, disturbed=False))
+        elif _NOTES.fullmatch(change.path) and not _IN_PROGRESS.fullmatch(change.path):
+            if not change.disturbed and alike(self._aliases, change.after if change.at else None, now):
+                self.changes.append(change)
+        elif not (name and is_folder(now) and not change.before and self._is_in_use(change.path)):
+            self.changes.append(change)
+
+    def _is_in_use(self, folder: str) -> bool:
+        """Whether a folder of refs or logs that the turn made will still hold one."""
+        leaving = {change.at for change in self.changes if not change.before}
+        return any(
+            path not in leaving and not stat.S_ISDIR(status.st_mode)
+            for path, status in self._folders.walk(folder)
+        )
+
+    def _merge_refs(self, edits: Edits, objects: Objects) -> set[str]:
+        """Returns the refs that stay as they are."""
+        if not edits.refs:
+            return set()
+        packed = states.packed(self._read(PACKED))
+        staying = set()
+        for name, edit in sorted(edits.refs.items()):  # HEAD comes first
+            loose = self._read(name)
+            if name == STASH or (name in edits.packed_only and loose is not None and loose == edit.after):
+                continue  # The stash goes by its log. And packing a ref does not change it.
+            self.meant = True
+            now, path = packed.get(name) if loose is None else loose, f"{self._git}/{name}"
+            if now == edit.before:
+                continue
+            if now != edit.after or edit.disturbed:
+                self.conflicts[path] = CHANGED
+            elif not edit.before and self._is_checked_out(name, edits):
+                self.conflicts[path] = CHECKED_OUT
+            if not objects.is_whole(ids_in(edit.before, self._size)):
+                self.skipped[path] = PRUNED
+                self.conflicts.pop(path, None)
+            if path in self._keep or path in self.skipped:
+                staying.add(name)
+            else:
+                self._refs[name] = edit.before
+        return staying
+
+    def _is_checked_out(self, name: str, edits: Edits) -> bool:
+        """Not if the branch had no commit yet, and HEAD named it all along."""
+        born = any(b"(initial)" in line for edit in edits.logs.get("logs/HEAD", ()) for line in edit.added)
+        return not born and self._refs.get("HEAD", self._read("HEAD")) == b"ref: %b\n" % os.fsencode(name)
+
+    def _write_refs(self) -> None:
+        """A ref's own file overrides `packed-refs`, so that changes only when a ref must go."""
+        for name, value in self._refs.items():
+            self._write(name, value)
+        gone = {os.fsencode(name) for name, value in self._refs.items() if value is None}
+        if gone and (data := self._read(PACKED)):
+            self._write(PACKED, _PACKED_REF.sub(lambda line: b"" if line[1] in gone else line[0], data))
+
+    def _merge_log(self, name: str, steps: list[LogEdit], objects: Objects) -> None:
+        """The stash is a reflog too, and its ref follows the last line."""
+        lines = now = (self._read(name) or b"").splitlines(True)
+        stash = name == f"logs/{STASH}"
+        for added, removed, before in reversed(steps):
+            self.meant |= stash and bool(added or removed)
+            lines, back = without(lines, added), without(removed, lines)
+            whole = [line for line in back if objects.is_whole(ids_in(line, self._size)[-stash:])]
+            if stash and len(whole) < len(back):
+                self.skipped[f"{self._git}/{STASH}"] = PRUNED
+            if whole:  # What was there before keeps its order, and what has been added since follows it.
+                lines = without(before, without(before, lines + whole)) + without(lines, before)
+        if stash and lines != now:
+            tips = [b"0" * 2 * self._size, *(line.partition(b" ")[2].partition(b" ")[0] for line in lines)]
+            lines = [
+                b"%b %b" % (old, line.partition(b" ")[2]) for old, line in zip(tips, lines, strict=False)
+            ]
+            self._refs[STASH] = tips[-1] + b"\n" if lines else None
+        if lines != now:
+            self._write(name, b"".join(lines) or None)
+
+    def _merge_index(self, edits: Edits, objects: Objects) -> None:
+        if not (changed := edits.index()):
+            return
+        self.meant, path = True, f"{self._git}/index"
+        entries = states.staged(self._read("index"), self._size)
+        differing = {
+            name: edit for name, edit in changed.items() if meaning(entries.get(name)) != meaning(edit.before)
+        }
+        for name, edit in differing.items():
+            if edit.disturbed or meaning(entries.get(name)) != meaning(edit.after):
+                self.conflicts[path] = CHANGED
+                if path in self._keep:
+                    continue
+            if not all(_is_stored(entry, self._size, objects) for entry in edit.before or ()):
+                self.skipped[path] = PRUNED
+                continue
+            # With no times and no size, git compares the content.
+            entries[name] = [bytes(24) + entry[24:28] + bytes(12) + entry[40:] for entry in edit.before or ()]
+        if differing:
+            status = self._folders.status(path)
+            self._write("index", _index(entries, self._size, int(status.st_mtime) if status else 0))
+
+    def _read(self, name: str) -> bytes | None:
+        status = self._folders.status(path := f"{self._git}/{name}")
+        if not status or stat.S_ISDIR(status.st_mode):
+            return None
+        try:
+            return self._folders.read(path)
+        except OSError:
+            raise Unreadable from None
+
+    def _write(self, name: str, data: bytes | None) -> None:
+        now = self._stamp(path := f"{self._git}/{name}")
+        now = None if is_folder(now) else now
+        if data is not None:
+            self.changes.append(
+                Change(path, self._new_state(0o666)._replace(data=data), path if now else None, now)
+            )
+        elif now:
+            self.changes.append(Change(path, None, path, now))
+
+    def _new_state(self, mode: int) -> State:
+        """As open to others as the git folder is, and its owner's."""
+        folder = self._folders.status(self._git)
+        assert folder
+        return State(f"{stat.S_IFREG | folder.st_mode & mode:o},{folder.st_uid},{folder.st_gid},0,0,0")
+
+    def _stamp(self, path: str) -> str | None:
+        return stamp_of(status) if (status := self._folders.status(path)) else None
+
+
+def _is_stored(entry: bytes, size: int, objects: Objects) -> bool:
+    submodule, intended = entry[26] >> 4 == 0o16, len(entry) > 42 + size and entry[-2] & 0x20
+    return bool(submodule or intended or objects.store.has(entry[40 : 40 + size]))
+
+
+def _index(entries: Staged, size: int, written: int) -> bytes:
+    """With no extensions: git makes those again. An entry as new as the old index is checked afresh."""
+    rows: Iterable[tuple[bytes, bytes]] = [
+        (name, entry) for name in sorted(entries) for entry in entries[name]
+    ]
+    parts = []
+    for name, entry in rows:
+        entry = entry[:36] + bytes(4) + entry[40:] if int.from_bytes(entry[8:12]) >= written else entry
+        parts.append(entry + name + bytes(8 - (len(entry) + len(name)) % 8))
+    version = 3 if any(len(entry) > 42 + size for _, entry in rows) else 2
+    data = b"DIRC" + version.to_bytes(4) + len(parts).to_bytes(4) + b"".join(parts)
+    return data + (hashlib.sha256 if size == 32 else hashlib.sha1)(data).digest()

@@ -1,0 +1,89 @@
+"""Keeps a file's content in a segment, by the cheapest way that is sure to hold it as it is now."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from sandbox.journal.records import NONE
+from sandbox.journal.segment import CHUNK, READ_FILE, Segment
+
+INLINE = 256  # bytes of one of git's files that go into the log itself
+GIT_REPLACES = (".git/index", ".git/packed-refs")  # Git never writes these in place, and they can be large.
+
+
+def is_git_state(path: str) -> bool:
+    """Whether it may hold refs, reflogs or the index, which are undone by their meaning."""
+    _, found, inside = path.partition(".git/")
+    name = f"/{inside}"
+    return bool(found) and (name.endswith(("/HEAD", "/index", "/packed-refs")) or "/refs/" in name)
+
+
+class Keeper:
+    """Each method returns a record's content, or raises OSError."""
+
+    def __init__(self, segment: Segment, roots: dict[str, int], limit: int) -> None:
+        self.segment, self._roots, self._room = segment, roots, limit
+        self._large: dict[int, tuple[int, str, bool]] = {}  # by inode: ctime, latest copy, and if the first
+
+    def going(self, parent: int, name: str, place: str, status: os.stat_result) -> str:
+        """What is about to lose its name."""
+        if stat.S_ISLNK(status.st_mode):
+            return "=" + os.readlink(name.rstrip("/"), dir_fd=parent)
+        if not stat.S_ISREG(status.st_mode):
+            return NONE
+        alone = status.st_nlink == 1 or place.endswith(GIT_REPLACES)  # else it could change by another name
+        return (alone and self._link(place, status)) or self._copy(status, name, READ_FILE, parent)
+
+    def copy(self, parent: int, name: str, status: os.stat_result) -> str:
+        return self._copy(status, name, READ_FILE, parent)
+
+    def changing(self, fd: int, status: os.stat_result) -> str:
+        """Of a large file, such as a database, a turn keeps only the first copy and the latest."""
+        path = f"/proc/self/fd/{fd}"
+        if status.st_size <= CHUNK:
+            return self._copy(status, path, os.O_RDONLY, None)
+        changed, content, first = self._large.get(status.st_ino, (0, "", False))
+        if changed == status.st_ctime_ns and os.access(content, os.F_OK, dir_fd=self.segment.folder):
+            return content
+        if content and not first:
+            self._room += self.segment.discard(content)
+        # Within one tick of the clock, a file can change again and keep its ctime.
+        changed = status.st_ctime_ns if status.st_ctime_ns < self.segment.now() else 0
+        fresh = self._copy(status, path, os.O_RDONLY, None)
+        self._large[status.st_ino] = changed, fresh, not content
+        return fresh
+
+    def git_state(self, place: str, status: os.stat_result) -> str:
+        """How a command left one of git's files. Only what is really at that place is read."""
+        if not stat.S_ISREG(status.st_mode) or os.path.realpath(place) != place:
+            return NONE
+        if place.endswith(GIT_REPLACES) and (content := self._link(place, status)):
+            return content
+        source = os.open(place, READ_FILE)
+        try:
+            if not os.path.samestat(os.fstat(source), status):
+                return NONE
+            if status.st_size <= INLINE and b"\0" not in (data := os.read(source, INLINE)):
+                return "=" + data.decode("utf-8", "surrogateescape")
+            return self.segment.copy(source)
+        finally:
+            os.close(source)
+
+    def _link(self, place: str, status: os.stat_result) -> str | None:
+        for root, fd in self._roots.items():
+            if place.startswith(f"{root}/"):
+                return self.segment.link(fd, place[len(root) + 1 :], status)
+        return None
+
+    def _copy(self, status: os.stat_result, path: str, flags: int, parent: int | None) -> str:
+        if (size := status.st_blocks * 512) > self._room:
+            raise OSError(errno.EDQUOT, "")
+        source = os.open(path, flags, dir_fd=parent)
+        try:
+            content = self.segment.copy(source)
+        finally:
+            os.close(source)
+        self._room -= size
+        return content

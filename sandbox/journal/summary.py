@@ -1,0 +1,140 @@
+"""What a turn changed, for the record and as a patch."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING, NamedTuple
+
+from policies.paths import beneath
+from policies.permissions import HIDDEN
+from sandbox.journal.changes import Changes, State, is_folder, is_void
+from sandbox.journal.folders import Folders
+from sandbox.journal.ignores import Shown
+from sandbox.journal.records import NONE, stamp_of
+from sandbox.journal.results import Changed, shown
+
+if TYPE_CHECKING:
+    from sandbox.journal.history import History
+
+MAX_UNSEEN = 200
+
+
+class Difference(NamedTuple):
+    """Of a file or symlink. If `old` has no content, that is still in the file at `old.seen`."""
+
+    path: str
+    old: State | None
+    new: bool  # there is a file at `path`
+
+
+def describe(history: "History", number: int) -> Changed:
+    changes, aliases = history.store.replay(number).result(), history.store.aliases()
+    workspace = history.permissions.workspace
+    seen: dict[str, int] = {}
+    unseen = {path: tag for names in changes.named.values() for path, tag in names.items()}
+    unseen |= dict.fromkeys(changes.uncovered, 0)
+    with closing(Folders()) as folders:
+        git = Shown(workspace, folders)
+        for change in (change for change in changes.changes if not is_void(change, folders, aliases)):
+            for path in {change.path if change.before else "", change.at or ""} - {""}:
+                if "/.git/" in f"{path}/":
+                    if "/.git/hooks/" in path or path.endswith(("/.git/config", "/.git/info/exclude")):
+                        unseen[path] = change.tag
+                elif change.is_folder and not change.moved:
+                    continue
+                elif (top := git.hidden_by(path)) is None:
+                    seen[path] = change.tag
+                else:  # Two levels tell a virtualenv's programs, or one package, from the rest.
+                    unseen["/".join(path.split("/")[: top.count("/") + 3])] = change.tag
+    notable = (path for path in unseen if "/__pycache__" not in path and not path.endswith(".sample"))
+    unseen = {path: unseen[path] for path in sorted(notable, key=_programs_first)[:MAX_UNSEEN]}
+    commands: dict[str, list[str]] = {}
+    for path, tag in sorted((seen | unseen).items()):
+        commands.setdefault(history.commands.get(tag, ""), []).append(shown(path, workspace))
+    return Changed(
+        tuple(sorted(shown(path, workspace) for path in seen)),
+        tuple(shown(path, workspace) for path in unseen),
+        tuple((command, tuple(paths)) for command, paths in commands.items() if command),
+    )
+
+
+def _programs_first(path: str) -> tuple[bool, str]:
+    return not any(part in path for part in ("/bin/", "/.bin/", "/hooks/")), path
+
+
+def paths(history: "History", whole: bool) -> list[str]:
+    with closing(Folders()) as folders:
+        found = _differences(history, whole, folders, Shown(history.permissions.workspace, folders))
+    return [shown(difference.path, history.permissions.workspace) for difference in found]
+
+
+def diff(history: "History", whole: bool) -> bytes:
+    from sandbox.journal.patch import Side, render
+
+    def side(source: State | str | None) -> Side | None:
+        if isinstance(source, str):
+            now = folders.status(source)
+            if not now or not (stat.S_ISREG(now.st_mode) or stat.S_ISLNK(now.st_mode)):
+                return None
+            link = stat.S_ISLNK(now.st_mode)
+            return Side(now.st_mode, os.fsencode(folders.readlink(source)) if link else folders.read(source))
+        if source is None or source.content[0] == "=":
+            return source and Side(source.mode, os.fsencode(source.content[1:]))
+        with source.open() as fd, open(fd, "rb", closefd=False) as file:
+            return Side(source.mode, file.read())
+
+    pieces: list[bytes] = []
+    with closing(Folders()) as folders:
+        git = Shown(history.permissions.workspace, folders)
+        for path, old, new in _differences(history, whole, folders, git):
+            if old and old.content == NONE:  # only its mode or its place has changed
+                before = side(old.seen)
+                before = before and before._replace(mode=old.mode)
+            else:
+                before = side(old)
+            pieces += render(os.fsencode(shown(path, git.top)), before, side(path) if new else None)
+    return b"".join(pieces)
+
+
+def _differences(history: "History", whole: bool, folders: Folders, git: Shown) -> list[Difference]:
+    from sandbox.journal.undo import changes_of, turns_of
+
+    permissions, aliases = history.permissions, history.store.aliases()
+    standing = [turn for turn in turns_of(history) if turn.stands]
+    for turns in [standing] if whole else ([turn] for turn in reversed(standing)):
+        changes = changes_of(history, turns)
+        changes = changes._replace(changes=[c for c in changes.changes if not is_void(c, folders, aliases)])
+        old: dict[str, State] = {}
+        new: set[str] = set()
+        for path, state, at in _files(changes, folders):
+            if state:
+                old[path] = state
+            if at:
+                new.add(at)
+        found = [
+            Difference(path, old.get(path), path in new)
+            for path in sorted(old.keys() | new)
+            if beneath(path, permissions.workspace) and "/.git/" not in f"{path}/"
+            if git.hidden_by(path) is None and permissions.blocks_read(path) != HIDDEN
+        ]
+        if found:
+            return found
+    return []
+
+
+def _files(changes: Changes, folders: Folders) -> Iterator[tuple[str, State | None, str | None]]:
+    """Each file's old path and state, and where it is now; also for all that moved along with a folder."""
+    known = {change.at for change in changes.changes}
+    moved = {change.at for change in changes.changes if change.moved}
+    for path, before, at, *_ in changes.changes:
+        now = folders.status(at) if at else None
+        if not (before and is_folder(before.stamp)) and not (now and stat.S_ISDIR(now.st_mode)):
+            if before and (before.kept or (before.content == NONE and at)):
+                yield path, before._replace(seen=at or ""), at if now else None
+            elif not before and now:
+                yield path, None, at
+        elif at and at in moved and now and stat.S_ISDIR(now.st_mode):
+            for inner, status in folders.walk(at, lambda place: place in moved):
+                if inner not in known and not stat.S_ISDIR(status.st_mode):
+                    yield path + inner[len(at) :], State(stamp_of(status), seen=inner), inner

@@ -1,0 +1,129 @@
+"""Git is undone by meaning."""
+
+import pytest
+
+from sandbox import Conflict
+from tests.support.histories import sh
+
+STATE = """git fsck --no-dangling 2>&1; git for-each-ref; git stash list; git ls-files -s; git status -sb
+git reflog; cat .git/config a b"""
+GC = "git reflog expire --expire-unreachable=now --all; git gc -q --prune=now"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "rm -rf .git",
+        "mv .git moved",
+        "find .git/{objects,refs,logs,HEAD,index} -type f -exec chmod u+w {} + -exec truncate -s 0 {} +",
+        f"git branch -D side; git stash clear; {GC}",
+        "rm -rf .git ./*; git init -q",
+        "git commit -qm 2; git switch -qc a/b; git tag -am t t; git stash pop -q; git branch -m side other",
+    ],
+)
+def test_history_comes_back_and_goes_again(either, repository, damage):
+    either.user("echo wip >>b; git stash -q; echo staged >>a; git add a")
+    before = either.user(STATE)
+    either.turn(damage)
+    after = either.user(f"set +e; ({STATE}) 2>&1 | grep -v 'error:\\|fatal:'; true")
+    assert (either.undo().skipped, either.user(STATE)) == ((), before)
+    if "truncate" not in damage:
+        either.undo(redo=True)
+        assert either.user(f"set +e; ({STATE}) 2>&1 | grep -v 'error:\\|fatal:'; true") == after
+
+
+def test_a_folder_that_lost_its_permissions_is_undone_too(work, repository):
+    work.user("mkdir -p d/e; echo old >d/e/f")
+    work.turn("echo new >d/e/f; chmod 0 d/e/f d/e d")
+    work.undo(True)
+    assert work.user("cat d/e/f") == "old\n"
+
+
+def test_the_users_commit_during_the_turn_is_kept(work, repository):
+    mine = "user: echo mine >c; git add c; git commit -qm mine c"
+    work.turn("echo agent >>a; git add a; git branch ours", mine, "touch -d yesterday b; git status")
+    assert work.undo().summary.split("\n")[1:] == ["Restored: .git/index, a", "Removed: .git/refs/heads/ours"]
+    assert work.user("git fsck --no-dangling; git status -s; git log --format=%s") == "mine\nfirst\n"
+
+
+@pytest.mark.parametrize("packed", ["true", "git gc -q"])
+def test_only_the_deleted_branch_comes_back_after_the_users_gc(either, repository, packed):
+    either.user("git tag v1; git switch -qc done; mkdir d; echo done >d/c; git add d; git commit -qm done")
+    either.user(f"git switch -q main; {packed}")
+    done = either.user("git rev-parse done")
+    either.turn("git branch -D done")
+    either.user(f"git commit -q --allow-empty -m mine; git tag v2; {GC}")
+    refs = either.user("git for-each-ref")
+    either.undo()
+    assert either.user("git fsck --no-dangling; git rev-parse done; git show done:d/c") == f"{done}done\n"
+    assert either.user("git for-each-ref | grep -v heads/done") == refs
+
+
+@pytest.mark.parametrize("setup", ["true", "git gc -q", "git update-index --index-version 4"])
+def test_a_commit_is_undone_after_the_user_has_staged_and_packed(either, repository, setup):
+    head = either.user(f"{setup}; git rev-parse HEAD")
+    either.turn("echo more >>a; git commit -qam second; git branch new")
+    either.user(f"echo c >c; git add c; {GC}")
+    either.undo()
+    state = "git fsck --no-dangling; git status -s; git branch; git rev-parse HEAD"
+    assert either.user(state) == f"A  c\n* main\n  side\n{head}"
+    either.user(GC)
+    either.undo(redo=True)
+    assert either.user("git fsck --no-dangling; git log -1 --format=%s new") == "second\n"
+
+
+def test_a_branch_that_both_moved_is_asked_about(work, repository):
+    work.turn("git commit -q --allow-empty -m agent; git branch new")
+    work.user("git commit -q --allow-empty -m mine")
+    assert work.undo(False).kept == (".git/refs/heads/main",)
+    assert work.user("git log --format=%s; git branch") == "mine\nagent\nfirst\n* main\n  side\n"
+
+
+def test_stash_entries_are_undone_one_by_one(work, repository):
+    work.user("for n in 1 2; do echo $n >>a; git stash -qm old$n; done")
+    work.turn("git stash drop -q stash@{1}; echo agent >>b; git stash -qm agent")
+    work.user("echo mine >c; git add c; git stash -qm mine; git gc -q --prune=now")
+    work.undo()
+    listed = work.user(
+        "git fsck --no-dangling; git stash list --format=%s | sort; git stash show -p | tail -1"
+    )
+    assert listed == "On main: mine\nOn main: old1\nOn main: old2\n+mine\n"
+
+
+def test_a_repository_that_the_turn_made_goes_unless_the_user_has_used_it(either, workspace):
+    either.turn("git init -q; touch a; git add a; git commit -qm agent")
+    either.user("touch -d yesterday .git/index; git status")
+    assert either.undo().removed == (".git", "a")
+    either.turn("git init -q")
+    either.user("git commit -q --allow-empty -m mine")
+    with pytest.raises(Conflict, match=r": \.git\."):
+        either.undo()
+    either.undo(False)
+    assert either.user("git fsck; git log --format=%s") == "mine\n"
+
+
+def test_a_first_commit_is_undone(work, workspace):
+    work.user("git init -q")
+    work.turn("touch a; git add a; git commit -qm agent")
+    work.undo()
+    assert work.user("git status -sb") == "## No commits yet on main\n"
+
+
+@pytest.mark.parametrize("ours", ["main", "linked"])
+def test_another_worktree_keeps_its_commit(begin, repository, outside, ours):
+    sh(repository, f"git worktree add -q {outside}/linked")
+    folder, other = (repository, outside / "linked")[:: 1 if ours == "main" else -1]
+    state = "git status -sb; git rev-parse HEAD"
+    work, before = begin(folder), sh(folder, state)
+    work.turn("echo agent >>a; git commit -qam agent", f"user: cd {other}; echo 2 >>b; git commit -qam other")
+    theirs = sh(other, state)
+    work.undo()
+    assert (sh(folder, state), sh(other, state)) == (before, theirs)
+
+
+def test_undo_runs_nothing(either, repository, monkeypatch):
+    either.turn("echo more >>a; git commit -qam more")
+    either.user("echo '* filter=f' >.git/info/attributes; git config filter.f.clean 'touch ran'")
+    monkeypatch.setenv("PATH", "")
+    either.undo()
+    assert (repository / "a").read_text() == "one\n" and not (repository / "ran").exists()
