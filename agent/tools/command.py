@@ -9,6 +9,7 @@ from agent.events import CommandExecution, Delta, ItemCompleted, ItemStarted, Sa
 from agent.exits import TIMED_OUT
 from agent.tools.tool import Context
 from policies import Grant
+from policies.permissions import PROTECTED
 from sandbox import Denial, Process
 from sandbox.denials import describe
 
@@ -55,7 +56,9 @@ class Command:
         return self._report(code, ending)
 
     def grants_that_would_help(self) -> tuple[Grant, ...]:
-        return tuple(dict.fromkeys(denial.grant for denial in self.denials if denial.grant))
+        """Not for a change that the broker judged: the user has answered that already."""
+        unasked = (denial for denial in self.denials if not denial.rule.startswith(f"{PROTECTED}: "))
+        return tuple(dict.fromkeys(denial.grant for denial in unasked if denial.grant))
 
     def _collect(self, seconds: float) -> int | None:
         result = self.process.collect(seconds, on_output=self._stream)

@@ -92,6 +92,12 @@ def test_a_command_waits_for_the_answer_and_its_time_out_stands_still(brokered, 
     )
 
 
+def test_on_failure_does_not_ask_again_after_a_no(brokered, workspace):
+    brokered.open(approval_policy="on-failure")
+    brokered.turn(call("shell", command="echo ran >> log; echo x > .envrc"), answers=[None, "once"])
+    assert len(brokered.questions) == 1 and (workspace / "log").read_text() == "ran\n"
+
+
 @pytest.mark.parametrize("policy", ["untrusted", "on-request"])
 def test_a_patch_to_protected_files_asks_once(brokered, workspace, outside, policy):
     paths = [workspace / name for name in (".vscode/tasks.json", "tools/pre-commit", "plain")] + [
