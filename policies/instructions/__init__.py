@@ -27,7 +27,7 @@ def render(permissions: Permissions, approval_policy: ApprovalPolicy, enforcemen
     confined = permissions.mode != "danger-full-access"
     lines = [_snippet(permissions.mode).format(writable=_writable(permissions, enforcement))]
     if confined:
-        lines += (f"- {fact}" for fact in _facts(permissions, enforcement))
+        lines += (f"- {fact}" for fact in _facts(permissions, enforcement, approval_policy != "never"))
     lines.append(_snippet(approval_policy).format(risky=_RISKY, **(_CONFINED if confined else _UNCONFINED)))
     return "\n".join(("<permissions instructions>", *map(str.rstrip, lines), "</permissions instructions>"))
 
@@ -59,10 +59,10 @@ def _writable(permissions: Permissions, enforcement: Enforcement) -> str:
     return f"{_listed(roots)}, {temp}{caches}" if roots else temp
 
 
-def _facts(permissions: Permissions, enforcement: Enforcement) -> Iterator[str]:
+def _facts(permissions: Permissions, enforcement: Enforcement, asks: bool) -> Iterator[str]:
     held = enforcement.protections
     if permissions.writable and "protected-paths" in held:
-        yield _protected(permissions)
+        yield _protected(permissions, enforcement.brokered, asks)
     yield _readable(permissions, "hidden-paths" in held)
     yield _network(permissions, held)
     limits = permissions.limits
@@ -75,13 +75,16 @@ def _facts(permissions: Permissions, enforcement: Enforcement) -> Iterator[str]:
     yield from map(_escape, enforcement.notes)
 
 
-def _protected(permissions: Permissions) -> str:
+def _protected(permissions: Permissions, brokered: bool, asks: bool) -> str:
     kinds = ["git's hooks and config", "`.agent/`", "editors' and agents' auto-run settings"]
     if any(beneath(permissions.home, root) for root in permissions.writable):
         kinds.append("the home folder's dot entries")
     if any(depth(path, permissions.protected) for path in installation()):
         kinds.append("the agent's own installation")
     opened = f", except {_listed(permissions.unprotected)}" if permissions.unprotected else ""
+    if brokered:
+        fate = "waits for the user's yes" if asks else "is refused"
+        return f"Protected inside those: {', '.join(kinds)}{opened}. Git works; a risky change there {fate}."
     return f"Read-only inside those: {', '.join(kinds)}{opened}. The rest of git works there."
 
 

@@ -85,6 +85,7 @@ def test_a_command_waits_for_the_answer_and_its_time_out_stands_still(brokered, 
     )
     assert [(q.kind, q.scopes) for q in brokered.questions] == [("change", ("once",))] * 2
     assert "-one\n+two\n" in brokered.questions[1].subject and (workspace / ".envrc").read_text() == "one\n"
+    assert "waits for the user's yes" in brokered.texts()[0]
     assert allowed.startswith("Exit code: 0") and "keep the first" in refused
     assert (
         "keep the first"
