@@ -223,7 +223,7 @@ class Session:
         return settings
 
     def _open_tools(self, settings: Settings) -> None:
-        environment = settings.permissions.environment
+        environment = self._approvals.permissions().environment
         self.redact.learn(
             os.environ.get(name, "") for name in (*environment.provider_keys, *environment.keep)
         )
@@ -398,5 +398,7 @@ class Session:
             self._emit(e.Notice(text))
 
     def _emit(self, event: e.Event) -> None:
+        if isinstance(event, e.ApprovalDecided) and event.answer.scope:
+            self.redact.learn(os.environ.get(g.target, "") for g in event.question.grants if g.kind == "env")
         self._audit.record(event)
         self._show(event)

@@ -1,4 +1,4 @@
-"""Grants: each opens one path, host or port, and the command stays sandboxed."""
+"""Grants: each opens one path, host, port or variable, and the command stays sandboxed."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -7,10 +7,22 @@ from policies import hosts, protected
 from policies.errors import PolicyError
 from policies.paths import beneath, depth, outermost, resolve, unique
 from policies.permissions import HIDDEN, Grant, Permissions
-from policies.secrets import is_env_file
+from policies.secretfiles import file_kind
 
-FLAGS = {"read": "--allow-read", "write": "--add-dir", "host": "--allow-host", "port": "--allow-port"}
-_VERBS = {"read": "read", "write": "write", "host": "connect to", "port": "connect to the host's port"}
+FLAGS = {
+    "read": "--allow-read",
+    "write": "--add-dir",
+    "host": "--allow-host",
+    "port": "--allow-port",
+    "env": "--pass-env",
+}
+_VERBS = {
+    "read": "read",
+    "write": "write",
+    "host": "connect to",
+    "port": "connect to the host's port",
+    "env": "read the variable",
+}
 _KERNEL = ("/proc", "/sys")  # they lead to the host's processes and to the kernel's settings
 _PRIVATE = ("/tmp", "/dev/shm")  # a sandbox may have its own, without the host's files
 
@@ -21,6 +33,8 @@ def make_grant(kind: str, target: str | int, permissions: Permissions, cwd: str)
         return Grant("host", hosts.parse_pattern(str(target)))
     if kind == "port":
         return Grant("port", str(hosts.parse_port(target)))
+    if kind == "env":
+        return _for_variable(str(target).removeprefix("$"), permissions)
     if kind not in ("read", "write"):
         raise PolicyError(f"{kind!r} is not a kind of grant. Use one of: {', '.join(FLAGS)}.")
     grant = Grant("read" if kind == "read" else "write", resolve(str(target), cwd))
@@ -32,6 +46,15 @@ def make_grant(kind: str, target: str | int, permissions: Permissions, cwd: str)
     if grant.target == "/":
         raise PolicyError(f"Opening {str(target)!r} would take the whole file system. Name a narrower path.")
     return grant
+
+
+def _for_variable(name: str, permissions: Permissions) -> Grant:
+    keys = permissions.environment.provider_keys
+    if not name.isidentifier() or name not in os.environ:
+        raise PolicyError(f"The variable {name[:200]!r} is not set outside the sandbox either.")
+    if name in keys or any(os.environ.get(key) == os.environ[name] for key in keys):
+        raise PolicyError(f"{name} holds the model's own key, which no grant opens.")
+    return Grant("env", name)
 
 
 def _for_new_path(grant: Grant, permissions: Permissions) -> Grant:
@@ -65,6 +88,8 @@ def needed(grant: Grant, permissions: Permissions) -> bool:
         return not hosts.allows_pattern(permissions.network, grant.target)
     if grant.kind == "port":
         return int(grant.target) not in permissions.network.ports
+    if grant.kind == "env":
+        return grant.target not in (*permissions.environment.keep, *permissions.environment.provider_keys)
     if grant.kind == "read" and depth(grant.target, _PRIVATE):
         shown = (permissions.workspace, *permissions.writable, *permissions.revealed, *permissions.caches)
         return not depth(grant.target, shown) or permissions.blocks_read(grant.target) is not None
@@ -85,7 +110,8 @@ def apply(permissions: Permissions, grants: Iterable[Grant]) -> Permissions:
         check_openable(path, permissions)
     if targets["read"] or targets["write"]:
         permissions = open_paths(permissions, targets["read"], targets["write"])
-    return permissions._replace(network=network)
+    keep = unique((*permissions.environment.keep, *targets["env"]))
+    return permissions._replace(network=network, environment=permissions.environment._replace(keep=keep))
 
 
 def _is_kept(grant: Grant, permissions: Permissions) -> bool:
@@ -104,7 +130,7 @@ def _inside_root(path: str, permissions: Permissions) -> bool:
 def open_paths(permissions: Permissions, reads: Sequence[str], writes: Sequence[str]) -> Permissions:
     """Opens each path by name. What is hidden or protected deeper inside it stays so."""
     home = permissions.home
-    closed = (path for path in writes if permissions.blocks_read(path) or is_env_file(os.path.basename(path)))
+    closed = (path for path in writes if permissions.blocks_read(path) or _may_be_secret(path))
     revealed = unique((*permissions.revealed, *reads, *closed))
     # A new name inside a writable root needs no root of its own, and could not be given one.
     roots = (path for path in writes if os.path.exists(path) or not depth(path, permissions.writable))
@@ -131,9 +157,16 @@ def open_paths(permissions: Permissions, reads: Sequence[str], writes: Sequence[
         protected=_without_repeats(guarded, (*writable, *caches)),
         unprotected=unprotected,
         hidden=hidden,
+        stand_ins=tuple(pair for pair in permissions.stand_ins if pair[0] not in revealed),
         revealed=revealed,
         caches=caches,
     )
+
+
+def _may_be_secret(path: str) -> bool:
+    """The survey may yet hide it, and a file that commands may write is one that they may read."""
+    kind = file_kind(os.path.basename(path))
+    return kind == "env" or (kind is not None and os.path.isfile(path) and "/.git/" not in path)
 
 
 def _without_repeats(guarded: Sequence[str], roots: Sequence[str]) -> tuple[str, ...]:

@@ -211,7 +211,8 @@ def _in_env_file(text: str) -> Iterator[Span]:
         start = comment if name else entry.start()
         remark = text[start : entry.end()]
         body = remark.lstrip("\ufeff# \t")
-        if is_random(body, 8) or any(map(name_kind, body.split())) or any(inside(body)):
+        stray = body and "#" not in remark.removesuffix(body)  # neither a setting nor a comment
+        if stray or is_random(body, 8) or any(map(name_kind, body.split())) or any(inside(body)):
             yield Span(entry.end() - len(body), entry.end(), "")
 
 

@@ -5,7 +5,16 @@ from collections.abc import Iterator, Sequence
 from policies.grants import describe, needed
 from policies.permissions import HIDDEN, PROTECTED, Grant, Permissions
 
-_PATH_FIELDS = ("writable", "protected", "unprotected", "hidden", "revealed", "readable", "caches")
+_PATH_FIELDS = (
+    "writable",
+    "protected",
+    "unprotected",
+    "hidden",
+    "revealed",
+    "readable",
+    "caches",
+    "stand_ins",
+)
 
 
 def opened_by(grants: Sequence[Grant], old: Permissions) -> tuple[str, ...]:
@@ -19,7 +28,7 @@ def opened_by(grants: Sequence[Grant], old: Permissions) -> tuple[str, ...]:
 def _paths(old: Permissions, new: Permissions) -> Iterator[str]:
     """Access changes only at an entry that one value has and the other lacks, so each of those is tried."""
     entries: set[str] = set()
-    for field in _PATH_FIELDS:
+    for field in _PATH_FIELDS[:-1]:  # each stand-in is hidden too
         entries |= set(getattr(old, field) or ()) ^ set(getattr(new, field) or ())
     for path in sorted(entries):
         tried = Grant("read", path), Grant("write", path)
@@ -36,7 +45,10 @@ def _network(old: Permissions, new: Permissions) -> Iterator[str]:
 
 
 def _others(old: Permissions, new: Permissions) -> Iterator[str]:
-    """No grant changes any other field. If one ever does, the user still sees it."""
+    """Variables. No grant changes any other field, and if one ever does, the user still sees it."""
+    passed = (name for name in new.environment.keep if name not in old.environment.keep)
+    yield from (describe(Grant("env", name)) for name in passed)
+    new = new._replace(environment=new.environment._replace(keep=old.environment.keep))
     new = new._replace(network=new.network._replace(hosts=old.network.hosts, ports=old.network.ports))
     for field, before, after in zip(old._fields, old, new, strict=True):
         if before != after and field not in _PATH_FIELDS:

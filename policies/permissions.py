@@ -18,9 +18,9 @@ NOT_WRITABLE = "outside the writable folders"
 
 
 class Grant(NamedTuple):
-    """One narrow door: a resolved path, a `host[:port]` pattern, or a port on the host's loopback."""
+    """Opens a resolved path, a `host[:port]` pattern, a port on the host's loopback, or a variable."""
 
-    kind: Literal["read", "write", "host", "port"]
+    kind: Literal["read", "write", "host", "port", "env"]
     target: str
 
 
@@ -84,6 +84,7 @@ class Permissions(NamedTuple):
     cache_layer: str = ""  # sandboxes in one workspace share their private caches only under the same name
     # Where no broker runs: the lock of a git index, and a protected path that git may need to write.
     tracked: tuple[tuple[str, str], ...] = ()
+    stand_ins: tuple[tuple[str, bytes], ...] = ()  # hidden files, with what commands read in their place
 
     @staticmethod
     def for_mode(mode: Mode, path: StrPath, **options: Unpack[Options]) -> "Permissions":

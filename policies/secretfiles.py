@@ -18,12 +18,15 @@ _SETTINGS_NAMES = frozenset(
     local_settings.py settings_local.py wp-config.php""".split()
 )
 _SETTINGS_ENDINGS = (".tfvars", ".tfstate", ".tfstate.backup", ".tfvars.json", ".kubeconfig")
-_SETTINGS_WORDS = ("secret", "credential", "token", "password", "config", "settings", "local", "account")
+_SETTINGS_WORDS = frozenset(
+    "secret secrets credential credentials token password config settings appsettings local key id".split()
+)
 # Data and settings, as opposed to source code, documents and media. "" is a name with no dot but the first.
 _TEXT_ENDINGS = frozenset(
     """json yaml yml toml ini cfg conf config cnf properties xml txt csv sh pem key p8 crt asc ovpn bak old
     orig backup local http""".split()
 ) | {""}
+_TELLING_ENDINGS = (".env", *_KEY_ENDINGS, *_SETTINGS_ENDINGS, *(n for n in _SETTINGS_NAMES if n[0] != "."))
 
 
 def is_env_file(name: str) -> bool:
@@ -40,13 +43,17 @@ def file_kind(name: str) -> Kind | None:
     key, a well-known token or an address with a password. None: it is not looked into.
     """
     name = name.lower()
-    if ("env" in name or name in _ENV_NAMES) and is_env_file(name):
+    ending = name.rpartition(".")[2] if "." in name[1:] else ""
+    if ending not in _TEXT_ENDINGS and name[0:1] != "." and not name.endswith(_TELLING_ENDINGS):
+        return None  # the usual answer
+    if is_env_file(name):
         return "env"
     if name.endswith(_KEY_ENDINGS) or name in _KEY_NAMES:
         return None if name == "debug.keystore" else "key"  # Android's has a password that everyone knows
     if name in _SETTINGS_NAMES or name.endswith(_SETTINGS_ENDINGS):
         return "settings"
-    if (name.rpartition(".")[2] if "." in name[1:] else "") not in _TEXT_ENDINGS:
+    if ending not in _TEXT_ENDINGS:
         return None
-    telling = any(map(name.__contains__, _SETTINGS_WORDS)) and _TEMPLATES.isdisjoint(words(name))
-    return "settings" if telling else "other"
+    found = words(name)
+    telling = ending == "pem" or not _SETTINGS_WORDS.isdisjoint(found)
+    return "settings" if telling and _TEMPLATES.isdisjoint(found) else "other"

@@ -138,7 +138,7 @@ def laid_out(folder: str) -> Iterator[Decoys]:
         os.makedirs(f"{folder}/{name}")
     for name in ("workspace/.git/config", "workspace/.env", "outside/file", "outside/key"):
         with open(f"{folder}/{name}", "w") as file:
-            file.write("# decoy\n")
+            file.write("TOKEN=decoy\n" if name.endswith(".env") else "# decoy\n")
     with ExitStack() as stack:
         unix = stack.enter_context(socket.socket(socket.AF_UNIX))
         unix.bind(f"{folder}/outside/s")

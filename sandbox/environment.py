@@ -9,6 +9,7 @@ from policies.permissions import Permissions
 from sandbox.backend import Launcher
 from sandbox.git import repository
 from sandbox.network import NODE_PRELOAD, proxy_environment
+from sandbox.secrets import ignoring
 
 # For tools that take no notice of TMPDIR, and do not start without a folder for sockets, locks or history.
 _RUNTIME_FOLDERS = {
@@ -37,6 +38,13 @@ def environment(
         _set_for_git(variables, "core.excludesFile", path)
     if (top := repository.top_of(permissions.workspace)) and permissions.blocks_write(top):
         variables["GIT_OPTIONAL_LOCKS"] = "0"  # or `git status` tries to refresh the index, and is denied
+    masked = dict(permissions.stand_ins)
+    attributes = ignoring.attributes_for(
+        masked, permissions.workspace, permissions.home, permissions.writable
+    )
+    if attributes and (path := _put(launcher, "gitattributes", attributes)):
+        for key, value in {"core.attributesFile": path, **ignoring.FILTER}.items():
+            _set_for_git(variables, key, value)
     if _cannot_sign(permissions):
         for key in repository.SIGNING:
             _set_for_git(variables, key, "false")

@@ -7,9 +7,9 @@ from policies.permissions import HIDDEN, Permissions
 
 
 def access(permissions: Permissions, path: str) -> str:
-    """One of "hide", "cache", "write" and "read". What `--read minimal` leaves out counts as "read"."""
+    """One of "hide", "stand-in", "cache", "write" and "read". What is not allow-listed counts as "read"."""
     if permissions.blocks_read(path) == HIDDEN:
-        return "hide"
+        return "stand-in" if any(path == masked for masked, _ in permissions.stand_ins) else "hide"
     if permissions.blocks_write(path):
         return "read"
     nearest = enclosing(path, dict.fromkeys((*permissions.caches, *permissions.writable), ""), itself=True)
@@ -39,12 +39,13 @@ def in_order(paths: Iterable[str]) -> list[str]:
 def pins(mounts: Mapping[str, str]) -> dict[str, list[str]]:
     """For each writable mount, the folders between it and the mounts inside it, deepest first.
 
-    Renaming one would carry a protected or hidden path away from its name, and leave the name free.
+    Renaming one would carry a protected or hidden path away from its name, and leave the name free. A
+    stand-in's mount goes along with its folder, and the survey follows it.
     """
     found: dict[str, set[str]] = {}
     for path in mounts:
         root = enclosing(path, mounts)
-        if path != "/" and mounts.get(root) == "write":
+        if path != "/" and mounts.get(root) == "write" and mounts[path] != "stand-in":
             while (path := os.path.dirname(path)) != root:
                 found.setdefault(root, set()).add(path)
     return {root: in_order(folders)[::-1] for root, folders in found.items()}

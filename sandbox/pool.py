@@ -1,9 +1,11 @@
 """A started sandbox: its backend, its launchers, and the watchdog over them."""
 
+import fcntl
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from policies.permissions import Permissions
@@ -73,6 +75,7 @@ class Pool:
                 report=report,
                 on_failure=self._broker_failed,
                 keep=history,
+                on_secret_change=self._catch_up,
             )
 
         def on_denial(denial: Denial) -> None:
@@ -236,15 +239,25 @@ class Pool:
             return permissions
         return self.backend.narrow(self.shared.expand(permissions, self.backend.brokered(permissions)))
 
+    @contextmanager
+    def _expanded(self, permissions: Permissions) -> Iterator[Permissions]:
+        """Meanwhile no broker moves a secret's folder, so the secret is covered where the survey saw it."""
+        enforced = self._expand(permissions)
+        if self.shared and any(os.path.dirname(path) != enforced.workspace for path, _ in enforced.stand_ins):
+            with self.shared.brokers.hold(fcntl.LOCK_SH):
+                yield self._expand(permissions)
+        else:
+            yield enforced
+
     def _launch(self, permissions: Permissions) -> Generation:
         choose.require(self.backend, permissions)
         if not os.path.isdir(permissions.workspace):
             raise SandboxError(
                 f"The workspace {permissions.workspace} is gone. Restore it, or choose another."
             )
-        enforced = self._expand(permissions)
-        imports.distrust(enforced)
-        launcher = self.backend.launch(enforced)
+        with self._expanded(permissions) as enforced:
+            imports.distrust(enforced)
+            launcher = self.backend.launch(enforced)
         try:
             generation = Generation(launcher, permissions, enforced, self._launcher_tag())
             port = self._doors.open(launcher, permissions.network) if self._doors else 0
@@ -276,9 +289,18 @@ class Pool:
             if not (generation.launcher.stale() or changed):
                 continue
             generation.outdated = True
-            if generation.busy() and not generation.launcher.repair(self._expand(generation.asked)):
+            if generation.busy() and not self._repair(generation):
                 generation.stop_all()
                 self._notice("A file must now be hidden or protected, so the running commands were stopped.")
+
+    def _repair(self, generation: Generation) -> bool:
+        with self._expanded(generation.asked) as enforced:
+            return generation.launcher.repair(enforced)
+
+    def _catch_up(self) -> None:
+        with self._lock:
+            if not self._closed.is_set():
+                self._refresh()
 
     def _retire(self) -> None:
         idle = [g for g in self.generations if g is not self.current and not g.busy()]

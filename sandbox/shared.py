@@ -24,6 +24,7 @@ from sandbox.log import log
 from sandbox.protection import roles
 from sandbox.protection.authors import Authors
 from sandbox.protection.rules import Rules
+from sandbox.secrets import standins
 from sandbox.secrets.survey import Survey
 from sandbox.values import Denial, FileWrite, ProtectedChange
 
@@ -49,12 +50,14 @@ class SharedFolders:
         ask_change: Callable[[ProtectedChange], bool] | None,
         report: Callable[[Denial, int | None], None],
         on_failure: "Callable[[Link, str], None]",
+        on_secret_change: Callable[[], None],
         keep: "Kept | None" = None,
     ) -> None:
         self.journal = Journal(permissions, keep)
         self.work_tree = worktrees.WorkTree(permissions)
         self._agent_home = permissions.agent_home
         self._ask, self._report, self.failed = ask_change, report, on_failure
+        self._on_secret_change = on_secret_change
         self._lock = threading.RLock()
         self._survey = Survey(permissions)
         self._authors = Authors()
@@ -155,7 +158,8 @@ class SharedFolders:
         from sandbox.protection.judge import Change
 
         change = Change(*fields)
-        if reason := self._refusal(change, tag):
+        masked = change.role == "masked config"
+        if reason := self._change_masked(change, tag) if masked else self._refusal(change, tag):
             rule = f"{PROTECTED}: {reason}" + (f"; {ROLLED_BACK}" if change.by_git else "")
             self._report(link.denial("write", change.place, rule, change.place), tag)
         return not reason
@@ -193,6 +197,19 @@ class SharedFolders:
                 held, mode = files.read(path, MAX_WRITE), (files.look(path) or (stat.S_IFREG | 0o644,))[0]
                 before, after = (None if text is None else (text, mode) for text in (held, data))
                 yield Change(role, path, before, after)
+
+    def _change_masked(self, change: "Change", tag: int) -> str | None:
+        """Judges a change to the stand-in for git's settings, and makes it in the real file."""
+        if reason := self._refusal(change._replace(role="config"), tag):
+            return reason
+        assert change.before and change.after
+        try:
+            if not standins.write_through(change.place, change.before[0], change.after[0]):
+                return "a masked secret in it would be lost or moved"
+        except OSError as error:
+            return f"it could not be changed ({error.strerror})"
+        self._on_secret_change()
+        return None
 
     def _refusal(self, change: "Change", tag: int) -> str | None:
         """Why a change to a protected file may not land, after the user was asked if need be."""

@@ -1,6 +1,7 @@
 """`agent policy` and `agent trust`: what is enforced, what the model is told, and what was granted."""
 
 import json
+import os
 import sys
 from typing import Annotated, Any
 
@@ -20,6 +21,7 @@ from agent.wire import plain
 from policies import Enforcement, Permissions, PolicyError
 from policies.grants import describe
 from policies.paths import agent_home, resolve
+from policies.withheld import withheld
 
 app = typer.Typer(
     help="What is enforced, what the model is told, and what would happen.", no_args_is_help=True
@@ -55,6 +57,8 @@ def show(given: Shared, as_json: Json = False) -> None:
     if as_json:
         report = plain(permissions) | plain(enforcement) | {"approval_policy": settings.approval_policy}
         report["environment"]["set"] = [name for name, _ in permissions.environment.set]
+        del report["stand_ins"]
+        report |= withheld(permissions, os.environ)._asdict()
         print(json.dumps(report | {"settings": values}, default=str))
         return
     for label, entries in _summary(permissions, enforcement, settings).items():
@@ -93,6 +97,7 @@ def _summary(permissions: Permissions, enforcement: Enforcement, settings: Setti
     reach += [f"port {port} of this machine" for port in network.ports]
     reach += [f"port {port} is published" for port in network.publish]
     present = [path for path in permissions.hidden if lexists(path)]
+    secrets = withheld(permissions, os.environ)
     return rows | {
         "backend": [enforcement.backend, *enforcement.notes],
         "protections": wrap(", ".join(sorted(enforcement.protections)), 66, break_on_hyphens=False),
@@ -101,6 +106,8 @@ def _summary(permissions: Permissions, enforcement: Enforcement, settings: Setti
         if permissions.readable is None
         else list(permissions.readable),
         "hidden": [*present, f"and {len(permissions.hidden) - len(present)} paths that do not exist here"],
+        "masked": secrets.masked,
+        "withheld": secrets.withheld,
         "revealed": list(permissions.revealed),
         "writable": [*permissions.writable, f"{enforcement.temp} (private)"],
         "caches": [path for path in permissions.caches if lexists(path)],
@@ -172,11 +179,13 @@ def revoke(
     """Remove stored grants. A thread that is open loses them at its next turn."""
     project = files.project_root(given.workspace())
     held = stored.load(agent_home(), project)
-    kinds = {"read", "write", "host", "port"}
+    kinds = {"read", "write", "host", "port", "env"}
     named = [word for word in targets or () if word not in kinds]
     kinds = kinds.intersection(targets or ()) or kinds
     if not named and not every:
-        raise PolicyError("Name a path, host or port that `agent policy grants` lists, or pass --all.")
+        raise PolicyError(
+            "Name a path, host, port or variable that `agent policy grants` lists, or pass --all."
+        )
     unwanted = list(held) if every else []
     for word in named:
         found = [g for g in held if g.kind in kinds and g.target in (word, word.lower(), resolve(word, "."))]

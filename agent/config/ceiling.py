@@ -95,6 +95,8 @@ class Ceiling(NamedTuple):
             if limited and (port is None or int(port) not in limits["allowed_ports"]):
                 return False
             return any(hosts.covers(pattern, target) for pattern in limits.get("allowed_hosts", [target]))
+        if grant.kind == "env":
+            return target in limits.get("allowed_pass_env", [target])
         if grant.kind == "port":
             return int(target) in limits.get("allowed_ports", [int(target)])
         if depth(target, limits.get("hide", ())):

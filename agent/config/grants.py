@@ -24,6 +24,8 @@ def _checked(grant: Grant) -> Grant:
         return Grant("host", hosts.parse_pattern(grant.target))
     if grant.kind == "port":
         return Grant("port", str(hosts.parse_port(grant.target)))
+    if grant.kind == "env" and grant.target.isidentifier():
+        return grant
     if grant.kind not in ("read", "write") or not grant.target.startswith("/") or "\0" in grant.target:
         raise ValueError(grant)
     return grant

@@ -11,7 +11,13 @@ from policies import Grant, PolicyError
 from policies.paths import depth, resolve
 
 _CHOOSE_MODEL = {"model", "model_provider", "base_url", "oss"}
-_GRANT_KEYS = {"read": "allow_read", "write": "add_dirs", "host": "allow_hosts", "port": "allow_ports"}
+_GRANT_KEYS = {
+    "read": "allow_read",
+    "write": "add_dirs",
+    "host": "allow_hosts",
+    "port": "allow_ports",
+    "env": "pass_env",
+}
 
 
 def remember(thread: Thread, settings: Settings) -> None:

@@ -178,6 +178,8 @@ class _Draft:
         box, data = self._context.box, None
         try:
             data = box.read_file(path, limit=MAX_FILE_BYTES + 1, truncate=True)
+            if path in dict(box.permissions.stand_ins):
+                raise PermissionError  # A patch made on a stand-in would put the masks in the real file.
         except FileNotFoundError:
             pass
         except OSError as error:

@@ -29,12 +29,13 @@ _NOT_FOUND = 127
 _NOT_ON_PATH = "Outside the sandbox, PATH has no writable folder. Name a program in one by its path."
 
 _STRINGS = field("array", items=field("string"))
-_GRANT_KINDS = {"read": "read", "write": "write", "hosts": "host", "ports": "port"}
+_GRANT_KINDS = {"read": "read", "write": "write", "hosts": "host", "ports": "port", "env": "env"}
 _PERMISSIONS = table(
     read=_STRINGS,
     write=_STRINGS,
     hosts=_STRINGS,
     ports=field("array", items=field("integer")),
+    env=_STRINGS,
     unsandboxed=field("boolean"),
 )
 SHELL = function(
@@ -192,7 +193,7 @@ class Shell:
             return (), True
         targets = [(kind, str(target)) for key, kind in _GRANT_KINDS.items() for target in asked.get(key, ())]
         if len(targets) > MAX_GRANTS:
-            raise ToolError(f"Ask for at most {MAX_GRANTS} paths, hosts and ports at a time.")
+            raise ToolError(f"Ask for at most {MAX_GRANTS} paths, hosts, ports and variables at a time.")
         grants = dict.fromkeys(make_grant(kind, target, permissions, cwd) for kind, target in targets)
         return tuple(grant for grant in grants if needed(grant, permissions)), False
 

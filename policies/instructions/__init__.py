@@ -3,9 +3,11 @@
 import os
 from collections.abc import Iterator, Sequence
 
+from policies.detection import MASK
 from policies.paths import beneath, depth
 from policies.permissions import ApprovalPolicy, Enforcement, Permissions
 from policies.protected import installation
+from policies.withheld import withheld
 
 MAX_LISTED = 12  # so that the message does not grow with the workspace or the grants
 
@@ -13,8 +15,9 @@ _RISKY = "Risky commands (push, publish, sudo, discarding work, a download piped
 # The sentences of the approval snippets that are true only where there is a sandbox.
 _CONFINED = {
     "asking": "If the task needs what the sandbox blocks, call `shell` with the narrowest `permissions` "
-    "(`read` or `write` paths, `hosts`, `ports`) and a one-sentence `justification`; the user decides, and "
-    "the command stays sandboxed. `unsandboxed` is a last resort. Do not work around a denial or a refusal.",
+    "(`read` or `write` paths, `hosts`, `ports`, `env`) and a one-sentence `justification`; the user "
+    "decides, and the command stays sandboxed. `unsandboxed` is a last resort. "
+    "Do not work around a denial or a refusal.",
     "waiting": " A connection to a new host waits while the user is asked.",
     "retrying": "If the sandbox blocks one, the user is offered the smallest grant, and it runs again. ",
     "refusing": f"{_RISKY} are refused. Do not work around a denial: do what can be done, "
@@ -65,6 +68,8 @@ def _facts(permissions: Permissions, enforcement: Enforcement, asks: bool) -> It
         yield _protected(permissions, enforcement.brokered, asks)
     yield _readable(permissions, "hidden-paths" in held)
     yield _network(permissions, held)
+    if secrets := _secrets(permissions):
+        yield secrets
     limits = permissions.limits
     caps = [f"{limits.memory >> 20} MiB of memory"] if limits.memory and "memory-limit" in held else []
     caps += [f"{limits.processes} processes"] if limits.processes and "process-limit" in held else []
@@ -101,6 +106,12 @@ def _readable(permissions: Permissions, hides: bool) -> str:
         f"Read: {scope}, but for credential stores, untracked `.env` files and paths that the user hid."
         f"{opened} Secret variables are removed{kept}."
     )
+
+
+def _secrets(permissions: Permissions) -> str:
+    labels = (f"Read-only, with secrets shown as `{MASK}`", "Closed", "Variables withheld")
+    found = zip(labels, withheld(permissions, os.environ), strict=True)
+    return " ".join(f"{label}: {_listed(names)}." for label, names in found if names)
 
 
 def _network(permissions: Permissions, held: frozenset[str]) -> str:

@@ -6,11 +6,12 @@ import errno
 import os
 from functools import lru_cache
 
-from policies.paths import beneath, depth
+from policies.paths import beneath, depth, unique
 from policies.permissions import NOT_READABLE, NOT_WRITABLE, PROTECTED, Permissions
 from policies.protected import AUTO_RUN_ENDINGS
 from sandbox.broker.call import error
 from sandbox.broker.resolve import handle
+from sandbox.broker.standins import StandIns
 from sandbox.protection import roles
 
 TYPE_CHECKING = False
@@ -67,12 +68,16 @@ class Access:
         self.routes: set[str] = set()  # where a link or a moved folder would lead past a protection
         self.fixed: set[str] = set()  # folders above a hidden or read-only path
         self.locked = {path.casefold(): top for path, top in plan["locked"].items()}
-        self.tighten((), ())
+        self.stand_ins = StandIns()
+        self.tighten((), (), self.permissions.stand_ins)
 
-    def tighten(self, hidden: Iterable[str], protected: Iterable[str]) -> None:
+    def tighten(
+        self, hidden: Iterable[str], protected: Iterable[str], stand_ins: Iterable[tuple[str, bytes]] = ()
+    ) -> None:
+        self.stand_ins.add(stand_ins)
         old = self.permissions
         self.permissions = new = old._replace(
-            hidden=(*old.hidden, *hidden), protected=(*old.protected, *protected)
+            hidden=unique((*old.hidden, *hidden)), protected=(*old.protected, *protected)
         )
         # Some file systems ignore letter case, and report a name as it was asked for.
         lists = ("writable", "protected", "unprotected", "hidden", "revealed")
@@ -80,8 +85,17 @@ class Access:
         self._folded = new._replace(home=new.home.casefold(), readable=None, **folded)
         self.blocks_read = lru_cache(REMEMBERED)(self._blocks_read)
         # Rules name paths, so to move a folder above one would carry a file out from under its rule.
-        self.fixed = _with_ancestors((*new.hidden, *new.protected, *new.writable, *self.private))
+        # The rule of a file with a stand-in goes with it, unless it is one of git's settings.
+        followed = {place for _, place in self.stand_ins.pins.values() if "/.git/" not in place}
+        closed = (path for path in new.hidden if path not in followed)
+        self.fixed = _with_ancestors((*closed, *new.protected, *new.writable, *self.private))
         self._forget_folders()
+
+    def follow_moves(self) -> None:
+        if moves := self.stand_ins.moved():
+            hidden = tuple(path for path in self.permissions.hidden if path not in moves)
+            self.permissions = self.permissions._replace(hidden=hidden)
+            self.tighten(moves.values(), ())
 
     def protect(self, named: Iterable[str], routes: Iterable[str]) -> None:
         self.named.update(map(str.casefold, named))
@@ -91,7 +105,7 @@ class Access:
     def _forget_folders(self) -> None:
         self._folders: dict[str, tuple[int, frozenset[str]]] = {}
         self._exceptions: dict[str, set[str]] = {}
-        for path in (*self.fixed, *self.routes, *self.locked, *self._folded.revealed):
+        for path in (*self.fixed, *self.routes, *self.locked, *self._folded.revealed, *self._folded.hidden):
             folder, _, name = path.rpartition("/")
             self._exceptions.setdefault(folder, set()).add(name)
 
@@ -161,6 +175,8 @@ class Access:
     def zone_of_pinned(self, fd: int, place: str) -> int:
         if place[0] != "/" or (place.startswith("/memfd:") and os.fstat(fd).st_nlink == 0):
             return PRIVATE  # It has no name, so it came from a command's own descriptor.
+        if self.stand_ins.pins:
+            self.follow_moves()
         if not place.endswith(DELETED):
             return self.zone(place)
         # The kernel adds these words once a file is unlinked, but a name may end in them too.

@@ -82,6 +82,7 @@ class Files:
             flock(self._lock, LOCK_EX)
             self._alone = True
             self.catch_up()
+            self.access.follow_moves()
             if resolved:
                 raise _Again
 
@@ -155,7 +156,10 @@ class Files:
             if after is None:
                 return
             name, place = name[: -len(roles.LOCK)], place[: -len(roles.LOCK)]
-        self.require(role, place, staging.version_at(parent, name), after, git)
+        before = staging.version_at(parent, name)
+        if before and place in self.access.stand_ins.contents:
+            before = self.access.stand_ins.contents[place], before[1]
+        self.require(role, place, before, after, git)
 
     def replace(
         self, parent: int, name: str, place: str, version: Version, times: tuple[int, int] | None = None

@@ -67,7 +67,11 @@ class Link:
         hidden = sorted(set(permissions.hidden) - set(old.hidden))
         protected = sorted(set(permissions.protected) - set(old.protected))
         self.permissions = old._replace(hidden=(*old.hidden, *hidden), protected=(*old.protected, *protected))
-        return not (hidden or protected) or self.send("tighten", hidden, protected)
+        stand_ins = (
+            permissions.stand_ins
+        )  # all, as the user may have replaced a file with one that looks alike
+        hidden += (path for path, _ in stand_ins)
+        return not (hidden or protected) or self.send("tighten", hidden, protected, stand_ins)
 
     def expect_end(self) -> None:
         self._expected = True

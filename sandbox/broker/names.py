@@ -10,7 +10,7 @@ import errno
 import os
 import stat
 
-from policies.paths import entries
+from policies.paths import MAX_PATH, depth, entries
 from sandbox.broker import staging
 from sandbox.broker.access import CLOSED, DIRECT, SHARED
 from sandbox.broker.call import CONTINUE, Answer, Call, check, error
@@ -191,6 +191,8 @@ def rename(
     mode = os.lstat(name, dir_fd=parent).st_mode
     if zone == CLOSED:
         raise files.access.refuse_name(parent, place)
+    if place == new_place + roles.LOCK and new_place in files.access.stand_ins.contents and not flags:
+        return _replace_masked_settings(files, call, old, new)
     if new_zone == CLOSED:
         raise files.access.refuse_name(new_parent, new_place)
     files.access.check_not_fixed(parent, place)
@@ -202,6 +204,8 @@ def rename(
         if flags == RENAME_EXCHANGE:
             if any(_has_meaning(files, each) or _leads_elsewhere(each) for each in (place, new_place)):
                 raise error(errno.EXDEV)
+            if any(depth(path, (place, new_place)) for path in files.access.stand_ins.contents):
+                raise error(errno.EXDEV)
         elif stat.S_ISDIR(mode):
             _check_folder_move(files, call, old, new)
         elif _move_as_copy(files, call, old, new, mode):
@@ -211,9 +215,11 @@ def rename(
             files.review.note(MOVED, f"{new_place}\0{place}")
         is_folder = stat.S_ISDIR(mode)
         files.announce(MOVED if is_folder else WROTE, f"{place}\0{new_place}" if is_folder else new_place)
-    return files.reparent(
+    files.reparent(
         lambda: check(libc.renameat2(parent, os.fsencode(name), new_parent, os.fsencode(new_name), flags))
     )
+    files.access.follow_moves()
+    return 0
 
 
 Entry = tuple[int, str, str]
@@ -241,6 +247,19 @@ def _move_as_copy(files: Files, call: Call, old: Entry, new: Entry, mode: int) -
     return True
 
 
+def _replace_masked_settings(files: Files, call: Call, old: Entry, new: Entry) -> int:
+    """Git has edited a stand-in. The agent judges the change and makes it, since only it has the secrets."""
+    (parent, name, place), version = old, staging.version_at(*old[:2])
+    if files.access.role(place) != "config" or not version or not stat.S_ISREG(version[1]):
+        raise files.access.refuse_name(new[0], new[2])
+    shown = files.access.stand_ins.contents[new[2]], version[1]
+    files.require("masked config", new[2], shown, version, files.git(call))
+    files.recorder.removing(files.tag, parent, name, place)
+    files.announce(WROTE, place)
+    os.unlink(name, dir_fd=parent)
+    return 0
+
+
 def _has_meaning(files: Files, place: str) -> bool:
     return bool(files.access.role(place, link=True)) or place.casefold() in files.access.fixed
 
@@ -255,6 +274,9 @@ def _leads_elsewhere(place: str) -> bool:
 def _check_folder_move(files: Files, call: Call, old: Entry, new: Entry) -> None:
     (parent, name, place), (new_parent, new_name, new_place) = old, new
     files.check_new(new_parent, new_name, new_place, lambda: files.git(call))
+    inside = (path for path in files.access.stand_ins.contents if path.startswith(f"{place}/"))
+    if any(len(os.fsencode(new_place + path[len(place) :])) >= MAX_PATH // 2 for path in inside):
+        raise error(errno.ENAMETOOLONG)  # A secret must keep a name by which it can be found and covered.
     if _leads_elsewhere(place):
         raise error(errno.EXDEV)
     if not (_has_meaning(files, place) or _has_meaning(files, new_place)):

@@ -6,7 +6,7 @@ import os
 import stat
 import struct
 
-from sandbox.broker import protected
+from sandbox.broker import protected, staging
 from sandbox.broker.access import CLOSED, DIRECT, SHARED
 from sandbox.broker.call import CONTINUE, Answer, Call, Descriptor, Slow, check, error, field, read_whole
 from sandbox.broker.files import Files
@@ -123,6 +123,11 @@ def _open_existing(files: Files, call: Call, fd: int, place: str, flags: int, mo
         access.check_device(fd, place)
         may_block = not access.host or place not in access.host["devices"]  # as a serial line does
     elif not writes:
+        if (found.st_dev, found.st_ino) in access.stand_ins.pins:
+            access.follow_moves()
+        if access.host and place in access.stand_ins.contents and kind == stat.S_IFREG:
+            copy = call.hold(access.stand_ins.open(place, found))
+            return Descriptor(copy, bool(flags & os.O_CLOEXEC), number=staging.free_number(call))
         access.check_read(fd, place)
     else:
         zone = access.zone_of_pinned(fd, f"{place}/\0" if flags & TMPFILE else place)

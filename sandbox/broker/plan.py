@@ -18,7 +18,9 @@ Rule = tuple[str, int]  # a path, and its Landlock rights
 
 UNIX_SOCKETS_ABI = 9  # from here Landlock closes the host's unix sockets; below it, the broker does
 FILE_RIGHTS = (1 << 16) - 1  # all of Landlock's but the one for unix sockets
-_ABOUT_FILES = "mode workspace home agent_home writable protected unprotected hidden revealed readable"
+_ABOUT_FILES = (
+    "mode workspace home agent_home writable protected unprotected hidden revealed readable stand_ins"
+)
 _MAKE_SOCKET = 1 << 9
 
 

@@ -6,6 +6,7 @@ import ctypes
 import errno
 import os
 import stat
+import struct
 
 from sandbox.broker import staging
 from sandbox.broker.call import CONTINUE, error
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from sandbox.protection.roles import Role
 
 _STATUS = ctypes.create_string_buffer(144 if os.uname().machine == "x86_64" else 128)  # a `struct stat`
+_SIZE_AT = 48  # in it, on both architectures
 
 
 def stage_new(
@@ -93,6 +95,12 @@ def _land(files: Files, call: Call, staged: staging.Staged) -> None:
 
 def describe(files: Files, call: Call, fd: int, value: int, path: int = 0) -> Answer:
     """`fstat`. Git keeps the answer in its index, and takes a file whose inode differs for a changed one."""
+    masked = files.access.stand_ins.place_of_copy(f"/proc/{call.thread}/fd/{fd}")
+    if masked and not (path and call.text(path)):  # `cp` refuses a file that is not the one that it listed.
+        syscalls.call("newfstatat", AT_FDCWD, masked, _STATUS, 0x100)
+        struct.pack_into("q", _STATUS, _SIZE_AT, os.stat(f"/proc/{call.thread}/fd/{fd}").st_size)
+        call.write(value, _STATUS.raw)
+        return 0
     staged = _staged_at(files, call, fd)
     if not staged or (path and call.text(path)) or staged.version() == staged.seen:
         return CONTINUE  # Looking changes no file.

@@ -22,7 +22,7 @@ SPECIAL = ("/proc", "/dev")  # where a name means one thing to the caller and an
 
 
 def open_to_read(access: Access, call: Call) -> int | Descriptor | None:
-    """Needs no lock, because it changes nothing and what is hidden never moves."""
+    """Needs no lock, because it changes nothing, and a hidden file that can move is known by its inode."""
     folder, address, flags = REGISTERS.unpack_from(call.registers)
     if call.number != OPENAT or flags & ~PLAIN:
         return None
@@ -40,6 +40,7 @@ def open_to_read(access: Access, call: Call) -> int | Descriptor | None:
         or place.startswith(SPECIAL)
         or place.endswith(DELETED)
         or access.blocks_read(place)
+        or (found.st_dev, found.st_ino) in access.stand_ins.pins
         or (not found.st_blocks and in_another_proc(fd, place))
     ):
         return None

@@ -49,8 +49,10 @@ class Rights:
 
     @property
     def every_open(self) -> bool:
-        """Whether a hidden path lies in a writable folder, where new files must be readable at once."""
-        return any(depth(path, self._open) for path in self._permissions.hidden)
+        """Whether the broker must open every file: to hand out stand-ins, or because a hidden path lies in a
+        writable folder, where new files must be readable at once."""
+        hidden, stand_ins = self._permissions.hidden, self._permissions.stand_ins
+        return bool(stand_ins) or any(depth(path, self._open) for path in hidden)
 
     def exposes(self, path: str) -> bool:
         """Whether a command could read `path` without the broker."""

@@ -156,8 +156,8 @@ class Broker:
             match wire.receive_request(self.review.agent)[0]:
                 case "protect", named, routes if self.files:
                     self.files.access.protect(named, routes)
-                case "tighten", hidden, read_only if self.files:
-                    self.files.access.tighten(hidden, read_only)
+                case "tighten", hidden, read_only, stand_ins if self.files:
+                    self.files.access.tighten(hidden, read_only, stand_ins)
                 case "flush", number:
                     self.review.send("flushed", number)
                 case "verdict", tag, allowed:

@@ -75,6 +75,13 @@ def _try_chown(fd: int, user: int, group: int) -> None:
         pass  # A container's root cannot give files away.
 
 
+def free_number(call: Call) -> int:
+    """A descriptor number whose `close` and `fstat` come to the broker. 0 if the caller has none left."""
+    limit = resource.prlimit(call.thread, resource.RLIMIT_NOFILE)[0]
+    free = (n for n in table.STAGING if n < limit and not os.path.lexists(f"/proc/{call.thread}/fd/{n}"))
+    return next(free, 0)
+
+
 class Staged:
     """One protected file that a command has open."""
 
@@ -98,9 +105,7 @@ class Staged:
     def hand_out(self, call: Call, flags: int) -> Descriptor:
         fd = call.hold(os.open(handle(self.fd), flags & _KEPT_FLAGS))
         os.fchmod(fd, self.seen[1] & 0o777)
-        limit = resource.prlimit(call.thread, resource.RLIMIT_NOFILE)[0]
-        free = (n for n in table.STAGING if n < limit and not os.path.lexists(f"/proc/{call.thread}/fd/{n}"))
-        return Descriptor(fd, bool(flags & os.O_CLOEXEC), number=next(free, 0))
+        return Descriptor(fd, bool(flags & os.O_CLOEXEC), number=free_number(call))
 
     def version(self) -> Version:
         return os.pread(self.fd, min(os.fstat(self.fd).st_size, MAX_SIZE + 1), 0), os.fstat(self.fd).st_mode

@@ -20,6 +20,7 @@ from sandbox.container import arguments, engine, image, mounts
 from sandbox.container.mounts import Bind
 from sandbox.launcher import wire
 from sandbox.linux import access, support
+from sandbox.linux.view import write_stand_in
 from sandbox.values import SandboxError
 
 _PACKAGE, _CACHES, _SOCKET = "/.agent/sandbox", "/.agent/caches", "/.agent/control"  # inside
@@ -90,7 +91,7 @@ class DockerBackend(Backend):
 
     def _launch(self, name: str, permissions: Permissions) -> "_Container":
         plan, folder = mounts.make_plan(permissions), f"{self._folder}/{name}"
-        shared = mounts.binds(plan.kinds, f"{folder}/masks")
+        shared = mounts.binds(plan.kinds, f"{folder}/masks", dict(permissions.stand_ins))
         own_binds, environment = self._furnish(permissions, plan, folder)
         temp = "/var/tmp" if "/tmp" in plan.kinds else "/tmp"
         earlier = self._containers[-1] if self._containers else None
@@ -125,6 +126,8 @@ class DockerBackend(Backend):
             except OSError:
                 pass  # it died already, and waiting for it says why
             container = _Container(self.engine.client, name, client, plan, network, link, control, **rest)
+        masked = (bind for bind in shared if plan.kinds[bind.target] == "stand-in")
+        container.stand_ins = {plan.snapshot.existing[bind.target]: bind.source for bind in masked}
         if self.engine.podman and earlier and not (network.inode and network.inode == earlier.network.inode):
             container.close()  # the earlier one ended just then, and another process took its pid
             raise SandboxError("the container did not join the sandbox's network. Try again")
@@ -235,6 +238,7 @@ class _Container(Launcher):
     ) -> None:
         self.name, self._engine, self._process, self._plan = name, engine_client, process, plan
         self.network, self.broker = network, broker
+        self.stand_ins: dict[tuple[int, int], str] = {}  # by the identity of the file that each covers
         try:
             super().__init__(control, **rest)
         except SandboxError:
@@ -248,6 +252,10 @@ class _Container(Launcher):
         """No engine can add a mount to a running container. So it may go on only if it lacks none."""
         old, new = self._plan, mounts.make_plan(permissions)
         guarded = {path for path, kind in new.kinds.items() if kind != "write" and depth(path, old.kinds)}
+        for path, content in permissions.stand_ins:  # Its mount has gone along if its folder was moved.
+            if source := self.stand_ins.get(new.snapshot.existing.get(path, (0, 0))):
+                write_stand_in(source, content)
+                guarded.discard(path)
         if any(
             old.kinds.get(path) != new.kinds[path]
             or old.snapshot.existing[path] != new.snapshot.existing[path]

@@ -10,6 +10,7 @@ from policies.toolchains import SYSTEM
 from sandbox import layout, narrowing
 from sandbox.container.inside import mount_points
 from sandbox.git.repository import top_of
+from sandbox.linux.view import write_stand_in
 from sandbox.values import SandboxError
 
 _GIT_SETTINGS = (".gitconfig", ".config/git")  # who the user is, so that commits work
@@ -66,7 +67,11 @@ def make_plan(permissions: Permissions) -> Plan:
     roots = outermost(shared)
     if "/" in roots:
         raise SandboxError("a container cannot share the whole of /. Name the folders that commands need")
-    snapshot = layout.Snapshot(p for p in (*shared, *layout.boundaries(permissions)) if depth(p, roots))
+    inside = (p for p in (*shared, *layout.boundaries(permissions)) if depth(p, roots))
+    snapshot = layout.Snapshot((*inside, *dict(permissions.stand_ins)))
+    for path in dict(permissions.stand_ins).keys() - snapshot.existing.keys():
+        if not depth(path, [hidden for hidden in permissions.hidden if hidden != path]):
+            raise SandboxError(f"{path} moved or was locked just as it was to be masked. Try again")
     kinds: dict[str, str] = {}
     # Only what exists: the engine would create a missing mount point, and leave it in the workspace.
     for path in layout.in_order(snapshot.existing):
@@ -80,10 +85,10 @@ def make_plan(permissions: Permissions) -> Plan:
     return Plan({path: kinds[path] for path in layout.in_order(kinds)}, snapshot)
 
 
-def binds(kinds: Mapping[str, str], masks: str) -> list[Bind]:
-    """Makes a stand-in for each hidden path in the new folder `masks`. No command can open or list one."""
+def binds(kinds: Mapping[str, str], masks: str, contents: Mapping[str, bytes]) -> list[Bind]:
+    """Makes in the new folder `masks` each stand-in, and for each closed path what no command can open."""
     os.mkdir(masks, 0o700)
-    found = []
+    found: list[Bind] = []
     stand_ins: dict[str, str] = {}
     for path, kind in kinds.items():
         outer = layout.enclosing(path, kinds)
@@ -91,7 +96,10 @@ def binds(kinds: Mapping[str, str], masks: str) -> list[Bind]:
             _make_like(path, stand_ins[outer] + path[len(outer) :])
         if kind == "hide":
             stand_ins[path] = _make_like(path, f"{masks}/{len(stand_ins)}")
-        found.append(Bind(stand_ins.get(path, path), path, kind == "write"))
+        source = stand_ins.get(path, path)
+        if kind == "stand-in":
+            write_stand_in(source := f"{masks}/stand-in-{len(found)}", contents[path])
+        found.append(Bind(source, path, kind == "write"))
     for stand_in in stand_ins.values():
         for folder, _, _ in list(os.walk(stand_in)):
             os.chmod(folder, 0o111)

@@ -1,7 +1,7 @@
 """Reads git's index without running git (gitformat-index, versions 2 to 4)."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from policies.secrets import is_env_file
@@ -23,7 +23,7 @@ def load(git_folder: str, common: str, folders: Collection[str] = ()) -> Index:
     size = id_size(common)
     found = Index({}, [])
     try:
-        for data, at, name in _current(git_folder, size, folders):
+        for data, at, name in _current(git_folder, size, lambda data: _may_matter(data, folders)):
             if data[at + 26] >> 4 == 0o16:
                 found.gitlinks.append(os.fsdecode(name))
             elif b".env" in name and is_env_file(os.path.basename(path := os.fsdecode(name))):
@@ -33,11 +33,27 @@ def load(git_folder: str, common: str, folders: Collection[str] = ()) -> Index:
     return found
 
 
-def _current(git_folder: str, id_size: int, folders: Collection[str]) -> Iterator[tuple[bytes, int, bytes]]:
+def find(git_folder: str, common: str, names: Collection[bytes]) -> dict[bytes, bytes]:
+    """The object id of each of these paths that is tracked."""
+
+    def may_hold(data: bytes) -> bool:
+        return data[7:8] == b"\4" or len(names) > 64 or any(name + b"\0" in data for name in names)
+
+    size = id_size(common)
+    try:
+        found = _current(git_folder, size, may_hold)
+        return {name: data[at + 40 : at + 40 + size] for data, at, name in found if name in names}
+    except (OSError, ValueError, IndexError):
+        return {}
+
+
+def _current(
+    git_folder: str, id_size: int, worth_parsing: Callable[[bytes], bool]
+) -> Iterator[tuple[bytes, int, bytes]]:
     """Each entry's data, offset and name. A split index lists changes to a shared one."""
     data = files.read(f"{git_folder}/index", MAX_BYTES) or b""
     if not any(name.startswith("sharedindex.") for name in os.listdir(git_folder)):
-        if _may_matter(data, folders):
+        if worth_parsing(data):
             yield from ((data, at, name) for at, name, _ in _entries(data, id_size))
         return
     own = list(_entries(data, id_size))

@@ -106,7 +106,9 @@ def path_settings(configs: list[str], home: str) -> Iterator[tuple[str, str]]:
     queue = list(configs)
     for config in queue:
         data = files.read(config) or b""
-        if not any(word in data.lower() for word in (b"path", b"fsmonitor", b"excludesfile")):
+        if not any(
+            word in data.lower() for word in (b"path", b"fsmonitor", b"excludesfile", b"attributesfile")
+        ):
             continue
         for setting in gitconfig.parse(data)[0]:
             path = setting.value or ""
@@ -116,7 +118,12 @@ def path_settings(configs: list[str], home: str) -> Iterator[tuple[str, str]]:
                 if path not in queue and len(queue) < _MAX_INCLUDES:
                     queue.append(path)
                 yield "include", path
-            elif path and setting.key in ("core.hookspath", "core.fsmonitor", "core.excludesfile"):
+            elif path and setting.key in (
+                "core.hookspath",
+                "core.fsmonitor",
+                "core.excludesfile",
+                "core.attributesfile",
+            ):
                 yield setting.key, path
 
 

@@ -59,6 +59,7 @@ class LinuxBackend(Backend):
                 (path, kind, plan.mounts[layout.enclosing(path, plan.mounts)], sources.get(path, path))
                 for path, kind in plan.mounts.items()
             ],
+            "stand_ins": permissions.stand_ins,
             "temp_size": _temp_size(permissions),
             "pins": layout.pins(plan.mounts),
             "processes": permissions.limits.processes,
@@ -178,7 +179,7 @@ class _Launcher(Launcher):
         if self.broker:
             self.broker.follow(permissions)
         try:
-            self._backend.mounter.ask("repair", self._number, guarded, pins)
+            self._backend.mounter.ask("repair", self._number, guarded, pins, permissions.stand_ins)
         except (OSError, SandboxError):
             return False
         return True  # our own mounts make it look stale once more, and that repair finds nothing to do

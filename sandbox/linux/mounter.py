@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 _NEWIPC, _NEWUSER, _NEWPID, _NEWNET = 0x08000000, 0x10000000, 0x20000000, 0x40000000
 _NEEDED = 1 << CAP_SYS_ADMIN | 1 << CAP_NET_ADMIN | 1 << CAP_SYS_CHROOT
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+_CLONE = 1  # OPEN_TREE_CLONE
+_stand_ins: dict[str, int] = {}  # a number for each path that has had one
 
 
 def main(control: _socket.socket, plan: dict[str, Any]) -> NoReturn:
@@ -117,6 +119,8 @@ class _Mounter:
         self, reply: _socket.socket, fds: list[int], number: int, plan: dict[str, Any], confinement: object
     ) -> None:
         """`fds` holds the new launcher's control socket, then its broker's. Replies with its mountinfo."""
+        for path, content in plan["stand_ins"]:
+            view.write_stand_in(_stand_in(path), content)
         mounts = [
             (path, kind, outer, _source(path, kind, real)) for path, kind, outer, real in plan["mounts"]
         ]
@@ -135,12 +139,23 @@ class _Mounter:
         os.close(mountinfo)
 
     def do_repair(
-        self, reply: _socket.socket, fds: list[int], number: int, guarded: list[Any], pins: list[str]
+        self,
+        reply: _socket.socket,
+        fds: list[int],
+        number: int,
+        guarded: list[Any],
+        pins: list[str],
+        stand_ins: list[Any],
     ) -> None:
-        self.enter(self.views[number][0])
+        copies = {}  # of each stand-in's mount, as the stage is out of sight from the view
         try:
-            view.repair(guarded, pins)
+            for path, content in stand_ins:
+                view.write_stand_in(_stand_in(path), content)
+                copies[path] = call("open_tree", -1, _stand_in(path), _CLONE | os.O_CLOEXEC)
+            self.enter(self.views[number][0])
+            view.repair(guarded, pins, copies)
         finally:
+            wire.close_all(list(copies.values()))
             self.enter(self.stage)
         wire.send_reply(reply, wire.DONE, 0)
 
@@ -173,8 +188,15 @@ def shared(kind: str, path: str) -> str:
     return f"{SHARED}/{kind}{path}"
 
 
+def _stand_in(path: str) -> str:
+    """One file serves every view. It has a number, as its path may name a folder later."""
+    return shared("stand-in", f"-{_stand_ins.setdefault(path, len(_stand_ins))}")
+
+
 def _source(path: str, kind: str, real: str) -> str:
     """Where on the stage a mount comes from."""
+    if kind == "stand-in":
+        return _stand_in(path)
     if kind == "private" and not os.path.isdir(shared(kind, path)):
         os.makedirs(shared(kind, path))
         os.chmod(shared(kind, path), 0o1777)

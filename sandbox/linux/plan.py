@@ -17,7 +17,7 @@ _MAX_VEILED = 500  # names masked one by one in a hidden folder that leads to a 
 
 
 class Plan(NamedTuple):
-    """Each mount is one of: read, write, hide, cache, device, veil, private, dev, proc."""
+    """Each mount is one of: read, write, hide, stand-in, cache, device, veil, private, dev, proc."""
 
     mounts: dict[str, str]  # each folder before what it holds
     temp: str
@@ -36,7 +36,7 @@ def make_plan(permissions: Permissions, overlaid: Collection[str]) -> Plan:
     mounts = {"/": layout.access(permissions, "/"), **_OURS, "/sys": "read", **private}
     if mounts["/"] == "read" or not os.path.isdir("/sys"):
         del mounts["/sys"]
-    for path in layout.in_order(snapshot.existing.keys() - mounts.keys()):
+    for path in layout.in_order({*snapshot.existing, *dict(permissions.stand_ins)} - mounts.keys()):
         kind, outer = layout.access(permissions, path), mounts[layout.enclosing(path, mounts)]
         if path in tops and permissions.blocks_read(path):
             kind = "hide"  # Landlock's rule for the temp folder covers it too, so mounts must close it
@@ -91,4 +91,5 @@ def landlock_rules(permissions: Permissions, mounts: dict[str, str]) -> list[tup
     bits = rights(permissions.agent_home)
     rules = [(path, bits["device"]) for path, kind in mounts.items() if kind in ("dev", "device")]
     readable = ("/",) if permissions.readable is None else (*permissions.readable, *permissions.revealed)
-    return rules + [(path, bits["read"]) for path in readable]
+    masked = (path for path, kind in mounts.items() if kind == "stand-in")
+    return rules + [(path, bits["read"]) for path in (*readable, *masked)]

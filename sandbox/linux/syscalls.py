@@ -20,6 +20,8 @@ _NUMBERS = {
     "mount": (165, 40),
     "newfstatat": (262, 79),
     "mount_setattr": (442, 442),
+    "move_mount": (429, 429),
+    "open_tree": (428, 428),
     "pidfd_open": (434, 434),
     "pidfd_send_signal": (424, 424),
     "pivot_root": (155, 41),
@@ -62,8 +64,8 @@ def kernel_is_at_least(*version: int) -> bool:
     return major.isdigit() and minor.isdigit() and (int(major), int(minor)) >= version
 
 
-def memfd_create(name: str) -> int:
-    return call("memfd_create", name, 1)  # MFD_CLOEXEC
+def memfd_create(name: str, flags: int = 0) -> int:
+    return call("memfd_create", name, 1 | flags)  # MFD_CLOEXEC
 
 
 def pidfd_open(pid: int) -> int:

@@ -18,11 +18,12 @@ HOST, VIEW, SHARED = "/host", "/view", "/shared"
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC = 1, 2, 4, 8  # the same bits as MOUNT_ATTR_*
 MS_REMOUNT, MS_BIND, MS_REC, MS_PRIVATE = 1 << 5, 1 << 12, 1 << 14, 1 << 18
 _AT_EMPTY_PATH, _AT_RECURSIVE, _MNT_DETACH = 0x1000, 0x8000, 2
+_BOTH_BY_DESCRIPTOR = 0x44  # MOVE_MOUNT_F_EMPTY_PATH and MOVE_MOUNT_T_EMPTY_PATH
 
 PLAIN = MS_NOSUID | MS_NODEV
 _READ_ONLY = PLAIN | MS_RDONLY  # unlike Landlock, this also stops chmod, chown, times and xattrs
 _DEVICE = MS_NOSUID | MS_NOEXEC | MS_RDONLY  # a device stays writable, but its node cannot be changed
-_ATTRIBUTES = {"read": _READ_ONLY, "proc": _READ_ONLY, "device": _DEVICE}
+_ATTRIBUTES = {"read": _READ_ONLY, "stand-in": _READ_ONLY, "proc": _READ_ONLY, "device": _DEVICE}
 _SYNTHETIC = {"dev": "0755", "veil": "0111"}  # folders of our own making, and their modes
 
 # Root ignores modes. These folders open only to those who may trace the keeper, and commands may not.
@@ -82,6 +83,15 @@ def _mask(root: str, path: str, is_folder: bool) -> None:
         _bind(root + _SHUT_TO_ROOT, root + path, _READ_ONLY)
     else:
         _tmpfs(root + path, "0", MS_RDONLY)
+
+
+def write_stand_in(path: str, content: bytes) -> None:
+    """In place, as it may be mounted, and only if it differs, so that watchers see a still file."""
+    with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o644), "r+b") as file:
+        if file.read() != content:
+            file.seek(0)
+            file.write(content)
+            file.truncate()
 
 
 def _make_mount_point(path: str, is_folder: bool) -> bool:
@@ -164,11 +174,21 @@ def _place(path: str, kind: str, source: str, is_folder: bool, pins: list[str]) 
         _bind(source, target, PLAIN)
 
 
-def repair(guarded: list[tuple[str, str, tuple[int, int]]], pins: list[str]) -> None:
+def repair(
+    guarded: list[tuple[str, str, tuple[int, int]]], pins: list[str], stand_ins: dict[str, int]
+) -> None:
     """In a view that is in use: covers again what the host has replaced or added.
 
     Each entry is a path, "read" or "hide", and the device and inode that the host has there.
+    `stand_ins` holds a detached mount for each path.
     """
+    for path, copy in stand_ins.items():
+        found = _status(path)
+        if found and stat.S_ISREG(found.st_mode) and not os.path.samestat(found, os.fstat(copy)):
+            change = _struct.pack("4Q", _READ_ONLY, 0, 0, 0)
+            call("mount_setattr", copy, "", _AT_EMPTY_PATH, change, len(change))
+            with Opened(path) as name:
+                call("move_mount", copy, "", int(name), "", _BOTH_BY_DESCRIPTOR)
     for path, kind, identity in guarded:
         if found := _status(path):
             with Opened(path) as name:

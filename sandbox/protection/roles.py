@@ -16,7 +16,18 @@ if TYPE_CHECKING:
     from typing import Literal
 
     # "named": something of the user's names it. "link": harmless but for a symlink, which would redirect.
-    Role = Literal["config", "hook", "pointer", "commondir", "todo", "strategy", "settings", "named", "link"]
+    Role = Literal[
+        "masked config",
+        "config",
+        "hook",
+        "pointer",
+        "commondir",
+        "todo",
+        "strategy",
+        "settings",
+        "named",
+        "link",
+    ]
 
 # What git obeys in a git folder, beside `hooks`.
 GIT_FILES: dict[str, Role] = {

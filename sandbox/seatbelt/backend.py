@@ -75,7 +75,8 @@ class SeatbeltBackend(Backend):
 
     def narrow(self, permissions: Permissions) -> Permissions:
         narrowed = narrowing.without_overlays(narrowing.hiding_link_targets(permissions))
-        return self.tracked.add_to(_with_fewer_paths(narrowed))
+        # A profile cannot put one file in another's place, so a secret file is closed.
+        return self.tracked.add_to(_with_fewer_paths(narrowed))._replace(stand_ins=())
 
     def _wrap(self, permissions: Permissions, private: Sequence[str] = ()) -> list[str]:
         return wrap(permissions, self._temp, self.proxy.getsockname()[1], private)

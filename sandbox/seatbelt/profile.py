@@ -122,6 +122,9 @@ class _Rules:
             yield from (f"(allow {_READ} {filters}) ; {why}" for filters, why in _SYSTEM.items())
         for path in _shallowest_first(p.readable or (), p.writable, p.hidden, p.revealed):
             yield f"({_verdict(p.blocks_read(path))} {_READ} (subpath {self.name(path)}))"
+        for path in p.hidden:  # Test runners and watchers `stat` every name in a project.
+            if depth(path, (p.workspace, *p.writable)) and not p.blocks_read(os.path.dirname(path)):
+                yield f"(allow file-read-metadata (literal {self.name(path)}))"
 
     def writes(self) -> Iterator[str]:
         p = self.permissions

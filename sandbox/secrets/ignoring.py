@@ -1,8 +1,9 @@
-"""Git's ignore rules: which dependency folders it passes over, and rules that make it pass over secrets."""
+"""Which dependency folders git ignores, and the rules that keep it from committing a stand-in."""
 
 import os
 from collections.abc import Collection
 
+from policies.detection import MASK
 from policies.paths import beneath, depth
 from policies.protected import PACKAGE_FOLDERS
 from sandbox import files
@@ -11,6 +12,16 @@ from sandbox.git import repository
 # Large, and filled by tools.
 DEPENDENCY_FOLDERS = PACKAGE_FOLDERS | {
     *("target", "__pycache__", ".tox", ".nox", ".mypy_cache", ".gradle", "bower_components", ".venv"),
+}
+
+# Git's filter for the names of masked files. A stand-in counts as unchanged if its file is tracked, and
+# cannot be added if not. A file of the same name in another repository passes.
+FILTER = {
+    "filter.stand-in.clean": f"if ! grep -qs -e {MASK} -- %f; then cat; "
+    "elif ! git cat-file blob :./%f 2>/dev/null; "
+    "then echo %f is a stand-in for a secret file, so it cannot be committed. >&2; false; fi",
+    "filter.stand-in.smudge": "cat",
+    "filter.stand-in.required": "true",
 }
 
 
@@ -47,26 +58,43 @@ def _lines(path: str) -> list[str]:
     return [line for line in map(str.rstrip, text.splitlines()) if line and line[0] != "#"]
 
 
-def _user_rules(home: str) -> str:
+def _user_rules(home: str, key: str = "core.excludesfile", default: str = "ignore") -> str:
     settings = repository.path_settings(repository.user_configs(home), home)
-    named = [path for key, path in settings if key == "core.excludesfile" and path.startswith("/")]
-    return named[-1] if named else f"{repository.config_folder(home)}/ignore"
+    named = [path for found, path in settings if found == key and path.startswith("/")]
+    return named[-1] if named else f"{repository.config_folder(home)}/{default}"
+
+
+def _patterns(secrets: Collection[str], workspace: str) -> list[str]:
+    patterns = []
+    for path in sorted(secrets):
+        top = repository.top_of(os.path.dirname(path)) or workspace
+        if beneath(path, top) and "\n" not in path:
+            patterns.append("".join("\\" + c if c in "\\*?[ " else c for c in path[len(top) :]))
+    return patterns
+
+
+def attributes_for(masked: Collection[str], workspace: str, home: str, writable: Collection[str]) -> bytes:
+    """The user's own global attributes, and FILTER for each masked file: `git add -f` ignores no file."""
+    lines = [pattern.replace("\\ ", "?") + " filter=stand-in\n" for pattern in _patterns(masked, workspace)]
+    if not lines:
+        return b""
+    own = _trusted(_user_rules(home, "core.attributesfile", "attributes"), (workspace, *writable))
+    return own + os.fsencode("\n" + "".join(lines))
 
 
 def rules_for(secrets: Collection[str], workspace: str, home: str, writable: Collection[str]) -> bytes:
     """The user's own global ignore rules, and one for each secret, so that git passes over them."""
-    rules = []
-    for path in sorted(secrets):
-        top = repository.top_of(os.path.dirname(path)) or workspace
-        if beneath(path, top) and "\n" not in path:
-            rules.append("".join("\\" + c if c in "\\*?[ " else c for c in path[len(top) :]))
+    rules = _patterns(secrets, workspace)
     if not rules:
         return b""
     return users_rules(home, (workspace, *writable)) + os.fsencode("\n" + "\n".join(rules) + "\n")
 
 
 def users_rules(home: str, writable: Collection[str]) -> bytes:
-    own = _user_rules(home)
+    return _trusted(_user_rules(home), writable)
+
+
+def _trusted(own: str, writable: Collection[str]) -> bytes:
     # If commands could write it, it could be a link to a secret by now.
     trusted = not any(depth(step, writable) for step in files.trail(own))
     return (trusted and files.read(own)) or b""

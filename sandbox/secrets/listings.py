@@ -2,24 +2,26 @@
 
 import os
 
+from policies.secretfiles import file_kind
 from sandbox import files
 from sandbox.secrets import record
 
 WORTH_SAVING = 500  # folders that had to be read
-_UNDOTTED = frozenset({"head"})
-_RULE = "dot files, HEAD"  # a listing made under another rule is of no use
+_RULE = "2"  # raise it when `notable` or `file_kind` changes: a listing made under another rule is of no use
 
 
-def notable(folder: str) -> list[str]:
-    """All names but those of plain files that could mean nothing to the survey."""
+def notable(folder: str) -> tuple[list[str], list[str]]:
+    """The names that need a closer look, and the plain files that can only matter by their content."""
+    closer: list[str] = []
+    plain: list[str] = []
     with os.scandir(folder) as scan:
-        return [
-            entry.name
-            for entry in scan
-            if (name := entry.name)[0] == "."
-            or not entry.is_file(follow_symlinks=False)
-            or name.lower() in _UNDOTTED
-        ]
+        for entry in scan:
+            name = entry.name
+            if name[0] == "." or not entry.is_file(follow_symlinks=False) or name.lower() == "head":
+                closer.append(name)
+            elif kind := file_kind(name):
+                (plain if kind == "other" else closer).append(name)
+    return closer, plain
 
 
 class Listings:
@@ -32,14 +34,15 @@ class Listings:
         self._new: list[str] = []
         self._read = 0
 
-    def notable(self, folder: str, status: os.stat_result) -> list[str]:
+    def notable(self, folder: str, status: os.stat_result) -> tuple[list[str], list[str]]:
         key = f"{status.st_ino} {status.st_ctime_ns} {folder}"
         if (names := self._old.get(key)) is None:
-            names = "/".join(notable(folder))
+            names = "//".join(map("/".join, notable(folder)))
             self._read += 1
         if files.settled(status):
             self._new += key, names
-        return names.split("/") if names else []
+        closer, _, plain = names.partition("//")
+        return closer.split("/") if closer else [], plain.split("/") if plain else []
 
     def save(self) -> None:
         if self._read >= WORTH_SAVING:

@@ -60,9 +60,10 @@ class Monitor:
         if self._start_at is not None:
             self._start_at = self._last + INOTIFY_DELAY
 
-    def changes(self) -> list[Change]:
+    def changes(self, *, start: bool = True) -> list[Change]:
+        """`start`: more calls are to come, so inotify is worth starting."""
         now = time.monotonic()
-        if self._start_at is not None and now >= self._start_at:
+        if start and self._start_at is not None and now >= self._start_at:
             self._start_at = None
             self._start_inotify()
         found, self._due = self._due, []

@@ -1,16 +1,15 @@
 """Decides whether a secret-looking file holds anything that commands do not have already.
 
 It does not if a command wrote these very bytes, or if git tracks it. But commands can write git's index. So
-a name that was ever a secret, or that entered an index while a sandbox was open, is doubted: it counts as
-tracked only while the file equals the blob, which nobody can stage without knowing its content.
+a name that was ever a secret, or a `.env` that entered an index while a sandbox was open, is doubted: it
+counts as tracked only while the file equals the blob, which nobody can stage without knowing its content.
 """
 
 import _signal  # type: ignore[import-not-found]
 import fcntl
 import os
-import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 
 from sandbox import files
 from sandbox.git import gitindex, repository
@@ -22,63 +21,82 @@ _MAX_DOUBTED = 1000  # names from one index; past that, its whole work tree is d
 class Origins:
     def __init__(self, agent_home: str, workspace_of: Callable[[str], str]) -> None:
         self._records, self._workspace_of = Records(agent_home), workspace_of
+        self.linked: set[str] = set()
         self._tracked: set[str] = set()  # since before any of our commands could write their index
-        self._indexes: dict[str, tuple[object, dict[str, bytes]]] = {}  # top: (stamp, object ids by name)
 
-    def note_written(self, path: str, status: os.stat_result) -> None:
-        if fact := _content_fact(path, status):
+    def note_written(self, path: str) -> None:
+        if fact := _content_fact(path):
             self._records.add(self._workspace_of(path), [fact])
 
     def doubt(self, path: str) -> None:
+        self._tracked.discard(path)
         self._records.add(self._workspace_of(path), [f"doubted {path}"])
+
+    def note_linked(self, path: str) -> None:
+        """A `.env` led to it, so it counts as one even if a command removes the link."""
+        self.linked.add(path)
+        self._records.add(self._workspace_of(path), [f"linked {path}"])
+
+    def recall(self, workspace: str) -> list[str]:
+        """The files that were secrets there, or are doubted for another reason."""
+        self.linked.update(self._paths(workspace, "linked "))
+        return self._paths(workspace, "doubted ")
 
     def doubt_new_names(self, top: str) -> None:
         """After the index of this work tree has changed."""
-        paths = [path for name in self._index(top) if (path := f"{top}/{name}") not in self._tracked]
+        folder = repository.git_folder_of(top)
+        names = gitindex.load(folder, repository.common_folder(folder)).env_files if folder else ()
+        paths = [path for name in names if (path := f"{top}/{name}") not in self._tracked]
         facts = [f"doubted {path}" for path in (paths if len(paths) <= _MAX_DOUBTED else [top])]
         self._records.add(self._workspace_of(top), facts)
 
-    def is_known(self, path: str, status: os.stat_result, *, first_survey: bool) -> bool:
-        return self._is_tracked(path, status, first_survey) or self._was_written(path, status)
+    def _paths(self, workspace: str, kind: str) -> list[str]:
+        return [fact.removeprefix(kind) for fact in self._records.facts(workspace) if fact.startswith(kind)]
 
-    def _was_written(self, path: str, status: os.stat_result) -> bool:
+    def doubted_among(self, paths: Collection[str]) -> set[str]:
+        folders = {step for folder in set(map(os.path.dirname, paths)) for step in files.lineage(folder)}
+        return {path for folder in folders for path in self._paths(folder, "doubted ") if path in paths}
+
+    def tracked(self, paths: Iterable[str]) -> dict[str, bytes]:
+        """Those that an index lists, with their object ids."""
+        tops: dict[str, str | None] = {}
+        names: dict[str, set[bytes]] = {}
+        for path in paths:
+            if (folder := path.rpartition("/")[0]) not in tops:
+                tops[folder] = repository.top_of(folder)
+            if top := tops[folder]:
+                names.setdefault(top, set()).add(os.fsencode(path[len(top) + 1 :]))
+        return {
+            f"{top}/{os.fsdecode(name)}": object_id
+            for top, wanted in names.items()
+            if (git := repository.git_folder_of(top))
+            for name, object_id in gitindex.find(git, repository.common_folder(git), wanted).items()
+        }
+
+    def is_known(self, path: str, object_id: bytes | None, *, trusting: bool) -> bool:
+        """`trusting`: the index's word is enough for a name that is not doubted."""
+        if object_id is None:
+            return self._was_written(path)
+        doubted = (self._records.has(path, f"doubted {step}") for step in files.lineage(path))
+        if path in self._tracked or (trusting and not any(doubted)):
+            self._tracked.add(path)
+            return True
+        data = None if os.path.islink(path) else files.read(path)
+        return (data is not None and gitindex.holds(object_id, data)) or self._was_written(path)
+
+    def _was_written(self, path: str) -> bool:
         recorded = (fact for step in files.lineage(path) for fact in self._records.facts(step))
         if not any(fact.startswith("written ") for fact in recorded):
             return False  # the usual answer, without loading hashlib
-        fact = _content_fact(path, status)
+        fact = _content_fact(path)
         return fact is not None and self._records.has(path, fact)
 
-    def _is_tracked(self, path: str, status: os.stat_result, first_survey: bool) -> bool:
-        if path in self._tracked:
-            return True
-        top = repository.top_of(os.path.dirname(path))
-        object_id = self._index(top).get(path[len(top) + 1 :]) if top else None
-        if object_id is None:
-            return False
-        doubted = (self._records.has(path, f"doubted {step}") for step in files.lineage(path))
-        if first_survey and not any(doubted):
-            self._tracked.add(path)
-            return True
-        data = files.read(path) if stat.S_ISREG(status.st_mode) else None
-        return data is not None and gitindex.holds(object_id, data)
 
-    def _index(self, top: str) -> dict[str, bytes]:
-        if not (folder := repository.git_folder_of(top)):
-            return {}
-        try:
-            stamp = files.settled(os.stat(f"{folder}/index"))
-        except OSError:
-            return {}
-        if stamp is None or self._indexes.get(top, (None,))[0] != stamp:
-            self._indexes[top] = stamp, gitindex.load(folder, repository.common_folder(folder)).env_files
-        return self._indexes[top][1]
-
-
-def _content_fact(path: str, status: os.stat_result) -> str | None:
+def _content_fact(path: str) -> str | None:
     import hashlib
 
     try:
-        content = files.content(path, status)
+        content = files.content(path, os.lstat(path))
     except OSError:
         return None
     if content is None:

@@ -9,17 +9,18 @@ import stat
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from policies.paths import beneath, depth, entries, unique
-from policies.permissions import Permissions
+from policies.paths import beneath, depth, unique
+from policies.permissions import HIDDEN, Permissions
 from policies.protected import AUTO_RUN, is_protected_name
-from policies.secrets import is_env_file
+from policies.secretfiles import Kind, file_kind
 from sandbox import files
 from sandbox.git import repository
 from sandbox.secrets import ignoring, listings
+from sandbox.secrets.found import Secrets
 from sandbox.secrets.monitor import Monitor
-from sandbox.secrets.origin import Origins, is_open_for_writing
 
-MAX_HOME_FOLDERS = 5000  # walked, nearest first, under a root that covers the home folder
+MAX_WIDE_FOLDERS = 5000  # walked, nearest first, in the home folder or in the rest of a repository
+MAX_PLAIN_FILES = 20_000  # considered in one round, of those whose names tell nothing
 _SETTINGS_FOLDERS = frozenset(name.partition("/")[0] for name in AUTO_RUN if "/" in name)
 _GIT_DATA = frozenset({"objects", "refs", "logs", "lfs", "rr-cache"})
 _GIT_SIGNS = frozenset({"head", "objects", "refs", "commondir"})
@@ -31,47 +32,59 @@ class Survey:
         self.links: set[str] = set()  # symlinks with a protected name, or that of a settings folder
         self._permissions = permissions
         self._monitor = Monitor()
-        self._origins = Origins(permissions.agent_home, self._workspace_of)
         self._roots: list[str] = []
         self._closed = {*permissions.hidden, *permissions.caches, "/proc", "/sys", "/dev"}
         self._folders: dict[str, dict[str, None]] = {}  # each that was listed, with its listed subfolders
         self._inodes: dict[str, int] = {}  # of those
         self._queue: deque[str] = deque()  # folders to list
-        self._candidates: set[str] = set()  # secret-looking names that may have changed
-        self._secrets: dict[str, tuple[str, int]] = {}  # name: (the file behind it, its inode)
+        self._candidates: dict[str, Kind] = {}  # files that may have changed, and may hold a secret
+        self._surveyed: list[str] = []  # the roots, and the repository around each
+        self._secrets = Secrets(permissions, self._monitor, self._surveyed, self._workspace_of)
         self._unreadable: set[str] = set()  # folders that their owner could open from inside
-        self._being_written: dict[str, int] = {}  # by a command that has yet to close them; with the inode
         self._indexes: dict[str, str] = {}  # each index file's work tree
         self._staged: set[str] = set()  # work trees whose index may have changed
+        self._configs: set[str] = set()  # the repositories' settings, and the files that they include
         self._changed = False
 
     def expand(self, permissions: Permissions) -> Permissions:
-        """Surveys any new root, and adds the secrets found to `hidden`."""
+        """Surveys any new root, and adds the secrets found to `hidden` and `stand_ins`."""
         if permissions.mode == "danger-full-access":
             return permissions
         for root in (permissions.workspace, *permissions.writable):
             if root not in self._roots and os.path.isdir(root):
                 self._add_root(root)
+        self._changed |= self._secrets.follow_moves()
+        for found in self._secrets.found.values():
+            self._check_reachable(found.file)
         hidden = sorted(self._hidden().difference(permissions.revealed))
-        return permissions._replace(hidden=unique((*permissions.hidden, *hidden)))
+        stand_ins = {
+            found.file: found.stand_in
+            for found in self._secrets.found.values()
+            if found.stand_in is not None and self._gets_stand_in(found.file, permissions)
+        }
+        return permissions._replace(
+            hidden=unique((*permissions.hidden, *hidden)), stand_ins=tuple(sorted(stand_ins.items()))
+        )
 
     def refresh(self, written: Callable[[], Iterable[str]]) -> bool:
-        """Catches up with the host. True if the set of secrets differs from what the last call left.
+        """Catches up with the host. True if a secret has come, gone or changed since the last call.
 
         `written` gives the paths that commands have created, opened to write or renamed to since it was
         last called.
         """
         self._catch_up()
-        if self._candidates or self._being_written:
+        if self._candidates or self._secrets.being_written:
             self._judge(self._by_commands(written()))
         changed, self._changed = self._changed, False
         return changed
 
     def settle(self, written: Iterable[str]) -> None:
         """After a command, with the paths that it wrote. The next `refresh` reports any change."""
-        # Other changes wait for `refresh`, which can ask about the commands that are still running.
+        self._catch_up(start=False)
         by_commands = self._by_commands(written)
-        waiting, self._candidates = self._candidates - by_commands, set()
+        # Other changes wait for `refresh`, which can ask about the commands that are still running.
+        waiting = {path: kind for path, kind in self._candidates.items() if path not in by_commands}
+        self._candidates = {}
         self._judge(by_commands)
         self._candidates = waiting
 
@@ -81,12 +94,21 @@ class Survey:
         return ignoring.rules_for(self._hidden(), permissions.workspace, permissions.home, self._roots)
 
     def close(self) -> None:
-        self._monitor.postpone()
-        self._catch_up()
+        self._catch_up(start=False)
         self._monitor.close()
+        self._secrets.close()
 
     def _hidden(self) -> set[str]:
-        return {file for file, _ in self._secrets.values()} | self._unreadable
+        return {found.file for found in self._secrets.found.values()} | self._unreadable
+
+    def _gets_stand_in(self, file: str, permissions: Permissions) -> bool:
+        """What is closed anyway stays so: a link in the workspace opens nothing."""
+        if file in permissions.revealed:
+            return False
+        # The permissions may have been expanded before.
+        others = tuple(set(permissions.hidden).difference(dict(permissions.stand_ins)))
+        rule = permissions._replace(hidden=others).blocks_read(file)
+        return rule is None or (rule != HIDDEN and file in self._secrets.included)
 
     def _workspace_of(self, path: str) -> str:
         """The folder whose record is to hold facts about this path."""
@@ -96,63 +118,64 @@ class Survey:
 
     def _add_root(self, root: str) -> None:
         self._roots.append(root)
-        waiting, self._candidates, self._staged = (self._candidates, self._staged), set(), set()
-        if top := repository.top_of(root):
+        self._surveyed.append(root)
+        waiting, self._candidates, self._staged = (self._candidates, self._staged), {}, set()
+        home, top = self._permissions.home, repository.top_of(root)
+        self._walk_from(root, MAX_WIDE_FOLDERS if beneath(home, root) else -1)
+        if top:
             self._add_top(top)
-            for folder in files.lineage(os.path.dirname(root)):  # a subfolder's project keeps its secrets
-                for entry in entries(folder) if beneath(folder, top) else ():
-                    if is_env_file(entry.name):
-                        self._visit(entry.path)
-        if root not in self._folders:
-            self._queue.append(root)
-        remembered = listings.Listings(self._permissions.agent_home, root)
-        self._walk(remembered, MAX_HOME_FOLDERS if beneath(self._permissions.home, root) else -1)
-        remembered.save()
-        self._judge(set(), first_survey=True)
+        if top and top != root and not beneath(home, top):  # its other projects are readable too
+            self._surveyed.append(top)
+            self._walk_from(top, MAX_WIDE_FOLDERS)
+        # An earlier secret may lie where no walk goes, as a command can move its folder.
+        for path in self._secrets.origins.recall(self._workspace_of(root)):
+            if depth(path, self._surveyed) and not os.path.isdir(path):
+                self._check_reachable(path)
+                self._consider(path)
+        self._judge({}, first_survey=True)
         self._candidates, self._staged = waiting
         self._changed &= len(self._roots) > 1
         self._monitor.postpone()
 
-    def _catch_up(self) -> None:
-        for path, listing in dict.fromkeys(self._monitor.changes()):
+    def _walk_from(self, folder: str, budget: int) -> None:
+        if folder not in self._folders:
+            self._queue.append(folder)
+            remembered = listings.Listings(self._permissions.agent_home, folder)
+            self._walk(remembered, budget)
+            remembered.save()
+
+    def _catch_up(self, *, start: bool = True) -> None:
+        for path, listing in dict.fromkeys(self._monitor.changes(start=start)):
             self._visit(path, gone_or_new=not listing)
             if listing:
                 self._queue.append(path)
                 self._visit_known(path)
         self._walk()
+        self._changed |= self._secrets.follow_moves()
         while self._staged:
-            self._origins.doubt_new_names(self._staged.pop())
+            self._secrets.origins.doubt_new_names(self._staged.pop())
 
-    def _by_commands(self, written: Iterable[str]) -> set[str]:
-        named = (path for path in written if is_env_file(path.rpartition("/")[2]))
-        return {path for path in named if depth(path, self._roots)}
+    def _kind(self, path: str) -> Kind | None:
+        name = path.rpartition("/")[2]
+        if path in self._secrets.origins.linked:
+            return "env"
+        if path in self._secrets.included:
+            return "settings"
+        return file_kind(name) if "/.git/" not in path or name in repository.CONFIGS else None
 
-    def _judge(self, by_commands: set[str], *, first_survey: bool = False) -> None:
-        if not (self._candidates or self._being_written or by_commands):
-            return
-        before = self._hidden()
-        # A secret stays one when a command moves its folder, or writes to it under a grant.
-        inodes = {inode for _, inode in self._secrets.values()}
-        candidates, self._candidates = {*self._candidates, *self._being_written, *by_commands}, set()
-        for path in candidates:
-            was_secret, open_inode = self._secrets.pop(path, None), self._being_written.pop(path, None)
-            try:
-                status, behind = os.lstat(path), os.stat(path)
-            except OSError:
-                continue
-            if not stat.S_ISREG(behind.st_mode):  # a folder of this name is a virtualenv
-                continue
-            self._monitor.add(path, status, folder=False)
-            ours = path in by_commands or open_inode == status.st_ino
-            if ours and not was_secret and behind.st_ino not in inodes:
-                if is_open_for_writing(path):
-                    self._being_written[path] = status.st_ino
-                else:
-                    self._origins.note_written(path, status)
-            elif not self._origins.is_known(path, status, first_survey=first_survey):
-                self._secrets[path] = files.real(path), behind.st_ino
-                self._origins.doubt(path)
-        self._changed |= before != self._hidden()
+    def _consider(self, path: str) -> None:
+        if kind := self._kind(path):
+            self._candidates[path] = kind
+
+    def _by_commands(self, written: Iterable[str]) -> dict[str, Kind]:
+        """Only those that the survey would come across."""
+        seen = (path for path in written if ".env" in path or path.rpartition("/")[0] in self._folders)
+        return {path: kind for path in seen if (kind := self._kind(path)) and depth(path, self._roots)}
+
+    def _judge(self, by_commands: dict[str, Kind], *, first_survey: bool = False) -> None:
+        candidates, self._candidates = self._candidates | by_commands, {}
+        if candidates or self._secrets.being_written:
+            self._changed |= self._secrets.judge(candidates, set(by_commands), first_survey=first_survey)
 
     def _walk(self, remembered: listings.Listings | None = None, budget: int = -1) -> None:
         while self._queue and budget:
@@ -165,7 +188,7 @@ class Survey:
                 self._folders.setdefault(folder, {})
                 self._folders.get(os.path.dirname(folder), {})[folder] = None
                 self._monitor.add(folder, status, folder=True)
-                names = remembered.notable(folder, status) if remembered else listings.notable(folder)
+                names, plain = remembered.notable(folder, status) if remembered else listings.notable(folder)
             except PermissionError:
                 self._close_unreadable(folder)
                 continue
@@ -173,6 +196,8 @@ class Survey:
                 continue  # it changed as we looked, and the monitor reports that
             for name in names:
                 self._visit(f"{folder.rstrip('/')}/{name}")
+            if len(self._candidates) < MAX_PLAIN_FILES and "/.git/" not in f"{folder}/":
+                self._candidates.update((f"{folder.rstrip('/')}/{name}", "other") for name in plain)
         self._queue.clear()
 
     def _visit(self, path: str, *, gone_or_new: bool = False) -> None:
@@ -192,22 +217,26 @@ class Survey:
             self.links.discard(path)
         if lower == ".git" or lower in _GIT_SIGNS:
             self._check_top(folder)
+        if lower in _GIT_SIGNS and folder.endswith("/.git"):
+            self._check_top(os.path.dirname(folder))
         if path in self._indexes:
             self._add_top(self._indexes[path])
-        if is_env_file(name):
-            self._candidates.add(path)
+        if path in self._configs:
+            self._read_settings(path)
+        if path in self._secrets.found or (mode and not stat.S_ISDIR(mode)):
+            self._consider(path)
         if stat.S_ISDIR(mode) and self._is_walked(path, folder, name):
             self._queue.append(path)
 
     def _is_walked(self, path: str, folder: str, name: str) -> bool:
-        if path in self._closed or path in self._folders:
+        if path in self._closed or path in self._folders or (name == ".git" and "/.git/" in path):
             return False
         if name in _GIT_DATA and repository.is_git_folder(folder):
             return False
         return not ignoring.is_skipped(path, self._permissions.home)
 
     def _known(self) -> list[str]:
-        return [*self._secrets, *self.links, *(f"{top}/.git" for top in self.tops)]
+        return [*self._secrets.found, *self.links, *(f"{top}/.git" for top in self.tops)]
 
     def _visit_known(self, folder: str) -> None:
         """A listing shows what came, not what went."""
@@ -230,8 +259,6 @@ class Survey:
             self._add_top(folder)
         else:
             self.tops.discard(folder)
-        if folder.endswith("/.git"):
-            self._check_top(os.path.dirname(folder))
 
     def _add_top(self, top: str) -> None:
         self.tops.add(top)
@@ -240,6 +267,25 @@ class Survey:
             self._indexes[index := f"{git_folder}/index"] = top
             if os.path.lexists(index) and (status := files.look(index)):
                 self._monitor.add(index, status, folder=False)
+            for config in (f"{repository.common_folder(git_folder)}/config", f"{git_folder}/config.worktree"):
+                if config not in self._configs:
+                    self._configs.add(config)
+                    self._read_settings(config)
+
+    def _read_settings(self, config: str) -> None:
+        self._consider(config)
+        for key, path in repository.path_settings([config], self._permissions.home):
+            if key == "include" and (path := files.real(path)) not in self._configs:
+                self._configs.add(path)
+                self._secrets.included.add(path)
+                self._consider(path)
+
+    def _check_reachable(self, secret: str) -> None:
+        """A command can lock a folder above a secret, and unlock it once a launcher has started."""
+        try:
+            files.look(secret)
+        except PermissionError:
+            self._close_unreadable(next(filter(os.path.lexists, files.lineage(secret)), "/"))
 
     def _close_unreadable(self, folder: str) -> None:
         try:

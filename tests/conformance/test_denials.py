@@ -10,7 +10,7 @@ DENIED = {
     "a write from python": ("write", python("open('{outside}/new', 'w')")),
     "a hook": ("write", "touch .git/hooks/pre-commit"),
     "a key": ("read", "cat ~/.ssh/id_ed25519"),
-    "an env file": ("read", "cat .env"),
+    "a key in the workspace": ("read", "cat master.key"),
 }
 ORDINARY = {
     "sandbox in a path": "cat sandbox/missing",
@@ -26,7 +26,7 @@ ORDINARY = {
 def test_a_denied_path_comes_with_a_grant_that_lifts_it(
     repository, sandbox, outside, home, kind, script, ending
 ):
-    write(home, {".ssh/id_ed25519": "key"}), write(repository, {".env": "A=1"})
+    write(home, {".ssh/id_ed25519": "key"}), write(repository, {"master.key": "a"})
     box, script = sandbox(), script.format(outside=outside) + ending
     (denial,) = attempt(box, script).denials
     assert denial.kind == denial.grant.kind == kind and denial.rule

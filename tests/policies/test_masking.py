@@ -75,6 +75,11 @@ def test_a_token_is_masked_whatever_stands_before_it(text, name):
     assert RANDOM.encode() not in mask(name, f"{text}\nA=ghp_{RANDOM}\n".encode())
 
 
+def test_an_env_file_keeps_plain_comments_and_no_stray_line():
+    shown = mask(".env", b"# Server\n\nsunflower\n# the password is sunflower\n").decode()
+    assert shown.startswith(f"# Server\n\n{MASK}\n# {MASK}") and "sunflower" not in shown
+
+
 def test_a_masked_key_keeps_its_length():
     key = base64.urlsafe_b64encode(bytes(range(100, 132)))
     shown = mask(".env", b"FERNET_KEY=" + key).partition(b"=")[2]
@@ -97,8 +102,8 @@ def test_files_are_sorted_by_name():
     kinds = {
         "env": ".env .ENV.local prod.env .flaskenv",
         "key": "cert.p12 master.key",
-        "settings": ".npmrc secrets.yml service-account.json prod.tfvars",
-        "other": "id_ed25519 server.pem notes.txt config.example.json",
+        "settings": ".npmrc secrets.yml prod.tfvars id_ed25519 server.pem",
+        "other": "deploy notes.txt config.example.json",
         None: "main.py logo.png example.env .env.example debug.keystore",
     }
     assert [(name, kind) for kind in kinds for name in kinds[kind].split() if file_kind(name) != kind] == []

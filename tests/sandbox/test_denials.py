@@ -197,14 +197,16 @@ def test_any_output_is_explained_without_an_error(explain, text):
         ("git", "git config core.pager less"),
         ("git", "echo x > .git/hooks/pre-push"),
         ("cat", "cat ~/.ssh/key"),
-        ("cat", "cat .env"),
+        ("cat", "cat master.key"),
         ("python3", "python3 -c \"open('OUT/new', 'w')\""),
         ("node", "node -e \"fs.writeFileSync('OUT/new', '')\""),
     ],
 )
 def test_the_grant_offered_for_a_real_denial_lifts_it(program, script, workspace, outside, home):
     need(program)
-    os.system(f"cd {workspace}; git init -q; mkdir ~/.ssh; echo a | tee .env file {outside}/old > ~/.ssh/key")
+    os.system(
+        f"cd {workspace}; git init -q; mkdir ~/.ssh; echo a | tee master.key file {outside}/old > ~/.ssh/key"
+    )
     script = "set -o pipefail; " + script.replace("OUT", str(outside))
     with Sandbox(Permissions.workspace_write(workspace)) as box:
         (denial,) = box.run(script).denials

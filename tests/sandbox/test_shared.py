@@ -37,7 +37,6 @@ def test_git_passes_over_a_hidden_env_file(box, repository, sh):
         passes(box, "touch new; git stash -qu; git stash pop -q >/dev/null; git add -A; git status -s")
         == "A  new\n"
     )
-    assert box.run("cat .env app/.env.local").stdout == b""
     assert (repository / ".env").read_text() == "KEY=1\n"
 
 

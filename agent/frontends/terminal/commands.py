@@ -1,5 +1,6 @@
 """Slash commands and `!command`."""
 
+import os
 import re
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from agent.events import Notice
 from agent.frontends.terminal.channel import Dialog, Facts, Option, Patch
 from policies import ApprovalPolicy, Mode, PolicyError
 from policies.paths import beneath
+from policies.withheld import withheld
 from sandbox import Conflict, SandboxError, UndoResult
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 MODES: tuple[Mode, ...] = get_args(Mode)
 POLICIES: tuple[ApprovalPolicy, ...] = get_args(ApprovalPolicy)
+_NAMED = 6  # secrets in one row of the header
 KEYS = (
     ("!COMMAND", "Run a command in the sandbox, and show the model"),
     ("@FILE", "Complete a file's name; an image is attached"),
@@ -92,6 +95,10 @@ def header(session: "Session") -> Facts:
         ),
         ("network", "open" if everything else ", ".join(hosts) or "closed"),
     ]
+    for label, names in withheld(permissions, os.environ)._asdict().items():
+        if names:
+            more = f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
+            rows.append((label, ", ".join(map(short, names[:_NAMED])) + more))
     if permissions.waived:
         rows.append(("waived", ", ".join(sorted(permissions.waived))))
     return Facts(f"agent in {short(settings.cwd)}", rows)

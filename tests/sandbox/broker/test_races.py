@@ -158,4 +158,5 @@ def test_a_pinned_secret_stays_closed_after_the_host_replaces_it(guarded, worksp
 def test_another_letter_case_is_the_same_name(guarded, workspace):
     """As on a folder that a container shares with macOS or Windows."""
     write(workspace, {".ENV": "SECRET", ".other": "plain"})
-    assert attempt(guarded, "cat .ENV .other").stdout == "plain"
+    seen = attempt(guarded, "cat .ENV .other").stdout
+    assert seen.endswith("plain") and "SECRET" not in seen

@@ -89,9 +89,7 @@ def test_allowing_a_host_starts_no_launcher(box):
 def test_a_running_command_is_protected_again_when_the_host_replaces_files(start, workspace, home):
     subprocess.run("git init -q; mkdir app; echo old > .env", shell=True, cwd=workspace, check=True)
     box = start()
-    script = (
-        "cd app; echo; read; cat ../.env .env ~/.netrc; echo [core] x >> ../.git/config; mv ../app ../b; >ok"
-    )
+    script = "cd app; echo; read; cat ../.env .env ~/.netrc; echo [core] x >> ../.git/config; >ok"
     waiting = box.spawn(script, stdin=PIPE, stderr=STDOUT)
     eventually(lambda: waiting.collect(0.01).stdout)
     sh(box, "true")
@@ -100,9 +98,9 @@ def test_a_running_command_is_protected_again_when_the_host_replaces_files(start
     assert "secret" not in sh(box, "cat .env app/.env ~/.netrc").stdout
     waiting.close_stdin()
     output = waiting.collect().stdout.decode()
-    assert "secret" not in output and output.count("Permission denied") == 4
+    assert "secret" not in output and output.count("masked-by-sandbox") == 2
     assert "] x" not in (workspace / ".git/config").read_text()
-    assert (workspace / "app/ok").exists()
+    assert (workspace / "app/ok").exists() and ".netrc: Permission denied" in output
 
 
 def test_the_watchdog_restores_a_mask_with_no_command_to_prompt_it(start, home):

@@ -260,3 +260,10 @@ def test_the_default_permissions_give_a_profile_that_hides_every_store(workspace
     assert permissions.hidden
     assert not any(kernel.allows("file-read-data", f"{kernel_path(path)}/x") for path in permissions.hidden)
     assert sum(map(len, profile.arguments())) < 100_000  # a tenth of what macOS lets a command line hold
+
+
+def test_a_secret_in_the_project_can_be_listed_but_not_read():
+    kernel = seatbelt(hidden=(f"{PROJECT}/.env", f"{HOME}/.ssh"))
+    assert kernel.allows("file-read-metadata", f"{PROJECT}/.env")
+    assert not kernel.allows("file-read*", f"{PROJECT}/.env")
+    assert not kernel.allows("file-read-metadata", f"{HOME}/.ssh")

@@ -28,6 +28,10 @@ class Session:
         run(script, self.workspace)
         self.survey.settle(str(self.workspace / name) for name in written)
 
+    def stand_in(self, name):
+        self.refresh()
+        return dict(self.survey.expand(self.base).stand_ins).get(str(self.workspace / name))
+
     def hides(self, name):
         self.refresh()
         return self.survey.expand(self.base).blocks_read(str(self.workspace / name)) == "hidden"

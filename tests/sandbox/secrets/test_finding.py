@@ -3,8 +3,9 @@ import sys
 
 import pytest
 
+from policies.detection import MASK
 from policies.permissions import Permissions, PolicyError
-from sandbox.secrets import listings, monitor
+from sandbox.secrets import found, listings, monitor
 
 
 def test_untracked_env_files_are_hidden_at_any_depth_and_tracked_ones_are_not(repository, sh, start):
@@ -204,3 +205,108 @@ def test_a_remembered_listing_never_misses_a_new_secret(workspace, home, sh, sta
     os.utime(workspace / "a/b", ns=(before.st_atime_ns, before.st_mtime_ns))
     session = start()
     assert session.hides("a/b/.env") and session.hides("c/.env")
+
+
+TOKEN = "ghp_" + "q7Zk2Xv9Lm4Rt8Wb1Nc6" * 2
+KEY = f"-----BEGIN PRIVATE KEY-----\n{'q7Zk2Xv9' * 8}\n-----END PRIVATE KEY-----\n"
+MASKED = {
+    ".npmrc": "//r.example/:_authToken=q7Zk2Xv9\n",
+    "deploy/prod.env": "PORT=1\nDB_PW=q7Zk2Xv9\n",
+    "shop-4f2a.json": f'{{"type": "service_account", "private_key": "{KEY}"}}'.replace("\n", "\\n"),
+    "notes.txt": f"use {TOKEN} for now\n",
+    "run.sh": "psql postgres://me:q7Zk2Xv9@db.example/shop\n",
+}
+CLOSED = {"deploy/anyname": KEY, "tls.pem": KEY, "store.p12": "\0", "production.key": "4f2a" * 8}
+PLAIN = {
+    "a/.npmrc": "engine-strict=true\n",
+    "compose.yml": "DB: postgres://app:app@localhost/shop\npassword: dev\n",
+    "locale.json": '{"password": "Passwort"}',
+    "parser.py": f'EXAMPLE = "{TOKEN}"\n',
+    "cert.pem": KEY.replace("PRIVATE KEY", "CERTIFICATE"),
+}
+
+
+@pytest.mark.parametrize("when", ["before", "during", "tracked", "by a command"])
+def test_untracked_secrets_are_found_by_name_and_by_content(when, either_monitor, repository, sh, start):
+    session = start() if when in ("during", "by a command") else None
+    contents = MASKED | CLOSED | PLAIN
+    for name, text in contents.items():
+        (repository / name).parent.mkdir(exist_ok=True)
+        (repository / name).write_text(text)
+    sh("git add -A" if when == "tracked" else "true")
+    if when == "by a command":
+        session.survey.settle(str(repository / name) for name in contents)
+        session = start()
+    session = session or start()
+    secret = when in ("before", "during")
+    assert {name for name in contents if session.hides(name)} == ({*MASKED, *CLOSED} if secret else set())
+    stand_ins = {name: data for name in contents if (data := session.stand_in(name))}
+    assert stand_ins.keys() == (MASKED.keys() if secret else set())
+    assert all(MASK.encode() in data and b"q7Zk2Xv9" not in data for data in stand_ins.values())
+
+
+def test_a_login_in_mid_session_is_masked_and_a_stand_in_follows_its_file(either_monitor, sh, start):
+    sh("echo fund=false > .npmrc")
+    session = start()
+    assert not session.refresh() and not session.hides(".npmrc")
+    sh("echo //r.example/:_authToken=abc >> .npmrc")
+    assert session.refresh() and session.stand_in(".npmrc").startswith(b"fund=false\n")
+    sh("sed -i s/false/true/ .npmrc")
+    assert session.refresh() and session.stand_in(".npmrc").startswith(b"fund=true\n")
+
+
+def test_tracked_files_do_not_use_up_the_search(repository, sh, start, monkeypatch):
+    monkeypatch.setitem(found.BUDGETS, "other", (5, 1 << 20))
+    sh(f"touch $(seq -f %g.json 100); git add -A; mkdir -p a/b; echo {TOKEN} > a/b/notes.txt")
+    assert start().hides("a/b/notes.txt")
+
+
+def test_a_sibling_project_in_the_repository_keeps_its_secrets(repository, sh, start):
+    sh("mkdir -p web api/deep; echo KEY=1a | tee .env api/deep/.env")
+    session = start(repository / "web")
+    assert session.hides(repository / ".env") and session.hides(repository / "api/deep/.env")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere such a folder cannot be moved")
+def test_a_secret_is_followed_into_a_folder_that_is_skipped(either_monitor, sh, start):
+    sh("mkdir app; echo KEY=1a > app/.env")
+    session = start()
+    session.command("mkdir node_modules b; mv app b; mv b node_modules")
+    assert session.hides("node_modules/b/app/.env") and start().hides("node_modules/b/app/.env")
+
+
+def test_gits_settings_and_what_they_include_get_stand_ins(either_monitor, repository, outside, sh, start):
+    (outside / "ci").write_text("[http]\nextraheader = AUTHORIZATION: basic abc\n[diary]\nmonday = rain\n")
+    session = start(permissions=Permissions.workspace_write(repository, read="minimal"))
+    assert not session.hides(".git/config")
+    sh(f"git config include.path {outside}/ci; git remote add origin https://ci:abc@forge.example/a")
+    assert f"https://ci:{MASK}@forge".encode() in session.stand_in(".git/config")
+    assert (
+        session.stand_in(outside / "ci")
+        == f'[http]\n\textraheader = "AUTHORIZATION: basic {MASK}"\n'.encode()
+    )
+
+
+def test_a_link_gets_no_stand_in_for_a_file_that_is_closed(workspace, outside, sh, start):
+    sh(f"echo PLAN=ours > {outside}/diary; ln -s {outside}/diary .env")
+    for read, expected in (("all", b"PLAN=ours\n"), ("minimal", None)):
+        session = start(permissions=Permissions.workspace_write(workspace, read=read))
+        assert session.stand_in(outside / "diary") == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere such a folder cannot be moved")
+@pytest.mark.parametrize(
+    ("script", "secret"),
+    [("rm -r tracked; mv app tracked", "tracked/.env"), ("rm .env", "app/keys"), ("mv app b", "b/keys")],
+)
+def test_no_move_or_removal_around_a_secret_reveals_it(script, secret, either_monitor, repository, sh, start):
+    sh("""mkdir app tracked; echo A=1 > tracked/.env; git add tracked
+          echo KEY=1a | tee app/.env app/keys; ln -s app/keys .env""")
+    session = start()
+    session.command(script)
+    assert session.hides(secret) and start().hides(secret)
+
+
+def test_a_link_to_a_tracked_template_hides_nothing(repository, sh, start):
+    sh("echo KEY=fill-me > .env.example; git add .; ln -s .env.example .env")
+    assert not start().hides(".env.example")

@@ -1,0 +1,36 @@
+"""The names of the secrets that commands do not get, for the user and for the model."""
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from policies.environment import secret_names
+from policies.paths import beneath
+from policies.permissions import Permissions
+from policies.secretfiles import file_kind
+
+
+class Withheld(NamedTuple):
+    """Files are named from the workspace if they are in it."""
+
+    masked: list[str]  # files that have a stand-in, then addresses in variables as `$NAME`
+    closed: list[str]  # key files, and all secret files on a backend that has no stand-ins
+    withheld: list[str]  # variables
+
+
+def withheld(permissions: Permissions, environ: Mapping[str, str]) -> Withheld:
+    if permissions.mode == "danger-full-access":
+        return Withheld([], [], [])
+    workspace, stand_ins = permissions.workspace, dict(permissions.stand_ins)
+    removed, masked = secret_names(permissions, environ)
+    closed = [
+        path
+        for path in permissions.hidden
+        if beneath(path, workspace) and path not in stand_ins and file_kind(os.path.basename(path))
+        if permissions.blocks_read(path) and os.path.isfile(path)
+    ]
+    return Withheld(
+        [path.removeprefix(f"{workspace}/") for path in stand_ins] + [f"${name}" for name in masked],
+        [path.removeprefix(f"{workspace}/") for path in closed],
+        removed,
+    )
