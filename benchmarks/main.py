@@ -9,13 +9,13 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1]))  # last, so that the installed package is what is timed
 
-from benchmarks import peers, scale
+from benchmarks import files, peers, scale
 from benchmarks.rig import Rig
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("tables", nargs="*", default=["peers", "scale"], help="peers, scale or both")
+    parser.add_argument("tables", nargs="*", default=["peers", "scale", "files"], help="any of these three")
     parser.add_argument("--only", default="", help="only the measurements with this in their function's name")
     parser.add_argument("--codex", required=True)
     parser.add_argument("--scratch", type=Path, required=True)
@@ -24,7 +24,7 @@ def main() -> None:
     kernel = platform.release().split("-")[0]
     print(f"{os.cpu_count()} cores, {platform.machine()}, Linux {kernel}, Python {platform.python_version()}")
     try:
-        for module in (peers, scale):
+        for module in (peers, scale, files):
             if module.__name__.split(".")[-1] in options.tables:
                 print(f"\n{module.HEADER}\n|{' --- |' * (module.HEADER.count('|') - 1)}", flush=True)
                 for measure in module.MEASURES:
