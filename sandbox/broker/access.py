@@ -145,6 +145,11 @@ class Access:
         on_a_route = link and folded in self.routes and folded not in opened
         return roles.judged_role(place, opened, self.named, link) or ("link" if on_a_route else None)
 
+    def is_cache(self, place: str) -> bool:
+        """Whether it lies in a private folder other than those for temporary files."""
+        root = place[: depth(place, self.private)]
+        return root != "" and root != self.private[0] and not root.endswith("/shm")
+
     def redirect(self, path: str) -> str:
         """POSIX semaphores and shared memory are files with fixed names. Each sandbox gets its own."""
         if not self.host or not path.startswith(SHARED_MEMORY):

@@ -35,6 +35,7 @@ _READ = memoryview(_BUFFER)
 _INTO_BUFFER = SPAN.pack(ctypes.addressof(_BUFFER), MAX_READ)
 _ONE, _NONE = ctypes.c_void_p(1), None  # whole registers, which ctypes passes with no conversion
 _read_memory = libc.process_vm_readv
+_umask = -1  # the broker's own, once it has taken a caller's
 _status_files: dict[int, int] = {}  # by thread; reading one again costs half as much as opening it
 
 
@@ -218,7 +219,9 @@ class Call:
         return int(text.partition(b"\nUmask:\t")[2][:4], 8)
 
     def adopt_umask(self) -> None:
-        os.umask(self.umask())
+        global _umask
+        if (wanted := self.umask()) != _umask:
+            os.umask(_umask := wanted)
 
     def give(self, descriptor: Descriptor) -> int:
         """Copies a descriptor into the caller, and returns its number there."""

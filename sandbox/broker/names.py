@@ -15,7 +15,7 @@ from sandbox.broker import staging
 from sandbox.broker.access import CLOSED, DIRECT, SHARED
 from sandbox.broker.call import CONTINUE, Answer, Call, check, error
 from sandbox.broker.files import Files
-from sandbox.broker.resolve import AT_FDCWD, entry, handle, locate, pin, start
+from sandbox.broker.resolve import AT_FDCWD, entry, handle, locate, own_descriptors, pin, start
 from sandbox.broker.table import MADE, MOVED, REMOVED, WROTE
 from sandbox.linux.syscalls import libc
 from sandbox.protection import roles
@@ -23,6 +23,8 @@ from sandbox.protection import roles
 AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, AT_EMPTY_PATH = 0x100, 0x200, 0x400, 0x1000
 RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
 NODES = (0, stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK)  # never a device
+
+Entry = tuple[int, str, str]  # a folder's descriptor, a name in it, and where that is
 
 
 def named(files: Files, call: Call, folder: int, address: int) -> tuple[int, str, str]:
@@ -154,6 +156,8 @@ def link(
     if source_zone == CLOSED:
         raise error(errno.EXDEV)
     zone = files.check_new(parent, name, place, lambda: files.git(call))
+    if zone >= SHARED > source_zone and files.access.is_cache(source_place) and not files.role(place, zone):
+        return _copy(files, fd, source_place, (parent, name, place), zone)
     if (zone >= SHARED) != (source_zone >= SHARED):
         raise error(errno.EXDEV)
     if zone >= SHARED:
@@ -171,6 +175,33 @@ def link(
     return files.reparent(
         lambda: check(libc.linkat(AT_FDCWD, source, parent, os.fsencode(name), AT_SYMLINK_FOLLOW))
     )
+
+
+def _copy(files: Files, fd: int, source_place: str, new: Entry, zone: int) -> int:
+    """Stands in for a link out of a cache. Left to copy, a package manager makes five calls for each file."""
+    found = os.fstat(fd)
+    if not stat.S_ISREG(found.st_mode):
+        raise error(errno.EXDEV)
+    files.access.check_read(fd, source_place)
+    parent, name, _ = new
+    source = os.open(str(fd), os.O_RDONLY, dir_fd=own_descriptors())
+    try:
+        _announce_new(files, *new, zone, False)
+        target = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
+        try:
+            left = found.st_size
+            while left > 0 and (sent := os.sendfile(target, source, None, left)):
+                left -= sent
+            os.fchmod(target, found.st_mode & 0o777)
+            os.utime(target, ns=(found.st_atime_ns, found.st_mtime_ns))
+        except OSError:
+            os.unlink(name, dir_fd=parent)
+            raise
+        finally:
+            os.close(target)
+    finally:
+        os.close(source)
+    return 0
 
 
 def rename(
@@ -220,9 +251,6 @@ def rename(
     )
     files.access.follow_moves()
     return 0
-
-
-Entry = tuple[int, str, str]
 
 
 def _move_as_copy(files: Files, call: Call, old: Entry, new: Entry, mode: int) -> bool:
