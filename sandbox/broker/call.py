@@ -45,7 +45,8 @@ class Descriptor:
     __slots__ = ("at_once", "close_on_exec", "fd", "number")
 
     def __init__(self, fd: int, close_on_exec: bool, at_once: bool = False, number: int = 0) -> None:
-        """`at_once` is quicker, but the caller runs on before we have closed ours.
+        """`at_once` is quicker, but the caller runs on before we have closed ours, and a program is busy
+        for as long as anyone has it open to write.
 
         `number` is what the copy is to be, in place of the lowest that is free.
         """

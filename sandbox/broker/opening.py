@@ -91,7 +91,7 @@ def _create_new(
         files.announce(WROTE, place)
     # Only ever a new file: one that is there may be a FIFO or a device, and is checked as such.
     fd = call.hold(os.open(name, flags | os.O_EXCL, mode & 0o7777, dir_fd=parent))
-    return Descriptor(fd, bool(flags & os.O_CLOEXEC), True)
+    return Descriptor(fd, bool(flags & os.O_CLOEXEC), at_once=not mode & 0o111)
 
 
 def _open_existing(files: Files, call: Call, fd: int, place: str, flags: int, mode: int) -> Answer:
@@ -152,8 +152,8 @@ def _open_existing(files: Files, call: Call, fd: int, place: str, flags: int, mo
         if place in MULTIPLEXERS and access.host:
             (number,) = struct.unpack("I", fcntl.ioctl(opened, TIOCGPTN, bytes(4)))
             files.owned.add(opened, "terminal", f"/dev/pts/{number}")
-        # A program that it writes is never still busy: to start it, the command needs the broker again.
-        return Descriptor(opened, bool(flags & os.O_CLOEXEC), at_once=kind in (stat.S_IFREG, stat.S_IFDIR))
+        plain = kind in (stat.S_IFREG, stat.S_IFDIR) and not (writes and found.st_mode & 0o111)
+        return Descriptor(opened, bool(flags & os.O_CLOEXEC), at_once=plain)
 
     return Slow(reopen) if may_block else reopen()
 

@@ -9,7 +9,7 @@ import stat
 import struct
 
 from sandbox.broker import staging
-from sandbox.broker.call import CONTINUE, error
+from sandbox.broker.call import CONTINUE, error, read_whole
 from sandbox.broker.files import is_lock
 from sandbox.broker.resolve import AT_FDCWD, handle, pin_parent
 from sandbox.broker.table import WROTE
@@ -110,14 +110,11 @@ def describe(files: Files, call: Call, fd: int, value: int, path: int = 0) -> An
     return 0
 
 
-def start_program(files: Files, call: Call, path: int) -> Answer:
-    """By now all that the command has closed has landed, so the program finds it.
-
-    May continue: the path only says whether to note that a git begins.
-    """
+def start_program(files: Files, call: Call) -> Answer:
+    """By now all that the command has closed has landed, so the program finds it. It may continue."""
     try:
-        if call.text(path).rpartition("/")[2] == "git":
+        if read_whole(f"/proc/{call.thread}/comm") == b"git\n":
             files.review.starting_git(call)
     except OSError:
-        pass  # The kernel gives the command its own error.
+        pass  # It has been killed.
     return CONTINUE

@@ -38,6 +38,7 @@ class Review:
         self.waiting: dict[int, list[Call]] = {}  # commands that wait for the agent, with their calls
         self.verdicts: dict[int, dict[Change, bool]] = {}  # for the call that each command is in
         self.answers: dict[int, bool] = {}  # from the agent, and not yet acted on
+        self.abandoned = False  # the agent has gone, and the launcher is finishing a set of writes
         self.rolling_back: set[int] = set()
         self.on_stopped: Callable[[gits.Git], None] = lambda git: None
         self._asked: dict[int, tuple[Change, gits.Git | None]] = {}
@@ -49,7 +50,14 @@ class Review:
         try:
             wire.send_request(self.agent, (notes, *message))
         except OSError:
-            raise EOFError from None  # The agent has gone. That is no error of the call's.
+            pass  # The agent has gone, which the loop finds out.
+
+    def lose_agent(self) -> list[int]:
+        """From now on all that would be asked is refused. Returns the commands that were waiting."""
+        self.abandoned = True
+        self.answers |= dict.fromkeys(self._asked, False)
+        self.rolling_back.clear()
+        return list(self.waiting)
 
     def note(self, kind: str, place: str) -> None:
         if len(self.notes) >= MAX_NOTES:
@@ -69,7 +77,7 @@ class Review:
     def require(self, change: Change, git: gits.Git | None) -> None:
         """Returns if the change may land."""
         verdict = self.verdicts.get(self.tag, {}).get(change)
-        if verdict is None:
+        if verdict is None and not self.abandoned:
             self._asked[self.tag] = change, git
             self.waiting.setdefault(self.tag, [])
             self.send("judge", self.tag, *change, git is not None)
@@ -82,7 +90,7 @@ class Review:
         if tag in self.answers:
             allowed, (change, git) = self.answers.pop(tag), self._asked.pop(tag)
             self.verdicts.setdefault(tag, {})[change] = allowed
-            if git and self.recorder and not allowed:
+            if git and self.recorder and not allowed and not self.abandoned:
                 self.gits.kill(tag, git)
                 self.on_stopped(git)
                 self.recorder.settle(tag)

@@ -67,17 +67,17 @@ class Broker:
         self.guard = _thread.allocate_lock()
         self.next_look = self.next_sweep = 0.0
         self.sweep_after = TICK
-        self.from_agent = select.poll()
+        self.poll, self.from_agent = select.poll(), select.poll()
         self.from_agent.register(review.agent, select.POLLIN)
         if files:
             files.catch_up = self.hear_agent
 
     def run(self, listener: int, events: Mapping[int, Callable[[], bool]]) -> None:
-        """Until no command is left, or an event returns False. EOFError means that the agent has gone."""
+        """Until no command is left, or an event returns False."""
         _signal.signal(CANCEL, lambda *_: None)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals() - {_signal.SIGCHLD})
         events = {self.review.agent.fileno(): self.hear_agent, **events}
-        poll, staged = select.poll(), self.files.staged if self.files else []
+        poll, staged = self.poll, self.files.staged if self.files else []
         for fd in (*events, listener):  # The listener comes last, so that new rules come before a call.
             poll.register(fd, select.POLLIN)
         while True:
@@ -152,8 +152,14 @@ class Broker:
 
     def hear_agent(self) -> bool:
         """Also runs in the midst of a call, so it only takes note of what is to be done."""
-        while self.from_agent.poll(0):
-            match wire.receive_request(self.review.agent)[0]:
+        while not self.review.abandoned and self.from_agent.poll(0):
+            try:
+                message = wire.receive_request(self.review.agent)[0]
+            except EOFError:
+                self.poll.unregister(self.review.agent)
+                self.resumed += self.review.lose_agent()
+                break
+            match message:
                 case "protect", named, routes if self.files:
                     self.files.access.protect(named, routes)
                 case "tighten", hidden, read_only, stand_ins if self.files:

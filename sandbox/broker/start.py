@@ -53,7 +53,7 @@ def confine_and_serve(
 ) -> NoReturn:
     """No step can be undone, and any failure ends the process before it serves.
 
-    With no `fds` there is no broker. One ends with its launcher, with the agent, or with `keeper`.
+    With no `fds` there is no broker. One ends with its launcher, or with `keeper`.
     """
     syscalls.drop_privileges(syscalls.FILE_CAPABILITIES if os.geteuid() == 0 else 0)
     syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)  # Yama lets only an ancestor read a process's memory.
@@ -168,7 +168,7 @@ def _broker(
         broker.run(listener, events)
         review.send("ended")
     except EOFError:
-        pass  # The agent has gone, or the launcher could not start and has said why.
+        pass  # The launcher could not start and has said why.
     except BaseException as failure:
         review.send("failed", _describe(failure))
     finally:

@@ -35,7 +35,8 @@ FILES: dict[str, Row] = {
     "rename": (82, None, "names.rename", "path new_path", {}),
     "renameat": (264, 38, "names.rename", "folder path new_folder new_path", {}),
     "renameat2": (316, 276, "names.rename", "folder path new_folder new_path flags", {}),
-    "execve": (59, 221, "protected.start_program", "path", {}),
+    # A C library makes this call as a program starts, when no signal handler could interrupt it.
+    "set_tid_address": (218, 96, "protected.start_program", "", {}),
     "close": (3, 57, "protected.close", "fd", {}),
     "fstat": (5, 80, "protected.describe", "fd value", {}),
     "newfstatat": (262, 79, "protected.describe", "fd path value", {}),
