@@ -102,6 +102,13 @@ class Approvals:
         self._keep(question.grants, answer.scope)
         return ()
 
+    def give(self, grants: Iterable[Grant]) -> tuple[Grant, ...]:
+        """For the thread, on the user's own word. Returns those that the ceiling admits."""
+        given = tuple(grant for grant in grants if not self.settings.ceiling.refuses([grant]))
+        if given:
+            self._keep(given, "thread")
+        return given
+
     def ask_host(self, host: str, port: int) -> bool:
         """Called by the proxy, which holds the connection meanwhile."""
         if self.policy != "on-request":

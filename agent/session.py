@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Self, get_args
 
+from agent import attachments
 from agent import events as e
 from agent.approvals import Approvals
 from agent.config import Settings
@@ -118,11 +119,18 @@ class Session:
                     answer = run_turn(
                         conversation, self._toolbox, self._interrupt, self._take_news, terms or Terms()
                     )
+                self._keep_temp_files(answer)
             ending = e.TurnCompleted(conversation.usage.minus(before), answer)
         except Stopped as stop:
             ending = e.TurnFailed(stop.cause, str(stop), conversation.usage.minus(before))
         self._emit(ending)
         return ending
+
+    def attach(self, names: list[str]) -> None:
+        """Lets commands read the paths that the user attached, for the rest of the thread."""
+        grants = attachments.read_grants(names, self.box.permissions, self.settings.cwd)
+        for grant in self._approvals.give(grants):
+            self._emit(e.Notice(f"Commands can now read {grant.target}, which you attached.", "info"))
 
     def interrupt(self, cause: e.Failure = "interrupted", why: str = "The turn was interrupted.") -> None:
         self._interrupt.set(Stopped(cause, why))
@@ -374,6 +382,12 @@ class Session:
     def _unkept(self, text: str) -> bool:
         self._emit(e.Notice(text))
         return True
+
+    def _keep_temp_files(self, answer: str | None) -> None:
+        if answer and not self._ephemeral:
+            folder = os.path.join(self.settings.home, "files", self.thread_id)
+            for path, copy in attachments.keep_temp_files(answer, self.box, folder):
+                self._emit(e.Notice(f"{path} is the sandbox's own. Your copy is {copy}", "info"))
 
     def _note(self, text: str) -> None:
         self._conversation.brief()

@@ -13,6 +13,6 @@ review:
     - >-
       printf 'Review the changes since commit %s. Their title is: %s\n'
       "$CI_MERGE_REQUEST_DIFF_BASE_SHA" "$CI_MERGE_REQUEST_TITLE" |
-      agent exec --read minimal --max-steps 50 -o review.md -
+      agent exec --max-steps 50 -o review.md -
   artifacts:
     paths: [review.md]

@@ -67,7 +67,7 @@ spec:
             - -ec
             # The task arrives on standard input. Git runs sandboxed, as the agent has changed the repository.
             - |
-              agent exec --json --sandbox workspace-write --read minimal --max-steps 200 --timeout 1800 \
+              agent exec --json --sandbox workspace-write --max-steps 200 --timeout 1800 \
                 - <"/tasks/prompts/$JOB_COMPLETION_INDEX"
               agent sandbox -- 'git add --all && git --no-pager diff --cached --binary @{upstream}'
           env:

@@ -1,11 +1,9 @@
 """The variables that a command starts with."""
 
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from policies import detection
 from policies.permissions import Environment, Permissions
-from policies.secrets import holds_credential, read_settings
 
 # Each leads to a program on the host that signs, types or runs things for whoever connects.
 AGENT_SOCKETS = frozenset(
@@ -31,8 +29,6 @@ UNATTENDED = {
 }
 
 _CORE = frozenset({"HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER"})
-# What a commit needs of git's settings. Other sections are where tokens are kept.
-_GIT_SECTIONS = frozenset({"user", "author", "committer", "init", "core", "safe", "pull", "merge", "rebase"})
 _MIN_KEY = 12  # a shorter value is a placeholder, and may be anything else's value too
 
 
@@ -58,27 +54,6 @@ def command_environment(permissions: Permissions, environ: Mapping[str, str]) ->
         wanted = (*policy.include_only, *UNATTENDED)
         result = {name: value for name, value in result.items() if _matches(name, wanted)}
     return result | {name: environ[name] for name in policy.keep if name in environ}
-
-
-def git_stand_in(permissions: Permissions, environ: Mapping[str, str]) -> bytes | None:
-    """Where the user's git settings are hidden, git would not start: the content for a GIT_CONFIG_GLOBAL."""
-    folder = environ.get("XDG_CONFIG_HOME") or os.path.join(permissions.home, ".config")
-    paths = [os.path.join(folder, "git/config"), os.path.join(permissions.home, ".gitconfig")]
-    paths = [environ["GIT_CONFIG_GLOBAL"]] if "GIT_CONFIG_GLOBAL" in environ else paths
-    paths = [os.path.realpath(path) for path in paths if os.path.isfile(path)]
-    if not any(map(permissions.blocks_read, paths)):
-        return None
-    return "".join(line for path in paths for line in _harmless_lines(read_settings(path))).encode()
-
-
-def _harmless_lines(settings: str) -> Iterator[str]:
-    wanted = False
-    for line in settings.replace("\r\n", "\n").replace("\\\n", "").split("\n"):
-        line = line.strip()
-        if line.startswith("["):
-            wanted = line[1:].partition("]")[0].lower() in _GIT_SECTIONS
-        if wanted and line[:1] not in ("", "#", ";") and not holds_credential(line):
-            yield f"{line}\n"
 
 
 def is_secret(name: str, value: str) -> bool:

@@ -90,7 +90,7 @@ def needed(grant: Grant, permissions: Permissions) -> bool:
         return int(grant.target) not in permissions.network.ports
     if grant.kind == "env":
         return grant.target not in (*permissions.environment.keep, *permissions.environment.provider_keys)
-    if grant.kind == "read" and depth(grant.target, _PRIVATE):
+    if grant.kind == "read" and permissions.readable is None and depth(grant.target, _PRIVATE):
         shown = (permissions.workspace, *permissions.writable, *permissions.revealed, *permissions.caches)
         return not depth(grant.target, shown) or permissions.blocks_read(grant.target) is not None
     blocks = permissions.blocks_read if grant.kind == "read" else permissions.blocks_write

@@ -7,12 +7,14 @@ from typing import Literal, TypeVar, get_args
 from policies import hosts, protected, secrets, toolchains
 from policies.errors import PolicyError, suggest
 from policies.grants import check_openable, open_paths
+from policies.home import CACHES, SETTINGS, places, whole_caches
 from policies.paths import (
     StrPath,
     agent_home,
     beneath,
     depth,
     entries,
+    outermost,
     resolve,
     resolve_opened,
     unique,
@@ -35,7 +37,8 @@ def build(
     add_dirs: Iterable[StrPath] = (),
     hide: Iterable[StrPath] = (),
     allow_read: Iterable[StrPath] = (),
-    read: str = "all",
+    read: str | None = None,
+    keep_home: bool = False,
     allow_hosts: Iterable[str] = (),
     allow_ports: Iterable[int] = (),
     publish: Iterable[int] = (),
@@ -48,8 +51,8 @@ def build(
 ) -> Permissions:
     """Relative paths in the options start at the workspace."""
     check_choice(mode, MODES, "sandbox mode")
-    check_choice(read, ("all", "minimal"), "value of --read")
     check_choice(inherit_env, ("all", "core", "none"), "value of inherit_env")
+    check_choice("minimal" if read is None else read, ("minimal", "all"), "value of --read")
     workspace = resolve(path, ".")
     if not os.path.isdir(workspace):
         raise PolicyError(f"The workspace {workspace!r} is not a folder. Create it, or choose another.")
@@ -67,6 +70,7 @@ def build(
         environment=Environment(inherit_env, keep=unique(map(check_variable, _many(pass_env)))),
         limits=_limits(mode, max_memory, max_processes),
         waived=frozenset(check_choice(name, PROTECTIONS, "protection") for name in _many(without)),
+        kept_home="commands" if keep_home else "",
     )
     if both := set(permissions.network.ports) & set(permissions.network.publish):
         raise PolicyError(f"Port {min(both)} is given to both --allow-port and --publish. Choose one.")
@@ -81,7 +85,7 @@ def build(
         return permissions._replace(writable=("/",), network=Network(public=True))
     if mode == "read-only" and writes:
         raise PolicyError("read-only has no writable folders. Use workspace-write with --add-dir.")
-    return _confine(permissions, hidden, reads, writes, minimal=read == "minimal")
+    return _confine(permissions, hidden, reads, writes, minimal=read != "all")
 
 
 def _confine(
@@ -99,16 +103,36 @@ def _confine(
     permissions = permissions._replace(
         hidden=hidden,
         revealed=(workspace,) if depth(workspace, hidden) else (),
-        readable=unique((*toolchains.minimal(home, os.environ), workspace)) if minimal else None,
     )
+    permissions = _with_allow_list(permissions, hide, reads, writes, minimal=minimal)
     if permissions.mode == "workspace-write":
         permissions = permissions._replace(
             writable=(workspace,),
             # A workspace inside our own code is not an instruction to let commands rewrite it.
             protected=(workspace,) if depth(workspace, protected.packages()) else (),
-            caches=() if minimal else toolchains.caches(home, os.environ),
         )
     return open_paths(permissions, reads, writes)
+
+
+def _with_allow_list(
+    permissions: Permissions, hide: list[str], reads: list[str], writes: list[str], *, minimal: bool
+) -> Permissions:
+    """Adds what is readable, and what shows through the private home."""
+    workspace, home, environ = permissions.workspace, permissions.home, os.environ
+    allowed = toolchains.AllowList(home, (workspace, *writes), [toolchains.repository(workspace, home)])
+    if minimal:
+        allowed.add_toolchains(environ, (*reads, *writes))
+    found = {name: allowed.resolve(path) for name, path in places(CACHES, home, environ).items()}
+    caches = {name: path for name, path in found.items() if path}
+    whole = whole_caches(home, environ) if not minimal or depth(home, (workspace, *reads, *writes)) else []
+    settings = places(SETTINGS, home, environ).items()
+    return permissions._replace(
+        readable=allowed.paths() if minimal else None,
+        hidden=unique((*permissions.hidden, *allowed.hidden)),
+        caches=outermost((*caches.values(), *whole)),
+        links=tuple(sorted((allowed.links() | caches).items())),
+        settings=tuple(pair for pair in settings if not (hide and depth(os.path.realpath(pair[1]), hide))),
+    )
 
 
 def _many(values: Iterable[T]) -> list[T]:
@@ -137,7 +161,7 @@ def _hidden_path(entry: StrPath, workspace: str) -> str:
             f"--hide {os.fspath(entry)!r}: patterns and variables are not expanded. Name the path."
         )
     if path == "/":
-        raise PolicyError("--hide '/' leaves nothing to run. Use --read minimal.")
+        raise PolicyError("--hide '/' leaves nothing to run. Name a narrower path.")
     return path
 
 

@@ -8,6 +8,7 @@ from policies.errors import PolicyError
 StrPath = str | os.PathLike[str]
 
 MAX_PATH = 4096
+MAX_LINKS = 40  # the kernel's own limit for one path
 
 
 def beneath(path: str, root: str) -> bool:
@@ -56,6 +57,26 @@ def search_path_without(roots: Iterable[str], path: str) -> str:
 
     folders = ("/" + folder.lstrip("/") for folder in path.split(os.pathsep) if folder.startswith("/"))
     return os.pathsep.join(filter(safe, folders)) or os.defpath
+
+
+def trail(path: str) -> list[str]:
+    """Each symlink that resolving the path passes through, then where it ends."""
+    links: list[str] = []
+    here, rest = "", path.split("/")[::-1]
+    while rest and len(links) < MAX_LINKS:
+        name = rest.pop()
+        if name == "..":
+            here = here.rpartition("/")[0]
+        elif name not in ("", "."):
+            try:
+                target = os.readlink(f"{here}/{name}")
+            except (OSError, ValueError):
+                here = f"{here}/{name}"
+                continue
+            links.append(f"{here}/{name}")
+            here = "" if target.startswith("/") else here
+            rest += target.split("/")[::-1]
+    return [*links, here or "/"]
 
 
 def unique(paths: Iterable[str]) -> tuple[str, ...]:

@@ -51,7 +51,8 @@ class Options(TypedDict, total=False):
     add_dirs: Iterable[StrPath]
     hide: Iterable[StrPath]
     allow_read: Iterable[StrPath]
-    read: Literal["all", "minimal"]
+    read: Literal["minimal", "all"]
+    keep_home: bool
     allow_hosts: Iterable[str]
     allow_ports: Iterable[int]
     publish: Iterable[int]
@@ -81,10 +82,12 @@ class Permissions(NamedTuple):
     environment: Environment = Environment()
     limits: Limits = Limits()
     waived: frozenset[str] = frozenset()  # protections that the user does without
-    cache_layer: str = ""  # sandboxes in one workspace share their private caches only under the same name
     # Where no broker runs: the lock of a git index, and a protected path that git may need to write.
     tracked: tuple[tuple[str, str], ...] = ()
     stand_ins: tuple[tuple[str, bytes], ...] = ()  # hidden files, with what commands read in their place
+    links: tuple[tuple[str, str], ...] = ()  # names in the private home, and the open paths that they lead to
+    settings: tuple[tuple[str, str], ...] = ()  # names there, and the files of which they are masked copies
+    kept_home: str = ""  # under this name the private home lasts per workspace; with none it is cleared
 
     @staticmethod
     def for_mode(mode: Mode, path: StrPath, **options: Unpack[Options]) -> "Permissions":
@@ -94,12 +97,12 @@ class Permissions(NamedTuple):
 
     @staticmethod
     def read_only(path: StrPath, **options: Unpack[Options]) -> "Permissions":
-        """Commands read all but secrets, and write only a private temp folder."""
+        """Commands read the system, toolchains and `path`, and write only a private temp folder and home."""
         return Permissions.for_mode("read-only", path, **options)
 
     @staticmethod
     def workspace_write(path: StrPath, **options: Unpack[Options]) -> "Permissions":
-        """Commands also write `path`, `add_dirs` and private views of tool caches."""
+        """Commands also write `path` and `add_dirs`."""
         return Permissions.for_mode("workspace-write", path, **options)
 
     @staticmethod
@@ -155,3 +158,4 @@ class Enforcement(NamedTuple):
     temp: str  # the private temp folder, as commands see it
     notes: tuple[str, ...] = ()  # what a command will notice on this backend, one sentence each
     brokered: bool = False  # each change passes the broker, so a protected file is judged by its content
+    home: str = ""  # the private home, as commands see it; empty where they have the user's own

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import socket
 
     from sandbox.broker.link import Link
+    from sandbox.home.homes import View
     from sandbox.shared import SharedFolders
 
 _REPLY_SECONDS = 60
@@ -43,6 +44,7 @@ class Launcher:
         pid: int | None = None,
         environment: Mapping[str, str] | None = None,
         notes: Sequence[str] = (),
+        home: "View | None" = None,
     ) -> None:
         """Waits until the launcher is confined, or raises SandboxError with its reason."""
         self.control = control
@@ -50,6 +52,7 @@ class Launcher:
         self.pid = pid  # our own child, if there is one to reap
         self.environment = dict(environment or {})  # added to each command's
         self.notes = tuple(notes)  # what a command will notice, one sentence each
+        self.home = home
         self.lost = False
         self._sending = _thread.allocate_lock()
         try:
@@ -122,6 +125,8 @@ class Launcher:
             self.control.close()
         else:
             interpreter.finish(pid, self.control)
+        if self.home:
+            self.home.close()
 
     def send(self, request: tuple[object, ...], fds: Sequence[int] = ()) -> _socket.socket:
         """Sends one request, and returns the socket on which its replies come."""

@@ -95,7 +95,8 @@ class Sandbox:
         confined = pool.permissions.mode != "danger-full-access"
         kept = PROTECTIONS.keys() - pool.backend.missing(pool.permissions).keys() if confined else ()
         launcher, brokered = pool.current.launcher, pool.backend.brokered(pool.permissions)
-        return Enforcement(pool.backend.name, frozenset(kept), launcher.temp, launcher.notes, brokered)
+        home = launcher.home.path if launcher.home else ""
+        return Enforcement(pool.backend.name, frozenset(kept), launcher.temp, launcher.notes, brokered, home)
 
     @property
     def records_changes(self) -> bool:

@@ -25,7 +25,7 @@ _WORDINGS: dict[bytes, Cause] = {
     b"peration not permitted": "forbidden",
     b"AccessDeniedException": "forbidden",  # Java
     b"esource busy": "busy",  # a protected path is a mount point
-    b"o such file or directory": "missing",  # a hidden folder looks empty
+    b"o such file or directory": "missing",  # a closed path can look absent
     b"onnection refused": "refused",
     b"ECONNREFUSED": "refused",
     b"ailed to connect to": "refused",  # curl
@@ -95,8 +95,12 @@ def explain(
     cwd: str,
     command: str | Sequence[str],
     temp: str | None = None,
+    home: str = "",
 ) -> list[Denial]:
-    """The denials behind a command's error lines, whatever its exit code. `temp` is its private folder."""
+    """The denials behind a command's error lines, whatever its exit code.
+
+    `temp` and `home` are its private folders, as it sees them.
+    """
     if permissions.mode == "danger-full-access" or not (lines := list(_error_lines(output))):
         return []
     import shlex
@@ -107,7 +111,7 @@ def explain(
     if not isinstance(command, str) and len(command) > 2 and command[1] in ("-c", "-lc"):
         script = command[2]
     found = [
-        *paths.blame(lines, permissions, cwd, script, temp),
+        *paths.blame(lines, permissions, cwd, script, temp, home),
         *connections.blame(lines, permissions, script),
     ]
     # One line for each door: a thousand files refused in one folder are one denial.

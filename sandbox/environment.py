@@ -3,7 +3,7 @@
 import os
 import zlib
 
-from policies.environment import command_environment, git_stand_in
+from policies.environment import command_environment
 from policies.paths import depth
 from policies.permissions import Permissions
 from sandbox.backend import Launcher
@@ -11,13 +11,8 @@ from sandbox.git import repository
 from sandbox.network import NODE_PRELOAD, proxy_environment
 from sandbox.secrets import ignoring
 
-# For tools that take no notice of TMPDIR, and do not start without a folder for sockets, locks or history.
-_RUNTIME_FOLDERS = {
-    "XDG_RUNTIME_DIR": "",
-    "TMUX_TMPDIR": "",
-    "JUPYTER_RUNTIME_DIR": "/.jupyter",
-    "IPYTHONDIR": "/.ipython",
-}
+# For tools that take no notice of TMPDIR, and do not start without a folder for sockets and locks.
+_RUNTIME_FOLDERS = ("XDG_RUNTIME_DIR", "TMUX_TMPDIR")
 
 
 def environment(
@@ -26,14 +21,14 @@ def environment(
     variables = command_environment(permissions, os.environ)
     if permissions.mode == "danger-full-access":
         return variables
+    if launcher.home:
+        variables |= launcher.home.variables(variables)
     variables |= {name: launcher.temp for name in ("TMP", "TEMP") if name in variables}
-    for name, folder in _RUNTIME_FOLDERS.items():
+    for name in _RUNTIME_FOLDERS:
         if name not in variables or permissions.blocks_write(os.path.realpath(variables[name])):
-            variables[name] = launcher.temp + folder
+            variables[name] = launcher.temp
     variables |= {"TMPDIR": launcher.temp} | launcher.environment
     variables |= proxy_environment(proxy_port, variables, _node_preload(permissions, launcher))
-    if (settings := git_stand_in(permissions, os.environ)) is not None:
-        variables["GIT_CONFIG_GLOBAL"] = _put(launcher, "gitconfig", settings) or os.devnull
     if ignore_rules and (path := _put(launcher, "gitignore", ignore_rules)):
         _set_for_git(variables, "core.excludesFile", path)
     if (top := repository.top_of(permissions.workspace)) and permissions.blocks_write(top):

@@ -6,10 +6,11 @@ import time
 from collections.abc import Iterator
 from itertools import islice
 
+from policies.paths import trail as trail
+
 SMALL = 1 << 20  # bytes; far above any git config, hook or editor setting
 CLOCK_SLACK = 20_000_000  # ns by which a ctime may lag: changes within one tick share it
 MAX_LISTED = 100_000
-MAX_LINKS = 40  # the kernel's own limit for one path
 
 Stamp = tuple[int, int, int]
 
@@ -73,26 +74,6 @@ def lineage(path: str) -> Iterator[str]:
     while len(path) > 1:
         yield path
         path = path.rpartition("/")[0]
-
-
-def trail(path: str) -> list[str]:
-    """Each symlink that resolving the path passes through, then where it ends."""
-    links: list[str] = []
-    here, rest = "", path.split("/")[::-1]
-    while rest and len(links) < MAX_LINKS:
-        name = rest.pop()
-        if name == "..":
-            here = here.rpartition("/")[0]
-        elif name not in ("", "."):
-            try:
-                target = os.readlink(f"{here}/{name}")
-            except (OSError, ValueError):
-                here = f"{here}/{name}"
-                continue
-            links.append(f"{here}/{name}")
-            here = "" if target.startswith("/") else here
-            rest += target.split("/")[::-1]
-    return [*links, here or "/"]
 
 
 def real(path: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from sandbox import folders
 from sandbox.launcher import wire
 
 TYPE_CHECKING = False
@@ -25,22 +26,7 @@ def main(control: _socket.socket, plan: tuple[str, list[str], dict[str, str]]) -
     for number in range(3):
         os.dup2(null, number)
     try:
-        _remove(folder)
+        folders.remove(folder)
     finally:
         if command:
             os.execve(command[0], command, environment)
-
-
-def _remove(folder: str) -> None:
-    """Also folders without permissions. By descriptor, so that no link leads a change outside."""
-    if not os.path.lexists(folder):
-        return
-    import shutil
-
-    for _, names, _, parent in os.fwalk(folder):
-        for name in names:
-            try:
-                os.chmod(name, 0o700, dir_fd=parent, follow_symlinks=False)
-            except (OSError, RuntimeError, ValueError):
-                pass  # a link
-    shutil.rmtree(folder, ignore_errors=True)

@@ -16,4 +16,5 @@ def hiding_link_targets(permissions: Permissions) -> Permissions:
 def without_overlays(permissions: Permissions) -> Permissions:
     """With no private layer to take what commands write, the real caches are read-only."""
     inside = (cache for cache in permissions.caches if depth(cache, permissions.writable))
-    return permissions._replace(protected=(*permissions.protected, *inside), caches=())
+    readable = permissions.readable and (*permissions.readable, *permissions.caches)
+    return permissions._replace(protected=(*permissions.protected, *inside), readable=readable, caches=())

@@ -156,9 +156,10 @@ class Process:
         found = list(self._denials)
         for denial in found:
             self._denials.pop(denial, None)
-        temp = self._lease.generation.launcher.temp
+        launcher = self._lease.generation.launcher
+        private = launcher.temp, launcher.home.path if launcher.home else ""
         for output in filter(None, (stderr, stdout)):
-            for guess in explain(output, self._lease.permissions, self._cwd, self.args, temp):
+            for guess in explain(output, self._lease.permissions, self._cwd, self.args, *private):
                 if all((guess.grant or guess.target) != (known.grant or known.target) for known in found):
                     found.append(guess)
         return tuple(found)

@@ -10,16 +10,19 @@ from agent.cli.flags import Shared
 from agent.threads.runs import RUNS, note
 from policies import PolicyError
 from policies.paths import agent_home
-from sandbox import Denial, History, ProtectedChange, Sandbox, SandboxError, UndoError, caches, passthrough
+from sandbox import Denial, History, ProtectedChange, Sandbox, SandboxError, UndoError, passthrough
 from sandbox.console import Console
 from sandbox.denials import describe
+from sandbox.home import store
 
 
 def confine(given: Shared) -> int:
     """Run any command in the sandbox, with no model."""
     if "clear_caches" in given.own:
-        if caches.clear(agent_home(), given.workspace()):
-            raise PolicyError("A running sandbox is using this project's caches. Stop it, then try again.")
+        if store.clear(agent_home(), given.workspace()):
+            raise PolicyError(
+                "A running sandbox is using this project's private home. Stop it, then try again."
+            )
         if not given.own.get("command"):
             return exits.DONE
     if not (words := given.own.get("command")):

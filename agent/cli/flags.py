@@ -29,9 +29,12 @@ SANDBOX = PLACE | {
     "approval_policy": Flag("-a --ask-for-approval", ApprovalPolicy, None, "When you are asked."),
     "add_dirs": Flag("--add-dir", _Words, "PATH", "Make this writable too."),
     "hide": Flag("--hide", _Words, "PATH", "Hide this too."),
-    "allow_read": Flag("--allow-read", _Words, "PATH", "Reveal a hidden path."),
+    "allow_read": Flag("--allow-read", _Words, "PATH", "Open a closed or hidden path for reading."),
     "read": Flag(
-        "--read", Literal["all", "minimal"], None, "minimal: only the system, toolchains and workspace."
+        "--read",
+        Literal["minimal", "all"],
+        None,
+        "minimal (the default): the system, toolchains and workspace.",
     ),
     "pass_env": Flag("--pass-env", _Words, "NAME", "Keep a variable that looks secret."),
     "allow_hosts": Flag("--allow-host", _Words, "HOST[:PORT]", "Allow a host, or *.example.com."),
@@ -69,7 +72,7 @@ CONFINE = SANDBOX | {
     "command": Flag("", _Words, "-- COMMAND...", "One word is a script."),
     "timeout": _TIMEOUT,
     "ephemeral": Flag("--ephemeral", bool, None, "Keep no record, and nothing for undo."),
-    "clear_caches": Flag("--clear-caches", bool, None, "Empty this project's private caches."),
+    "clear_caches": Flag("--clear-caches", bool, None, "Empty this project's private home and caches."),
 }
 RESUME = PROMPTED | {
     "thread": Flag("", str, "[ID]", "A thread's id, or the start of it."),

@@ -109,7 +109,10 @@ def _summary(permissions: Permissions, enforcement: Enforcement, settings: Setti
         "masked": secrets.masked,
         "withheld": secrets.withheld,
         "revealed": list(permissions.revealed),
-        "writable": [*permissions.writable, f"{enforcement.temp} (private)"],
+        "writable": [
+            *permissions.writable,
+            *(f"{path} (private)" for path in (enforcement.temp, enforcement.home) if path),
+        ],
         "caches": [path for path in permissions.caches if lexists(path)],
         "protected": list(permissions.protected),
         "unprotected": list(permissions.unprotected),

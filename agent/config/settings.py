@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from agent.config import ceiling, files, grants, layers, schema
 from agent.config.ceiling import Ceiling
 from agent.config.layers import ENVIRONMENT, FLAGS, Layer, Merged
-from policies import ApprovalPolicy, Environment, Grant, Permissions, PolicyError
+from policies import ApprovalPolicy, Environment, Grant, Permissions, PolicyError, mentions
 from policies.grants import describe
 from policies.modes import MODES, default_limits
-from policies.paths import agent_home, beneath, depth, resolve, unique, user_home
+from policies.paths import agent_home, beneath, depth, entries, resolve, unique, user_home
 from policies.permissions import HIDDEN, NOT_READABLE, Options
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _STARTS_WITH: dict[Command, tuple[str, str]] = {
 }
 _DEFAULTS = {
     "backend": "auto",
-    "read": "all",
+    "read": "minimal",
     "oss": False,
     "web_search": "cached",
     "project_doc_max_bytes": 32768,
@@ -151,7 +151,8 @@ def _permissions(merged: Merged, given: Layer, cwd: str) -> Permissions:
     options: Any = {key: values[key] for key in Options.__annotations__ if key in values}
     for key in _NO_EFFECT.get(mode, ()):
         # A standing list of writable folders is for the days on which the mode lets it apply.
-        if options.pop(key, None) not in (None, [], "all") and (key != "add_dirs" or key in given.values):
+        chosen = options.pop(key, None) not in (None, [], "all") and merged.sources[key] != "default"
+        if chosen and (key != "add_dirs" or key in given.values):
             merged.warnings.append(f"{key} (from {merged.sources[key]}) has no effect in {mode} mode.")
     for key in ("add_dirs", "allow_read"):
         if key in options:
@@ -159,7 +160,7 @@ def _permissions(merged: Merged, given: Layer, cwd: str) -> Permissions:
     for path in given.values.get("hide", ()):
         if not os.path.exists(resolve(path, cwd)):
             merged.warnings.append(f"--hide {path!r} does not exist. Check its spelling.")
-    permissions = Permissions.for_mode(mode, cwd, **options)
+    permissions = Permissions.for_mode(mode, cwd, keep_home=True, **options)
     instructions = values.get("model_instructions_file", "")
     from_project = merged.sources.get("model_instructions_file") == "project"
     if from_project and permissions.blocks_read(os.path.realpath(instructions)) == HIDDEN:
@@ -226,20 +227,24 @@ def _stored_grants(
 def _reveal_instructions(
     permissions: Permissions, project: str, values: Mapping[str, Any], limit: Ceiling
 ) -> Permissions:
-    """Instructions and skills are read through the sandbox. A link opens nothing: its target is judged."""
-    ours = [os.path.join(permissions.agent_home, name) for name in (*_INSTRUCTIONS, "skills")]
-    others = []
+    """Instructions and skills are read through the sandbox. Only the user's own links are followed."""
+    skills = [f"{permissions.agent_home}/skills", f"{permissions.home}/.agents/skills"]
+    own = [*(os.path.join(permissions.agent_home, name) for name in _INSTRUCTIONS), *skills]
+    found = [path for path in own if os.path.exists(path) and os.path.realpath(path) == path]
     if permissions.readable is not None:
-        others.append(os.path.join(permissions.home, ".agents/skills"))
+        links = [entry.path for folder in skills for entry in entries(folder) if entry.is_symlink()]
+        found += filter(None, (mentions.opens(path, permissions) for path in (*own, *links)))
         folder, names = (
             permissions.workspace,
             (*_INSTRUCTIONS, *values.get("project_doc_fallback_filenames", ())),
         )
         while folder != project:
             folder = os.path.dirname(folder)
-            others += [os.path.join(folder, name) for name in (*names, ".agents/skills")]
-    closed = [path for path in ours if permissions.blocks_read(path)]
-    closed += [path for path in others if permissions.blocks_read(path) == NOT_READABLE]
-    real = [path for path in closed if os.path.exists(path) and os.path.realpath(path) == path]
-    real = [path for path in real if not limit.refuses([Grant("read", path)])]
-    return permissions._replace(revealed=unique((*permissions.revealed, *real)))
+            above = (os.path.join(folder, name) for name in (*names, ".agents/skills"))
+            found += [path for path in above if mentions.opens(path, permissions) == path]
+    ours = permissions.agent_home
+    closed = (
+        p for p in found if permissions.blocks_read(p) == (HIDDEN if beneath(p, ours) else NOT_READABLE)
+    )
+    allowed = (path for path in closed if not limit.refuses([Grant("read", path)]))
+    return permissions._replace(revealed=unique((*permissions.revealed, *allowed)))

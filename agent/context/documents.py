@@ -37,9 +37,23 @@ def named(folder: str, names: Sequence[str]) -> list[str]:
     return [os.path.join(folder, entry) for entry in found]
 
 
+def in_project(paths: Sequence[str], project: str, warn: Warn) -> list[str]:
+    """Those that are the project's own files. A link could lead to any secret that commands can read."""
+    kept = []
+    for path in paths:
+        real = os.path.realpath(path)
+        if beneath(real, project) and ".git" not in real[len(project) :].casefold().split("/"):
+            kept.append(path)
+        else:
+            warn(f"{path} was not read: it leads out of the project's files. Put a copy in its place.")
+    return kept
+
+
 def read_text(box: Sandbox, path: str, limit: int, warn: Warn) -> tuple[str, bool]:
     """At most `limit` bytes of the file as text, and whether there was more. Empty if it is unreadable."""
     try:
+        if box.permissions.blocks_read(os.path.realpath(path)):
+            raise PermissionError  # not even a secret file's stand-in
         data = box.read_file(os.path.realpath(path), limit=limit + 1, truncate=True)
         text = codecs.getincrementaldecoder("utf-8-sig")().decode(data[:limit], final=len(data) <= limit)
     except OSError as error:
@@ -58,7 +72,8 @@ def read_documents(box: Sandbox, settings: Settings, warn: Warn) -> list[Documen
     if not budget:
         return []
     names = (*_NAMES, *settings.project_doc_fallback_filenames)
-    project = [named(folder, names) for folder in folders_down(settings.project, settings.cwd)]
+    folders = folders_down(settings.project, settings.cwd)
+    project = [in_project(named(folder, names), settings.project, warn) for folder in folders]
     # The user's own file has a budget to itself, so that no repository can crowd it out.
     own = _read_within(box, [named(settings.home, _NAMES)], budget, warn)
     return own + _read_within(box, project, budget, warn)

@@ -34,7 +34,9 @@ def image_part(box: Sandbox, path: str, grants: Sequence[Grant] = ()) -> Json:
     try:
         data = box.read_file(path, limit=MAX_IMAGE_BYTES + 1, truncate=True, grants=grants)
     except OSError as error:
-        raise ImageError(f"Cannot read the image {path}: {error.strerror}.") from None
+        rule = os.path.exists(path) and box.permissions.blocks_read(path)
+        why = f"Permission denied ({rule})" if rule else error.strerror
+        raise ImageError(f"Cannot read the image {path}: {why}.") from None
     if len(data) > MAX_IMAGE_BYTES:
         raise ImageError(f"{path} is over {MAX_IMAGE_BYTES >> 20} MiB. Scale it down.")
     for offset, signature, kind in _SIGNATURES:

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from agent.config import Settings
-from agent.context.documents import Warn, folders_down, named, read_text
+from agent.context.documents import Warn, folders_down, in_project, named, read_text
 from sandbox import Sandbox
 
 MAX_SKILLS = 1000
@@ -23,9 +23,15 @@ class Skill(NamedTuple):
 
 def find_skills(box: Sandbox, settings: Settings, warn: Warn) -> list[Skill]:
     """Sorted by name. Of two with one name, the nearer to the working directory wins."""
-    bases = [box.permissions.home, *folders_down(settings.project, settings.cwd)]
-    roots = [os.path.join(settings.home, "skills"), *(os.path.join(b, ".agents", "skills") for b in bases)]
-    paths = [path for root in dict.fromkeys(roots) for path in _skill_files(root)]
+    own = [os.path.join(settings.home, "skills"), os.path.join(box.permissions.home, ".agents/skills")]
+    roots = [
+        os.path.join(folder, ".agents/skills") for folder in folders_down(settings.project, settings.cwd)
+    ]
+    theirs = [path for root in roots if root not in own for path in _skill_files(root)]
+    paths = [
+        *(path for root in own for path in _skill_files(root)),
+        *in_project(theirs, settings.project, warn),
+    ]
     if len(paths) > MAX_SKILLS:
         warn(f"Only {MAX_SKILLS} of {len(paths)} skills are loaded. Remove those that you do not use.")
     skills = {}
@@ -34,7 +40,7 @@ def find_skills(box: Sandbox, settings: Settings, warn: Warn) -> list[Skill]:
         try:
             if text:
                 skill = parse_skill(text, path)
-                skills[skill.name] = skill
+                skills[skill.name] = skill._replace(path=os.path.realpath(path))  # as commands find it
         except ValueError as error:
             warn(f"The skill {path} is left out: {error}.")
     return sorted(skills.values())

@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
+from urllib.parse import unquote, urlsplit
 
 import acp
 from acp import schema as s
@@ -187,6 +188,8 @@ class Conversation:
             pictures = [base64.b64decode(b.data) for b in blocks if isinstance(b, s.ImageContentBlock)]
         except ValueError:
             raise acp.RequestError(INVALID_PARAMS, "An image's data must be base64.") from None
+        links = (urlsplit(block.uri) for block in blocks if isinstance(block, s.ResourceContentBlock))
+        self.session.attach([unquote(link.path) for link in links if link.scheme == "file"])
         if not pictures:
             return self.session.run_turn(message)
         with tempfile.TemporaryDirectory() as folder:

@@ -1,22 +1,21 @@
 """What one `[mcp_servers.NAME]` table gives its server. It gets none of the commands' grants."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from agent.model.credentials import MIN_SECRET, fits_header
-from policies import Permissions, PolicyError
+from policies import Permissions, PolicyError, mentions
 from policies.environment import is_secret
 from policies.grants import check_openable, open_paths
 from policies.paths import depth, resolve, search_path_without, unique
 from policies.permissions import Environment
+from policies.toolchains import AllowList
 
 if TYPE_CHECKING:
     from agent.config import Settings
 
 Table = Mapping[str, Any]
-
-_RUNNER_CACHES = ("npm_config_cache", "UV_CACHE_DIR", "UV_TOOL_DIR", "BUN_INSTALL_CACHE_DIR")
 
 
 class Local(NamedTuple):
@@ -30,13 +29,6 @@ class Local(NamedTuple):
     def reaches_out(self) -> bool:
         network = self.permissions.network
         return bool(network.hosts or network.ports or network.public)
-
-    def caches(self, temp: str) -> dict[str, str]:
-        """npx, uvx and bunx run what is in their caches, so a server never shares one with commands."""
-        if self.permissions.mode == "danger-full-access":
-            return {}
-        chosen = (*dict(self.permissions.environment.set), *self.permissions.environment.keep)
-        return {name: f"{temp}/{name}" for name in _RUNNER_CACHES if name not in chosen}
 
 
 class Remote(NamedTuple):
@@ -78,13 +70,15 @@ def _headers(table: Table) -> dict[str, str]:
 
 def _local(table: Table, settings: "Settings") -> Local:
     session = settings.permissions
-    permissions = _permissions(table, session)
     variables = dict(table.get("env", {}))
     argv = (os.path.expanduser(table["command"]), *table.get("args", ()))
+    permissions = _permissions(table, settings)
+    programs, data = _named_paths(table, argv, permissions, session)
+    permissions = open_paths(permissions, [*programs, *data], ()) if programs or data else permissions
     local = Local(argv, session.workspace, permissions, settings.backend, settings.container_image)
     planted = (session.workspace, *(root for root in session.writable if root != "/"))
     writes_more = not all(depth(root, planted) for root in permissions.writable)
-    if local.reaches_out or writes_more or table.get("allow_read") or secrets(table):
+    if local.reaches_out or writes_more or data or table.get("allow_read") or secrets(table):
         # `npx NAME` and `python -m NAME` prefer code in their folder, and commands can write the workspace.
         # A server that has what commands lack starts elsewhere, and finds no program that they could plant.
         variables.setdefault("PATH", search_path_without(planted, os.environ.get("PATH", "")))
@@ -92,13 +86,44 @@ def _local(table: Table, settings: "Settings") -> Local:
     keep, keys = tuple(table.get("env_vars", ())), session.environment.provider_keys
     environment = Environment("core", keep, set=tuple(variables.items()), provider_keys=keys)
     cwd = resolve(table["cwd"], session.workspace) if table.get("cwd") else local.cwd
-    return local._replace(
-        cwd=cwd, permissions=permissions._replace(environment=environment, cache_layer=f"mcp {argv!r}")
+    # npx, uvx and bunx run what is in their caches, so a server never shares a home with commands.
+    permissions = permissions._replace(environment=environment, kept_home=f"mcp {argv!r}")
+    return local._replace(cwd=cwd, permissions=permissions)
+
+
+def _named_paths(
+    table: Table, argv: Sequence[str], own: Permissions, session: Permissions
+) -> tuple[list[str], list[str]]:
+    """What the table names that would be closed: the server's own program, and any other path."""
+    values = [
+        *table.get("env", {}).values(),
+        *(os.environ.get(name, "") for name in table.get("env_vars", ())),
+    ]
+    words = [
+        *argv,
+        *(word.partition("=")[2] for word in argv),
+        *(v for value in values for v in value.split(":")),
+    ]
+    words = [os.path.expanduser(word.removeprefix("file://")) for word in words if "\0" not in word]
+    if table.get("cwd"):
+        words.append(folder := os.path.join(own.workspace, os.path.expanduser(table["cwd"])))
+    else:
+        folder = own.workspace
+    planted = (*mentions.roots(own), *mentions.roots(session))
+    paths = [os.path.normpath(os.path.join(folder, word)) for word in words if "/" in word]
+    code = [
+        path for path in paths if mentions.is_program(path) and AllowList(own.home, planted).resolve(path)
+    ]
+    parts = [*code, *(part for path in code for part in mentions.program_parts(path, own.home))]
+    programs, data = (
+        [*filter(None, (mentions.opens(p, own, planted) for p in each))] for each in (parts, paths)
     )
+    return programs, [path for path in data if not depth(path, programs)]
 
 
-def _permissions(table: Table, session: Permissions) -> Permissions:
-    mode = table.get("sandbox_mode", "read-only")
+def _permissions(table: Table, settings: "Settings") -> Permissions:
+    session, mode = settings.permissions, table.get("sandbox_mode", "read-only")
+    confined = mode != "danger-full-access"
     permissions = Permissions.for_mode(
         mode,
         session.workspace,
@@ -106,13 +131,13 @@ def _permissions(table: Table, session: Permissions) -> Permissions:
         allow_ports=table.get("allow_ports", ()),
         allow_network=table.get("allow_network", False),
         without=session.waived,
+        # What the user closes to commands is closed here too.
+        **{key: settings.values[key] for key in ("read", "hide") if confined and key in settings.values},
     )
-    if mode == "danger-full-access":
+    if not confined:
         return permissions
-    # What the user hides from commands is hidden here too.
     permissions = permissions._replace(
         hidden=unique((*permissions.hidden, *session.hidden)),
-        readable=session.readable,
         limits=permissions.limits if session.mode == "danger-full-access" else session.limits,
     )
     reads, writes = (_paths(table, key, permissions) for key in ("allow_read", "add_dirs"))

@@ -48,8 +48,8 @@ def sandboxed(local: Local, on_denial: Callable[[Denial], None]) -> Iterator[Pip
                 ours.append(stack.enter_context(open(write if mode == "wb" else read, mode, buffering=0)))
                 theirs.append(read if mode == "wb" else write)
                 lent.callback(os.close, theirs[-1])
-            env, (stdin, stdout, stderr) = local.caches(box.enforcement.temp), theirs
-            process = box.spawn(local.argv, cwd=local.cwd, env=env, stdin=stdin, stdout=stdout, stderr=stderr)
+            stdin, stdout, stderr = theirs
+            process = box.spawn(local.argv, cwd=local.cwd, stdin=stdin, stdout=stdout, stderr=stderr)
         yield Pipes(*ours)
         process.wait(GRACE)
 

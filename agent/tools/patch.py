@@ -10,10 +10,10 @@ from agent.patch.envelope import PatchError, Section, parse
 from agent.patch.update import encode, update, whole
 from agent.tools.tool import Context, ToolError, field, function, new_item_id, table
 from policies import Grant, PolicyError
-from policies.decision import decide_patch
+from policies.decision import Decision, decide_patch
 from policies.grants import make_grant
 from policies.paths import beneath, resolve
-from policies.permissions import NOT_WRITABLE, PROTECTED
+from policies.permissions import NOT_READABLE, NOT_WRITABLE, PROTECTED
 from sandbox import Denial, FileWrite
 from sandbox.denials import describe, path_denial
 
@@ -172,12 +172,27 @@ class _Draft:
         if os.path.islink(os.path.join(self._folder, os.path.expanduser(name))):
             raise PatchError(f"{name} is a symbolic link. Move or delete it with a command.")
 
+    def _ask_to_read(self, path: str) -> tuple[Grant, ...]:
+        """A closed file can look absent. Whether a patch fits it tells what it holds: that needs a grant."""
+        context = self._context
+        if not (rule := context.box.permissions.blocks_read(path)) or not os.path.exists(path):
+            return ()
+        grant = Grant("read", path)
+        if rule == NOT_READABLE and context.approvals.policy != "never":
+            question = Question(
+                "patch", f"--- {path}\n", "", cwd=context.cwd, grants=(grant,), item_id=self.id
+            )
+            return context.approvals.settle(Decision("ask", f"the patch must read {path}", False), question)
+        raise PermissionError
+
     def _read(self, path: str) -> bytes | None:
         if path in self._after:
             return self._after[path]
         box, data = self._context.box, None
         try:
-            data = box.read_file(path, limit=MAX_FILE_BYTES + 1, truncate=True)
+            data = box.read_file(
+                path, limit=MAX_FILE_BYTES + 1, truncate=True, grants=self._ask_to_read(path)
+            )
             if path in dict(box.permissions.stand_ins):
                 raise PermissionError  # A patch made on a stand-in would put the masks in the real file.
         except FileNotFoundError:

@@ -23,6 +23,10 @@ _CONFINED = {
     "refusing": f"{_RISKY} are refused. Do not work around a denial: do what can be done, "
     "and report what was blocked.",
 }
+_PRIVATE_HOME = (
+    "`~` is not the user's home: their toolchains, caches and tool settings show through it, and what you "
+    "write there never reaches them. A closed path can look absent."
+)
 _UNCONFINED = dict.fromkeys(_CONFINED, "") | {"refusing": "Only the user's own rules refuse a command."}
 
 
@@ -58,8 +62,8 @@ def _listed(items: Sequence[object]) -> str:
 def _writable(permissions: Permissions, enforcement: Enforcement) -> str:
     roots = [root for root in permissions.writable if permissions.blocks_write(root) is None]
     temp = f"the private temp folder {_listed([enforcement.temp])}"
-    caches = ", and tool caches (a private copy)" if permissions.caches else ""
-    return f"{_listed(roots)}, {temp}{caches}" if roots else temp
+    private = f"{temp}, and {'a private `~`' if enforcement.home else 'tool caches (a private copy)'}"
+    return f"{_listed(roots)}, {private}" if roots else private
 
 
 def _facts(permissions: Permissions, enforcement: Enforcement, asks: bool) -> Iterator[str]:
@@ -67,6 +71,8 @@ def _facts(permissions: Permissions, enforcement: Enforcement, asks: bool) -> It
     if permissions.writable and "protected-paths" in held:
         yield _protected(permissions, enforcement.brokered, asks)
     yield _readable(permissions, "hidden-paths" in held)
+    if enforcement.home:
+        yield _PRIVATE_HOME
     yield _network(permissions, held)
     if secrets := _secrets(permissions):
         yield secrets
@@ -95,7 +101,7 @@ def _protected(permissions: Permissions, brokered: bool, asks: bool) -> str:
 
 def _readable(permissions: Permissions, hides: bool) -> str:
     scope = (
-        "everything" if permissions.readable is None else "only system folders, toolchains and the workspace"
+        "everything" if permissions.readable is None else "only system folders, toolchains and the project"
     )
     if not hides:
         return "Read: not restricted here, but leave credentials alone. Secret variables are removed."

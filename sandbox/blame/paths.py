@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from policies.grants import needed
 from policies.paths import beneath, depth, unique
-from policies.permissions import Permissions
+from policies.permissions import HIDDEN, Grant, Permissions
 from sandbox import files
 from sandbox.denials import ErrorLine, path_denial
 from sandbox.git.repository import top_of
@@ -25,10 +26,15 @@ _NOT_A_NAME = re.compile(
 )
 # These change a folder's entries, so a grant of the file alone would not help.
 _CHANGES_FOLDER = re.compile(r"(?i)remov|renam|mov(?:e|ing)\b|unlink|delet|lock|replace| -> ")
-_CREATES = re.compile(r"(?i)(?:cannot|can't|could not|failed to|unable to) (?:touch|create|make|mkdir|write)")
+_CREATES = re.compile(
+    r"(?i)(?:cannot|can't|could not|failed to|unable to) (?:touch|create|make|mkdir|write|remove)"
+)
+# In a traceback's source lines, or in a script.
+_WRITING_CODE = re.compile(r"""open\(.*, *['"][wax]b?['"]\)|\.write_(?:text|bytes)\(|(?:write|append)File""")
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 _MAX_BASES = 8
 _TRACKED = "protected; git may need to write it, so git did not start"
+_PRIVATE_TEMP = "the sandbox has a /tmp of its own"
 
 
 class _Command(NamedTuple):
@@ -36,10 +42,11 @@ class _Command(NamedTuple):
     script: str
     bases: list[str]  # where a relative name may start from, likeliest first
     temp: str | None
+    home: str  # the private one, if it has one
 
 
 def blame(
-    lines: list[ErrorLine], permissions: Permissions, cwd: str, script: str, temp: str | None
+    lines: list[ErrorLine], permissions: Permissions, cwd: str, script: str, temp: str | None, home: str
 ) -> Iterator[Denial]:
     bases = [cwd]
     for folder in _MOVES_TO.findall(script)[:_MAX_BASES]:
@@ -51,7 +58,7 @@ def blame(
         line = ErrorLine(line.cause, *(_COLOUR.sub("", text).replace("\0", "") for text in line[1:]))
         if line.cause in ("refused", "unreachable") or not _ENDINGS.match(line.after):
             continue
-        command = _Command(permissions, script, _MAKE_ENTERS.findall(line.above)[-1:] + bases, temp)
+        command = _Command(permissions, script, _MAKE_ENTERS.findall(line.above)[-1:] + bases, temp, home)
         found = (_check(name, line, command) for name in _names(line, command))
         if denial := next(filter(None, found), None):
             held = permissions.holding_up(denial.target)
@@ -90,11 +97,19 @@ def _check(name: str, line: ErrorLine, command: _Command) -> Denial | None:
     bases = command.bases
     if name.startswith(".git/"):  # git names its files from the top of the work tree
         bases = [top_of(base) or base for base in bases]
+    home = command.home
+    in_home = bool(home) and beneath(os.path.normpath(os.path.join(bases[0], name)), home)
+    if home and beneath(name, home):  # the user's file of that name is what the command was after
+        name = command.permissions.home + name[len(home) :]
     trails = (files.trail(os.path.join(base, name)) for base in bases)
     paths = unique(steps[-1] for steps in trails if not any(depth(step, _KERNEL_FOLDERS) for step in steps))
+    if line.cause == "forbidden" and _is_run(name, command) and not any(os.access(p, os.X_OK) for p in paths):
+        return None
     if line.cause in ("forbidden", "missing"):
         for path in paths:
-            if (rule := command.permissions.blocks_read(path)) and os.access(path, os.R_OK):
+            if (rule := _closed(path, line, command)) and os.access(path, os.R_OK):
+                if rule != HIDDEN and _is_written(name, line, command):
+                    break
                 return path_denial("read", path, rule, path, command.permissions)
     if line.cause == "missing":
         paths = tuple(path for path in paths[:1] if _only_seems_missing(name, path, line, command))
@@ -103,13 +118,21 @@ def _check(name: str, line: ErrorLine, command: _Command) -> Denial | None:
     for path in paths:
         rule = command.permissions.blocks_write(path)
         door = _door(path, line, command.permissions)
-        if rule and os.access(door, os.W_OK) and not _is_private(path, line, command):
+        if rule and os.access(door, os.W_OK) and not _is_private(path, line, command, in_home):
             return path_denial("write", path, rule, door, command.permissions)
     return None
 
 
+def _closed(path: str, line: ErrorLine, command: _Command) -> str | None:
+    """The rule that keeps the host's `path` from commands. A private /tmp does so whatever is readable."""
+    if rule := command.permissions.blocks_read(path):
+        return rule
+    covered = line.cause == "missing" and command.temp == "/tmp" and beneath(path, "/tmp")
+    return _PRIVATE_TEMP if covered and needed(Grant("read", path), command.permissions) else None
+
+
 def _only_seems_missing(name: str, path: str, line: ErrorLine, command: _Command) -> bool:
-    """In a container, a folder of the host's that is not mounted is simply not there.
+    """In a container, or in a private folder, a closed folder of the host's is simply not there.
 
     And Node's recursive mkdir gives this error in place of "read-only".
     """
@@ -117,27 +140,43 @@ def _only_seems_missing(name: str, path: str, line: ErrorLine, command: _Command
         return False
     if line.after.startswith(", mkdir '"):
         return True
-    if not command.permissions.blocks_read(folder):
-        return False
+    closed = folder not in (command.temp, command.permissions.home) and _closed(folder, line, command)
+    return bool(closed) and _is_written(name, line, command)
+
+
+def _is_written(name: str, line: ErrorLine, command: _Command) -> bool:
+    script, home = command.script, command.permissions.home
+    script = re.sub(r"(?:(?<![\w/])~|\$HOME|\$\{HOME\})(?=/)", lambda _: home, script)
     quoted = rf"""['"\\]*{re.escape(name)}['"\\]*"""
-    writes = re.search(rf""">\s*{quoted}|{quoted},\s*['"\\]+[wax]""", command.script)
-    return bool(writes or _CREATES.search(line.before.replace(name, "")))
+    writes = re.search(
+        rf">\s*{quoted}" if "sh: " in line.before else rf"""{quoted},\s*['"\\]+[wax]""", script
+    )
+    return bool(
+        writes
+        or ("Error" in line.before and _WRITING_CODE.search(line.above + script))
+        or _CREATES.search(line.before.replace(name, ""))
+    )
+
+
+def _is_run(name: str, command: _Command) -> bool:
+    return bool(re.search(rf"(?:^|[;&|(\n])\s*['\"]?{re.escape(name)}(?![\w./])", command.script))
 
 
 def _has_plain_cause(name: str, paths: tuple[str, ...], command: _Command) -> bool:
     """Whether file modes explain it: the user could not do this outside either."""
-    run = re.search(rf"(?:^|[;&|(\n])\s*['\"]?{re.escape(name)}(?![\w./])", command.script)
-    if run and any(os.path.exists(path) for path in paths):
+    if _is_run(name, command) and any(os.path.exists(path) for path in paths):
         return True
     return any(not os.access(_existing(path), os.R_OK | os.W_OK) for path in paths[:1])
 
 
-def _is_private(path: str, line: ErrorLine, command: _Command) -> bool:
-    """In the private temp folder and the caches the policy blocks nothing, so the failure is ordinary."""
-    if line.cause == "read-only" or beneath(path, command.permissions.workspace):
+def _is_private(path: str, line: ErrorLine, command: _Command, in_home: bool) -> bool:
+    """In the private folders and the caches the policy blocks nothing, so the failure is ordinary."""
+    if line.cause in ("read-only", "missing") or beneath(path, command.permissions.workspace):
         return False
     if line.cause == "busy":
         return not any(beneath(path, root) for root in command.permissions.writable)
+    if in_home and command.permissions.blocks_read(path) and not os.path.lexists(path):
+        return True
     return any(beneath(path, folder) for folder in (*command.permissions.caches, command.temp) if folder)
 
 

@@ -12,6 +12,7 @@ from policies.protected import AUTO_RUN_ENDINGS
 from sandbox.broker.call import error
 from sandbox.broker.resolve import handle
 from sandbox.broker.standins import StandIns
+from sandbox.linux.syscalls import mount_id
 from sandbox.protection import roles
 
 TYPE_CHECKING = False
@@ -62,6 +63,7 @@ class Access:
         self.private = tuple(plan["private"])  # the sandbox's own folders; the first is $TMPDIR
         self.direct = tuple(plan["direct"])  # those of them that Landlock lets commands write
         self.host = plan["host"]  # None where mounts close all that is not shared
+        self._private_mounts = {mount_id(-1, path) for path in self.private if os.path.exists(path)}
         self.landlocked = plan["abi"] > 0
         self.report = report
         self.named: set[str] = set()  # this and the next three are case-folded
@@ -117,6 +119,19 @@ class Access:
         if zone and name not in exceptions and not name.endswith(_ENDINGS):
             return zone
         return self._zone(place, notable=True)
+
+    def zone_at(self, fd: int, place: str) -> int:
+        """`fd` pins the place or its folder.
+
+        Another launcher's command can rename a mount point in a private folder, and so give a shared folder a
+        private name here.
+        """
+        zone = self.zone(place)
+        if zone != PRIVATE or not depth(place, self.private) or mount_id(fd) in self._private_mounts:
+            return zone
+        if not os.fstatvfs(fd).f_flag & os.ST_RDONLY:
+            raise error(errno.EROFS)
+        return zone
 
     def _learn(self, folder: str) -> tuple[int, frozenset[str]]:
         if len(self._folders) >= REMEMBERED:
@@ -183,10 +198,10 @@ class Access:
         if self.stand_ins.pins:
             self.follow_moves()
         if not place.endswith(DELETED):
-            return self.zone(place)
+            return self.zone_at(fd, place)
         # The kernel adds these words once a file is unlinked, but a name may end in them too.
         former = place.removesuffix(DELETED)
-        zone = max(self.zone(former), self.zone(place))
+        zone = max(self.zone_at(fd, former), self.zone(place))
         return CLOSED if zone == NOTABLE and self.role(former) else zone  # The journal may hold it.
 
     def check_read(self, fd: int, place: str) -> None:

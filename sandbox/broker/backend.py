@@ -2,18 +2,17 @@
 
 import _socket
 import os
-from collections.abc import Mapping
 from typing import Any
 
 from policies.permissions import Permissions
-from sandbox import caches, interpreter
+from sandbox import folders, interpreter
 from sandbox.backend import Backend, Launcher
-from sandbox.broker import warm
 from sandbox.broker.call import read_whole
 from sandbox.broker.link import Link
 from sandbox.broker.owned import Owned
 from sandbox.broker.plan import Host, make_plan
 from sandbox.broker.rights import DEVICES, TEMP_PREFIX, Rights
+from sandbox.home import homes
 from sandbox.launcher import wire
 from sandbox.linux import access, landlock, support
 from sandbox.narrowing import hiding_link_targets, without_overlays
@@ -21,7 +20,6 @@ from sandbox.values import SandboxError
 
 NOTES = (
     "/tmp is not writable: use $TMPDIR.",
-    "Caches in ~ are read-only: XDG_CACHE_HOME, CARGO_HOME and the like name private ones.",
     "Servers share the host's loopback: a port may be taken, and the user's programs can reach them.",
     "There is no UDP, no unix datagram server, no SO_REUSEPORT and no System V IPC.",
 )
@@ -49,7 +47,7 @@ class LandlockBackend(Backend):
             os.makedirs(permissions.agent_home, 0o700, exist_ok=True)  # now, or it would outdate the rules
         except OSError:
             pass
-        self._layers: caches.Layers | None = None
+        self._homes = homes.Homes(self.name, lambda: self._folder)
         self.proxy = _socket.socket(_socket.AF_INET, _socket.SOCK_STREAM)
         self.proxy.bind(("127.0.0.1", 0))
         self.proxy_port: int = self.proxy.getsockname()[1]
@@ -69,15 +67,15 @@ class LandlockBackend(Backend):
         return True
 
     def narrow(self, permissions: Permissions) -> Permissions:
-        return hiding_link_targets(without_overlays(permissions))
+        return hiding_link_targets(without_overlays(homes.with_settings(permissions)))
 
     def launch(self, permissions: Permissions) -> Launcher:
         try:
             temp, shared_memory = self._private_folders()
         except (OSError, SandboxError) as error:
             raise SandboxError(f"cannot make a temp folder: {error}. Set TMPDIR to a writable one") from None
-        cache, environment = self._caches(permissions, temp)
-        private = (temp, shared_memory, cache)
+        home = self._homes.get(permissions).show(permissions)
+        private = (temp, shared_memory, home.folder)
         rights = Rights(permissions, private)
         host = Host(
             devices=(*DEVICES, "/dev/ptmx", "/dev/pts/ptmx"),
@@ -103,7 +101,7 @@ class LandlockBackend(Backend):
                 wire.send_request(control, plan, [self._lifeline.fileno(), *fds])
             except OSError:
                 pass  # It died already, and waiting for it says why.
-            return _Launcher(self, link, rights, control, pid=pid, temp=temp, environment=environment)
+            return _Launcher(self, link, rights, control, pid=pid, temp=temp, home=home)
 
     def _private_folders(self) -> tuple[str, str]:
         if not self._furnished:
@@ -113,33 +111,18 @@ class LandlockBackend(Backend):
                 os.mkdir(f"{self._folder}/{part}", 0o700)
         return f"{self._folder}/tmp", f"{self._folder}/shm"
 
-    def _caches(self, permissions: Permissions, temp: str) -> tuple[str, dict[str, str]]:
-        """The folder that takes what tools cache, and the variables that lead them there."""
-        environment = _tool_settings(temp)
-        if permissions.mode != "workspace-write":
-            return temp, environment
-        try:
-            first = self._layers is None
-            self._layers = self._layers or caches.Layers(permissions)
-            folder = self._layers.folder()
-        except OSError:  # Our home is read-only or full.
-            return temp, environment | caches.variables(permissions, f"{temp}/.caches")
-        if first:
-            warm.warm(permissions, folder)
-        return folder, environment | caches.variables(permissions, folder)
-
     def close(self) -> None:
         self.proxy.close()
-        if self._layers:
-            self._layers.close()
+        self._homes.close()
         if self._furnished:
-            _remove(self._folder)  # the janitor may have been killed
+            folders.remove(self._folder)  # the janitor may have been killed
         interpreter.finish(self._janitor, self._lifeline)
 
 
-def _tool_settings(temp: str) -> dict[str, str]:
-    # Java takes no notice of TMPDIR, and this is the only variable that every JVM reads.
+def _tool_settings(temp: str, home: str) -> dict[str, str]:
+    # Java takes no notice of TMPDIR or HOME, and this is the only variable that every JVM reads.
     added = {"JAVA_TOOL_OPTIONS": f'"-Djava.io.tmpdir={temp}" -XX:-UsePerfData'}
+    added["JAVA_TOOL_OPTIONS"] += f' "-Duser.home={home}"' if home else ""
     if not _has_ipv6_loopback():  # The C library finds that out by UDP, so it puts ::1 first all the same.
         added["NODE_OPTIONS"] = "--dns-result-order=ipv4first"
     return {name: f"{os.environ.get(name, '')} {value}".lstrip() for name, value in added.items()}
@@ -152,15 +135,6 @@ def _has_ipv6_loopback() -> bool:
         return False
 
 
-def _remove(folder: str) -> None:
-    try:
-        for path in (f"{folder}/tmp", f"{folder}/shm", folder):
-            os.rmdir(path)
-    except OSError:
-        if os.path.lexists(folder):
-            caches.remove_tree(folder)
-
-
 class _Launcher(Launcher):
     def __init__(
         self,
@@ -171,11 +145,12 @@ class _Launcher(Launcher):
         *,
         pid: int,
         temp: str,
-        environment: Mapping[str, str],
+        home: homes.View,
     ) -> None:
         self._backend, self._link, self._rights = backend, link, rights
         self.broker = link
-        super().__init__(control, pid=pid, temp=temp, environment=environment, notes=NOTES)
+        environment = _tool_settings(temp, home.path)
+        super().__init__(control, pid=pid, temp=temp, environment=environment, notes=NOTES, home=home)
 
     def stale(self) -> bool:
         return self._rights.outdated()

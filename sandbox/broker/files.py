@@ -108,7 +108,7 @@ class Files:
 
     def check_new(self, parent: int, name: str, place: str, git: Callable[[], Git | None]) -> int:
         """Before a name is made. Returns its zone."""
-        zone = self.access.zone(place)
+        zone = self.access.zone_at(parent, place)
         if zone == CLOSED:
             raise self.access.refuse_new(parent, name, place)
         if zone == NOTABLE:
@@ -119,7 +119,7 @@ class Files:
         return zone
 
     def check_socket(self, parent: int, name: str, place: str) -> None:
-        if self.access.zone(place) == CLOSED:
+        if self.access.zone_at(parent, place) == CLOSED:
             raise self.access.refuse_new(parent, name, place)
 
     def adopt_git_folder(self, folder: int, place: str, git: Git | None) -> None:

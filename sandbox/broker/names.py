@@ -109,7 +109,7 @@ def _check_link(files: Files, call: Call, parent: int, name: str, place: str, ta
 
 def remove(files: Files, call: Call, path: int, folder: int = AT_FDCWD, flags: int = 0) -> Answer:
     parent, name, place = named(files, call, folder, path)
-    zone = files.access.zone(place)
+    zone = files.access.zone_at(parent, place)
     if zone == DIRECT:
         return CONTINUE
     if zone == CLOSED:
@@ -218,7 +218,7 @@ def rename(
     files.alone(resolved=False)
     old, new = named(files, call, folder, path), named(files, call, new_folder, new_path)
     (parent, name, place), (new_parent, new_name, new_place) = old, new
-    zone, new_zone = files.access.zone(place), files.access.zone(new_place)
+    zone, new_zone = files.access.zone_at(parent, place), files.access.zone_at(new_parent, new_place)
     mode = os.lstat(name, dir_fd=parent).st_mode
     if zone == CLOSED:
         raise files.access.refuse_name(parent, place)

@@ -76,7 +76,7 @@ def _create(files: Files, call: Call, found: tuple[int, str, str], flags: int, m
 def _create_new(
     files: Files, call: Call, parent: int, name: str, place: str, flags: int, mode: int
 ) -> Answer:
-    zone = files.access.zone(place)
+    zone = files.access.zone_at(parent, place)
     if zone == DIRECT and _may_continue(files, flags):
         return CONTINUE
     if zone > SHARED:

@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 import policies
 from policies.paths import depth, unique
 from policies.permissions import Permissions
-from sandbox import caches, interpreter
+from sandbox import interpreter
 from sandbox.backend import Backend, Launcher
 from sandbox.broker.link import Link
 from sandbox.broker.plan import confining, guards_files, waived_with_the_broker
-from sandbox.broker.warm import warm
 from sandbox.container import arguments, engine, image, mounts
 from sandbox.container.mounts import Bind
+from sandbox.home import homes
 from sandbox.launcher import wire
 from sandbox.linux import access, support
 from sandbox.linux.view import write_stand_in
 from sandbox.values import SandboxError
 
-_PACKAGE, _CACHES, _SOCKET = "/.agent/sandbox", "/.agent/caches", "/.agent/control"  # inside
+_PACKAGE, _HOME, _SOCKET = "/.agent/sandbox", "/.agent/home", "/.agent/control"  # inside
 _POLICIES = "/.agent/policies"  # the broker imports it from beside our own package
 _START_SECONDS, _STOP_SECONDS = 60, 5
 
@@ -54,7 +54,7 @@ class DockerBackend(Backend):
         self._folder = os.path.join(permissions.agent_home, "containers", self._name)
         self._containers: list[_Container] = []
         self._launches = 0
-        self._layers: caches.Layers | None = None
+        self._homes = homes.Homes(self.name, lambda: self._folder)
         # Each container's client holds this socket too, so the janitor acts after the last has gone.
         program, environment = self.engine.client
         chore = (self._folder, [program, "volume", "rm", "--force", self._name], environment)
@@ -92,7 +92,8 @@ class DockerBackend(Backend):
     def _launch(self, name: str, permissions: Permissions) -> "_Container":
         plan, folder = mounts.make_plan(permissions), f"{self._folder}/{name}"
         shared = mounts.binds(plan.kinds, f"{folder}/masks", dict(permissions.stand_ins))
-        own_binds, environment = self._furnish(permissions, plan, folder)
+        home = self._homes.get(permissions).show(permissions, at=_HOME, programs=False)
+        own_binds, environment = self._furnish(permissions, plan, folder, home)
         temp = "/var/tmp" if "/tmp" in plan.kinds else "/tmp"
         earlier = self._containers[-1] if self._containers else None
         words = arguments.run(
@@ -115,7 +116,7 @@ class DockerBackend(Backend):
             "Of the host's files only the workspace and granted paths exist: ask to read any other.",
             "A server from before a grant stays reachable, but its process cannot be seen or killed.",
         )
-        rest = {"temp": temp, "environment": environment, "notes": notes}
+        rest = {"temp": temp, "environment": environment, "notes": notes, "home": home}
         bits = access.rights(permissions.agent_home)
         rights = [("/", bits["read"]), ("/dev", bits["device"])]
         private = [temp, *(bind.target for bind in own_binds if bind.writable), "/dev/shm", "/dev/mqueue"]
@@ -138,27 +139,21 @@ class DockerBackend(Backend):
         return f"ns:{earlier.network.path}" if self.engine.podman else f"container:{earlier.name}"
 
     def _furnish(
-        self, permissions: Permissions, plan: mounts.Plan, folder: str
+        self, permissions: Permissions, plan: mounts.Plan, folder: str, home: homes.View
     ) -> tuple[list[Bind], dict[str, str]]:
-        """What makes an image feel like the user's machine: their name, their git identity, and caches."""
+        """What makes an image feel like the user's machine: their name and their home."""
         binds = [Bind(interpreter.PACKAGE, _PACKAGE, False), Bind(f"{folder}/control", _SOCKET, False)]
         binds.append(Bind(os.path.dirname(policies.__file__), _POLICIES, False))
-        binds += mounts.linked_identity(permissions, plan.kinds)
+        binds.append(Bind(home.folder, _HOME, True))
         if not depth("/etc/passwd", plan.kinds):
-            binds += mounts.accounts(*arguments.user(self.engine), permissions.home, folder)
+            binds += mounts.accounts(*arguments.user(self.engine), home.path or permissions.home, folder)
         # The host's PATH means nothing in there, but for a project's own folders, such as .venv/bin.
         path = [entry for entry in os.environ.get("PATH", "").split(":") if depth(entry, plan.kinds)]
         path += self._image.environment.get("PATH", os.defpath).split(":")
         environment = {"LANG": "C.UTF-8", **self._image.environment, **dict(permissions.environment.set)}
-        environment |= {"PATH": ":".join(unique(path)), "HOME": permissions.home}
+        environment |= {"PATH": ":".join(unique(path)), "HOME": home.path or permissions.home}
         if arguments.user(self.engine)[0] == 0:
             environment["TAR_OPTIONS"] = "--no-same-owner"  # this root cannot give files away
-        if permissions.mode == "workspace-write":
-            if not self._layers:
-                self._layers = caches.Layers(permissions)
-                warm(permissions, self._layers.folder(), programs=False)
-            binds.append(Bind(self._layers.folder(), _CACHES, True))
-            environment |= caches.variables(permissions, _CACHES)
         return binds, environment
 
     def _start(self, words: list[str], folder: str) -> "tuple[subprocess.Popen[bytes], socket.socket]":
@@ -194,8 +189,7 @@ class DockerBackend(Backend):
             os.waitpid(self._janitor, 0)
         except ChildProcessError:
             pass  # the application reaps children itself
-        if self._layers:
-            self._layers.close()
+        self._homes.close()
 
 
 def _landlock_abi(control: socket.socket) -> int:

@@ -4,16 +4,18 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from policies.home import CACHES
 from policies.paths import beneath, depth, outermost, unique
-from policies.permissions import HIDDEN, Permissions
+from policies.permissions import Permissions
 from policies.toolchains import SYSTEM
 from sandbox import layout, narrowing
 from sandbox.container.inside import mount_points
 from sandbox.git.repository import top_of
+from sandbox.home.homes import with_settings
+from sandbox.home.settings import Settings
 from sandbox.linux.view import write_stand_in
 from sandbox.values import SandboxError
 
-_GIT_SETTINGS = (".gitconfig", ".config/git")  # who the user is, so that commits work
 _SKILLS = ".agents/skills"  # the user's own, which the model reads with a command
 
 
@@ -30,7 +32,7 @@ class Plan(NamedTuple):
 
 def narrow(permissions: Permissions) -> Permissions:
     """What commands can really read: the shared folders, and the image's system."""
-    p = narrowing.hiding_link_targets(permissions)
+    p = narrowing.hiding_link_targets(with_settings(permissions, mounted=True))
     shared, environment = (*_named(p), *_conveniences(p)), p.environment
     # JAVA_HOME, SSL_CERT_FILE and the like would lead the image's programs to files that are not there.
     astray = [
@@ -51,7 +53,11 @@ def _named(permissions: Permissions) -> tuple[str, ...]:
 def _conveniences(permissions: Permissions) -> list[str]:
     """What ordinary work reads outside the workspace, as far as the policy lets it."""
     p = permissions
-    wanted = [*p.caches, *(os.path.join(p.home, name) for name in (*_GIT_SETTINGS, _SKILLS))]
+    wanted = [
+        *(path for name, path in p.links if name in CACHES),
+        os.path.join(p.home, _SKILLS),
+        *Settings(p).named,
+    ]
     # With only part of its work tree in sight, git would take the rest as deleted.
     if (checkout := top_of(p.workspace)) and not beneath(p.home, checkout):
         wanted.append(checkout)
@@ -113,15 +119,6 @@ def _make_like(model: str, path: str) -> str:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0))
     return path
-
-
-def linked_identity(permissions: Permissions, kinds: Mapping[str, str]) -> list[Bind]:
-    """`~/.gitconfig` where it is a link, as dotfile managers make it, and no command can have made it."""
-    path = os.path.join(permissions.home, _GIT_SETTINGS[0])
-    real = os.path.realpath(path)
-    if depth(path, kinds) or permissions.blocks_read(path) or permissions.blocks_read(real) == HIDDEN:
-        return []
-    return [Bind(real, path, False)] if os.path.isfile(real) and not depth(real, permissions.writable) else []
 
 
 def accounts(uid: int, gid: int, home: str, folder: str) -> list[Bind]:

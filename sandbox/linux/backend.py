@@ -4,16 +4,18 @@ import _socket
 import os
 import select
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from policies.paths import depth
 from policies.permissions import Permissions
-from sandbox import caches, interpreter, layout
+from sandbox import folders, interpreter, layout
 from sandbox.backend import Backend, Launcher
 from sandbox.broker.link import Link
 from sandbox.broker.plan import confining, guards_files, waived_with_the_broker
+from sandbox.home import homes, store
 from sandbox.linux import access, support
-from sandbox.linux.plan import PRIVATE_KINDS, Plan, landlock_rules, make_plan
+from sandbox.linux.plan import PRIVATE_KINDS, Plan, PrivateHome, can_mount_home, landlock_rules, make_plan
 from sandbox.values import SandboxError
 
 _NO_NAMESPACES = (
@@ -32,31 +34,28 @@ class LinuxBackend(Backend):
             self.mounter = Launcher(control, pid=pid, temp="")
         except SandboxError as error:
             raise SandboxError(f"{error}. {_NO_NAMESPACES}") from None
-        self._layers: caches.Layers | None = None
-        self._overlays: dict[str, bool] = {}  # each cache that was tried, and whether it worked
+        self._agent_home, self._scratch = permissions.agent_home, ""
+        self._homes = homes.Homes(self.name, self._scratch_folder)
+        self._overlays: dict[tuple[str, str], str] = {}  # by home and cache: its upper folder, if it worked
         self._launches = 0
         self.abi = self.mounter.ask("abi")[0]
 
     def missing(self, permissions: Permissions) -> Mapping[str, str]:
-        lacking = support.missing(self.abi, minimal=permissions.readable is not None)
+        lacking = support.missing(self.abi)
         waived = waived_with_the_broker(permissions, self.abi)
         return waived | {name: f"{access.why_no_landlock()}; {fix}" for name, fix in lacking.items()}
 
     def brokered(self, permissions: Permissions) -> bool:
         return guards_files(permissions)
 
+    def narrow(self, permissions: Permissions) -> Permissions:
+        return homes.with_settings(permissions, mounted=True)
+
     def launch(self, permissions: Permissions) -> Launcher:
-        plain = self._prepare_caches(permissions)
-        plan = make_plan(permissions, self.overlaid())
-        sources, environment = {}, {}
-        if permissions.mode == "workspace-write":
-            inside = f"{plan.temp}/.caches"
-            environment = caches.variables(permissions, inside, self.overlaid())
-            if plain:
-                plan.mounts[inside], sources[inside] = "write", plain
+        plan, view = self._plan(permissions)
         request = {
             "mounts": [
-                (path, kind, plan.mounts[layout.enclosing(path, plan.mounts)], sources.get(path, path))
+                (path, kind, plan.mounts[layout.enclosing(path, plan.mounts)], plan.sources.get(path, path))
                 for path, kind in plan.mounts.items()
             ],
             "stand_ins": permissions.stand_ins,
@@ -66,7 +65,6 @@ class LinuxBackend(Backend):
         }
         private = [
             plan.temp,
-            *sources,
             *(path for path, kind in plan.mounts.items() if kind in PRIVATE_KINDS),
         ]
         rules = landlock_rules(permissions, plan.mounts)
@@ -81,11 +79,10 @@ class LinuxBackend(Backend):
                 finally:
                     theirs.close()
                 notes = self._notes(plan, guards_files(permissions))
-                return _Launcher(
-                    self, self._launches, plan, mountinfo, link, ours, environment=environment, notes=notes
-                )
+                return _Launcher(self, self._launches, plan, mountinfo, link, ours, notes=notes, home=view)
             except OSError as error:
                 ours.close()
+                view.close()
                 raise SandboxError(error.strerror) from None
 
     def gone(self) -> bool:
@@ -93,36 +90,41 @@ class LinuxBackend(Backend):
 
     def close(self) -> None:
         self.mounter.close()
-        if self._layers:
-            self._layers.close()
+        self._homes.close()
+        if self._scratch:
+            folders.remove(self._scratch)  # the mounter may have been killed
 
-    def overlaid(self) -> list[str]:
-        return [cache for cache, worked in self._overlays.items() if worked]
+    def _plan(self, permissions: Permissions) -> tuple[Plan, homes.View]:
+        with suppress(OSError):
+            store.make(permissions.agent_home)  # only what exists can be masked
+        home = self._homes.get(permissions)
+        caches = [
+            path for path in permissions.caches if os.path.isdir(path) and not permissions.blocks_write(path)
+        ]
+        layers = {cache: upper for cache in caches if (upper := self._overlay(home, cache))}
+        # A cache with no overlay is warmed with links to the real one, whose path must then stay free.
+        mounted = can_mount_home(permissions) and len(layers) == len(caches)
+        plan = make_plan(permissions, PrivateHome(home.folder, mounted, layers), landlock=self.abi > 0)
+        return plan, home.show(permissions, at=plan.home_path, overlaid=tuple(layers))
 
-    def _prepare_caches(self, permissions: Permissions) -> str | None:
-        """Overlays the caches that exist, and returns the lasting folder for the others."""
-        try:
-            os.makedirs(permissions.agent_home, 0o700, exist_ok=True)  # only what exists can be masked
-            if permissions.mode != "workspace-write":
-                return None
-            self._layers = self._layers or caches.Layers(permissions)
-            for cache in permissions.caches:
-                if (
-                    cache not in self._overlays
-                    and os.path.isdir(cache)
-                    and not permissions.blocks_write(cache)
-                ):
-                    self._overlays[cache] = self._overlay(cache, *self._layers.overlay(cache))
-            return self._layers.folder()
-        except OSError:
-            return None  # our home is read-only or full: the private temp folder takes the caches
+    def _overlay(self, home: homes.Home, cache: str) -> str:
+        if (key := (home.folder, cache)) not in self._overlays:
+            try:
+                upper, work = home.layers(cache)
+                self.mounter.ask("overlay", cache, upper, work)
+            except OSError:
+                upper = ""  # it has a mount inside, or our home is itself on an overlay
+            self._overlays[key] = upper
+        return self._overlays[key]
 
-    def _overlay(self, cache: str, upper: str, work: str) -> bool:
-        try:
-            self.mounter.ask("overlay", cache, upper, work)
-        except OSError:
-            return False  # it has a mount inside, or our home is itself on an overlay
-        return True
+    def _scratch_folder(self) -> str:
+        """On disk, since caches fill it. The mounter removes it once the last command is dead."""
+        if not self._scratch:
+            usable = os.access(self._agent_home, os.W_OK)
+            parent = f"{self._agent_home}/homes" if usable else os.environ.get("TMPDIR") or "/var/tmp"
+            self._scratch = f"{os.path.realpath(parent)}/agent-{os.urandom(8).hex()}"
+            self.mounter.ask("discard", self._scratch)
+        return self._scratch
 
     def _notes(self, plan: Plan, brokered: bool) -> list[str]:
         notes = []
@@ -168,7 +170,7 @@ class _Launcher(Launcher):
 
     def repair(self, permissions: Permissions) -> bool:
         pinned = set().union(*layout.pins(self._plan.mounts).values())
-        self._plan = plan = make_plan(permissions, self._backend.overlaid())
+        self._plan = plan = make_plan(permissions, self._plan.home, landlock=self._backend.abi > 0)
         guarded = [
             (path, "read" if kind == "read" else "hide", identity)
             for path, kind in plan.mounts.items()

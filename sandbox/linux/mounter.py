@@ -15,6 +15,7 @@ import fcntl
 import os
 import select
 
+from sandbox import folders
 from sandbox.launcher import wire
 from sandbox.linux import keeper, landlock, view
 from sandbox.linux.syscalls import CAP_NET_ADMIN, CAP_SYS_ADMIN, CAP_SYS_CHROOT, call, capabilities
@@ -43,8 +44,9 @@ def main(control: _socket.socket, plan: dict[str, Any]) -> NoReturn:
         os.close(proc)
         keeper.main(theirs, abi, own_users)
     theirs.close()
+    discarded: list[str] = []
     try:
-        mounter = _Mounter(proc, ours, abi)
+        mounter = _Mounter(proc, ours, abi, discarded)
         wire.receive(ours, len(wire.READY), [])
         wire.send(control, wire.READY)
         while ours not in select.select([control, ours], [], [])[0]:  # the keeper speaks only by ending
@@ -54,6 +56,8 @@ def main(control: _socket.socket, plan: dict[str, Any]) -> NoReturn:
     finally:
         ours.close()
         os.waitpid(pid, 0)  # returns when every process in the namespace is dead
+        for folder in discarded:
+            folders.remove(HOST + folder)
         os._exit(0)
 
 
@@ -84,7 +88,8 @@ def _set_stage() -> None:
 
 
 class _Mounter:
-    def __init__(self, proc: int, to_keeper: _socket.socket, abi: int) -> None:
+    def __init__(self, proc: int, to_keeper: _socket.socket, abi: int, discarded: list[str]) -> None:
+        self.discarded = discarded
         self.proc = proc
         self.to_keeper = to_keeper
         self.abi = abi
@@ -104,15 +109,20 @@ class _Mounter:
     def do_abi(self, reply: _socket.socket, fds: list[int]) -> None:
         wire.send_reply(reply, wire.DONE, self.abi)
 
+    def do_discard(self, reply: _socket.socket, fds: list[int], folder: str) -> None:
+        """Has a folder of the host's removed when the sandbox ends, however it ends."""
+        self.discarded.append(folder)
+        wire.send_reply(reply, wire.DONE, 0)
+
     def do_overlay(self, reply: _socket.socket, fds: list[int], cache: str, upper: str, work: str) -> None:
-        """Once for each cache: all launchers see the same overlay."""
-        target = shared("cache", cache)
+        """Once for each cache and private home: all their launchers see the same overlay."""
+        target = shared("cache", upper)
         os.makedirs(target, exist_ok=True)
         with Opened(HOST + cache) as lower, Opened(HOST + upper) as top, Opened(HOST + work) as scratch:
             _remove_volatile_mark(scratch)
             # Without `volatile`, unmounting would wait for the whole disk to be flushed.
-            folders = f"lowerdir={lower},upperdir={top},workdir={scratch}"
-            mount("overlay", target, "overlay", PLAIN, f"userxattr,volatile,{folders}")
+            layers = f"lowerdir={lower},upperdir={top},workdir={scratch}"
+            mount("overlay", target, "overlay", PLAIN, f"userxattr,volatile,{layers}")
         wire.send_reply(reply, wire.DONE, 0)
 
     def do_launch(
@@ -200,4 +210,4 @@ def _source(path: str, kind: str, real: str) -> str:
     if kind == "private" and not os.path.isdir(shared(kind, path)):
         os.makedirs(shared(kind, path))
         os.chmod(shared(kind, path), 0o1777)
-    return shared(kind, path) if kind in ("private", "cache") else "/proc" if kind == "proc" else HOST + real
+    return shared(kind, real) if kind in ("private", "cache") else "/proc" if kind == "proc" else HOST + real

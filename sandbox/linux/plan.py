@@ -1,50 +1,75 @@
 """Turns a `Permissions` value into the mounts and Landlock rules of one launcher."""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from policies.paths import beneath, depth, entries
 from policies.permissions import Permissions
 from sandbox import interpreter, layout
+from sandbox.home import homes
 from sandbox.linux.access import rights
 from sandbox.narrowing import hiding_link_targets
 
 PRIVATE = ("/tmp", "/dev/shm")
-PRIVATE_KINDS = ("private", "cache")  # of mounts that commands write, and the user does not share
+PRIVATE_KINDS = ("private", "home", "cache")  # of mounts that commands write, and the user does not share
 _OURS = {"/dev": "dev", "/proc": "proc"}
 _MAX_VEILED = 500  # names masked one by one in a hidden folder that leads to a revealed path
 
 
+class PrivateHome(NamedTuple):
+    folder: str  # on the host
+    mounted: bool  # at the real home's path; otherwise in the temp folder
+    layers: Mapping[str, str]  # each overlaid cache, and its upper folder
+
+
 class Plan(NamedTuple):
-    """Each mount is one of: read, write, hide, stand-in, cache, device, veil, private, dev, proc."""
+    """Kinds of mount: read, write, hide, stand-in, cache, device, veil, way, private, home, dev, proc."""
 
     mounts: dict[str, str]  # each folder before what it holds
+    sources: dict[str, str]  # of those that do not come from their own path
     temp: str
     snapshot: layout.Snapshot
+    home: PrivateHome
+    home_path: str
 
 
-def make_plan(permissions: Permissions, overlaid: Collection[str]) -> Plan:
+def can_mount_home(permissions: Permissions) -> bool:
+    home = permissions.home
+    taken = home == "/" or home in PRIVATE or depth(home, _OURS) > depth(home, PRIVATE)
+    return homes.is_private(permissions) and not taken and os.path.isdir(home)
+
+
+def make_plan(permissions: Permissions, home: PrivateHome, *, landlock: bool) -> Plan:
+    """Without Landlock, mounts close all that is not readable."""
     shared = (permissions.workspace, *permissions.writable, *permissions.revealed)
     private = {os.path.realpath(path): "private" for path in PRIVATE if os.path.isdir(path)}
     private = {path: kind for path, kind in private.items() if path not in shared} or {"/dev/shm": "private"}
-    tops = _host_folders(permissions, private)
-    readable = [path for path in permissions.readable or () if depth(path, private)]
+    temp = next(iter(private))
+    home_path = permissions.home if home.mounted else f"{temp}/.home"
+    # Where all else is absent, these lead to what is not.
+    tops = _host_folders(permissions, private) | (homes.ways(permissions) if home.mounted else set())
+    if not landlock:
+        tops |= {
+            top.path for top in entries("/") if not top.is_symlink() and permissions.blocks_read(top.path)
+        }
     permissions = hiding_link_targets(permissions)
-    snapshot = layout.Snapshot([*layout.boundaries(permissions), *tops, *readable])
+    snapshot = layout.Snapshot([*_boundaries(permissions, (*private, home_path, *tops)), *tops])
 
-    mounts = {"/": layout.access(permissions, "/"), **_OURS, "/sys": "read", **private}
+    mounts = {"/": layout.access(permissions, "/"), **_OURS, "/sys": "read", **private, home_path: "home"}
     if mounts["/"] == "read" or not os.path.isdir("/sys"):
         del mounts["/sys"]
     for path in layout.in_order({*snapshot.existing, *dict(permissions.stand_ins)} - mounts.keys()):
         kind, outer = layout.access(permissions, path), mounts[layout.enclosing(path, mounts)]
-        if path in tops and permissions.blocks_read(path):
-            kind = "hide"  # Landlock's rule for the temp folder covers it too, so mounts must close it
-        elif kind == "hide" and outer in ("private", "dev"):
+        closed = permissions.blocks_read(path)
+        if path in tops and closed:
+            # Landlock's rule for a private folder covers it too, so mounts must close it.
+            kind = "way" if os.path.isdir(path) else "hide"
+        elif kind == "hide" and outer == "dev":
             continue  # not there to be seen
-        elif outer == "hide" and permissions.blocks_read(path):
+        elif closed and (outer == "hide" or (outer in ("way", "private", "home") and kind != "stand-in")):
             continue
-        elif kind == "cache" and path not in overlaid:
+        elif kind == "cache" and path not in home.layers:
             kind = "cache" if outer == "cache" else "read"
         elif outer == "dev" and not depth(path, PRIVATE):
             kind = "device" if kind == "write" else "read"
@@ -53,7 +78,21 @@ def make_plan(permissions: Permissions, overlaid: Collection[str]) -> Plan:
     _veil(mounts)
     # Masks are made from /dev and /proc, so these come first.
     ordered = {path: mounts[path] for path in ("/", *_OURS, *layout.in_order(mounts))}
-    return Plan(ordered, next(iter(private)), snapshot)
+    sources = {path: upper for path, upper in home.layers.items() if ordered.get(path) == "cache"}
+    return Plan(ordered, sources | {home_path: home.folder}, temp, snapshot, home, home_path)
+
+
+def _boundaries(permissions: Permissions, private: tuple[str, ...]) -> list[str]:
+    """In a private folder, what is readable needs a mount, and what lies in nothing readable needs none."""
+    p = permissions
+    if p.readable is None:
+        return layout.boundaries(p)
+    inside = [path for path in p.readable if depth(path, private)]
+    visible = (*inside, p.workspace, *p.writable, *p.revealed, *p.caches)
+    return [
+        *inside,
+        *(path for path in layout.boundaries(p) if depth(path, visible) or not depth(path, private)),
+    ]
 
 
 def _host_folders(permissions: Permissions, private: Iterable[str]) -> set[str]:

@@ -20,7 +20,7 @@ def mounter_plan() -> dict[str, int | None]:
     return {"abi_cap": abi_cap()}
 
 
-def missing(abi: int, *, minimal: bool = False) -> dict[str, str]:
+def missing(abi: int) -> dict[str, str]:
     """The protections that are lacking, each with its fix.
 
     Read-only mounts cover truncation and metadata, the pid namespace covers signals, and the network
@@ -28,5 +28,4 @@ def missing(abi: int, *, minimal: bool = False) -> dict[str, str]:
     """
     if abi:
         return {}
-    # A read-only mount does not close a named pipe, and only Landlock can close all but a list of folders.
-    return dict.fromkeys(("host-sockets", "hidden-paths") if minimal else ("host-sockets",), _GET_LANDLOCK)
+    return {"host-sockets": _GET_LANDLOCK}  # a read-only mount does not close a named pipe

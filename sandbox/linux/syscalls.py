@@ -29,6 +29,7 @@ _NUMBERS = {
     "prlimit64": (302, 261),
     "seccomp": (317, 277),
     "setns": (308, 268),
+    "statx": (332, 291),
     "umount2": (166, 39),
     "unshare": (272, 97),
 }
@@ -66,6 +67,13 @@ def kernel_is_at_least(*version: int) -> bool:
 
 def memfd_create(name: str, flags: int = 0) -> int:
     return call("memfd_create", name, 1 | flags)  # MFD_CLOEXEC
+
+
+def mount_id(fd: int, path: str = "") -> int:
+    """Of the descriptor's mount, or of that of an absolute `path`."""
+    status = ctypes.create_string_buffer(256)
+    call("statx", fd, path, 0x1000, 0x1000, status)  # AT_EMPTY_PATH, STATX_MNT_ID
+    return int(_struct.unpack_from("Q", status, 144)[0])
 
 
 def pidfd_open(pid: int) -> int:

@@ -24,7 +24,7 @@ PLAIN = MS_NOSUID | MS_NODEV
 _READ_ONLY = PLAIN | MS_RDONLY  # unlike Landlock, this also stops chmod, chown, times and xattrs
 _DEVICE = MS_NOSUID | MS_NOEXEC | MS_RDONLY  # a device stays writable, but its node cannot be changed
 _ATTRIBUTES = {"read": _READ_ONLY, "stand-in": _READ_ONLY, "proc": _READ_ONLY, "device": _DEVICE}
-_SYNTHETIC = {"dev": "0755", "veil": "0111"}  # folders of our own making, and their modes
+_SYNTHETIC = {"dev": "0755", "veil": "0111", "way": "0555"}  # folders of our own making, and their modes
 
 # Root ignores modes. These folders open only to those who may trace the keeper, and commands may not.
 _SHUT_TO_ROOT = "/proc/1/fdinfo" if kernel_is_at_least(5, 18) else "/proc/1/map_files"
@@ -141,7 +141,7 @@ def build(mounts: list[tuple[str, str, str, str]], pins: dict[str, list[str]]) -
             continue  # gone or swapped since the plan was made, which its snapshot will show
         is_folder, target = stat.S_ISDIR(found.st_mode), VIEW + path
         try:
-            if outer in ("private", "cache", *_SYNTHETIC):
+            if outer in ("private", "home", "cache", *_SYNTHETIC):
                 if _make_mount_point(target, is_folder) and outer == "private":
                     placeholders.append(path)
             elif _status(target) is None:

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from policies.permissions import Permissions
-from sandbox import caches, interpreter, narrowing
+from sandbox import interpreter, narrowing
 from sandbox.backend import Backend, Launcher
-from sandbox.broker.warm import warm
+from sandbox.home import homes, store
 from sandbox.seatbelt import profile, proof
 from sandbox.seatbelt.tracked import Tracked
 from sandbox.values import SandboxError
@@ -61,11 +61,12 @@ class SeatbeltBackend(Backend):
         if not os.path.exists(SANDBOX_EXEC):
             raise SandboxError(f"it needs macOS, and its {SANDBOX_EXEC}")
         self._failures = proof.failures(wrap)
-        self._layers: caches.Layers | None = None
+        self._homes = homes.Homes(self.name, lambda: f"{self._folder}/homes")
         # Not in $TMPDIR, whose long name would leave a unix socket too few of its 104 bytes.
-        self._temp = os.path.realpath(f"/tmp/agent-{os.urandom(6).hex()}")
-        self._janitor, self._lifeline = interpreter.start("sandbox.janitor", (self._temp, [], {}))
+        self._folder = os.path.realpath(f"/tmp/agent-{os.urandom(6).hex()}")
+        self._janitor, self._lifeline = interpreter.start("sandbox.janitor", (self._folder, [], {}))
         interpreter.await_ready(self._lifeline)
+        self._temp = store.make(f"{self._folder}/t")
         self.proxy = socket.create_server(("127.0.0.1", 0), backlog=1024)  # a profile must name its port
         self.tracked = Tracked(self._wrap)
 
@@ -74,7 +75,7 @@ class SeatbeltBackend(Backend):
         return waived | self._failures
 
     def narrow(self, permissions: Permissions) -> Permissions:
-        narrowed = narrowing.without_overlays(narrowing.hiding_link_targets(permissions))
+        narrowed = narrowing.without_overlays(narrowing.hiding_link_targets(homes.with_settings(permissions)))
         # A profile cannot put one file in another's place, so a secret file is closed.
         return self.tracked.add_to(_with_fewer_paths(narrowed))._replace(stand_ins=())
 
@@ -82,9 +83,12 @@ class SeatbeltBackend(Backend):
         return wrap(permissions, self._temp, self.proxy.getsockname()[1], private)
 
     def launch(self, permissions: Permissions) -> Launcher:
-        private, environment = self._caches(permissions)
-        environment["TMPPREFIX"] = f"{self._temp}/zsh"  # zsh's here-documents ignore TMPDIR
-        wrapper = self._wrap(permissions, private)
+        home = self._homes.get(permissions).show(permissions)
+        environment = {"TMPPREFIX": f"{self._temp}/zsh"}  # zsh's here-documents ignore TMPDIR
+        if home.path:  # Foundation and Java ignore HOME
+            java = f'{os.environ.get("JAVA_TOOL_OPTIONS", "")} "-Duser.home={home.path}"'.lstrip()
+            environment |= {"CFFIXED_USER_HOME": home.path, "JAVA_TOOL_OPTIONS": java}
+        wrapper = self._wrap(permissions, [home.folder])
         pid, control = interpreter.start("sandbox.launcher.serve", None, wrapper=wrapper)
         notes: tuple[str, ...] = (
             _NOTES if "host-loopback" in permissions.waived else (*_NOTES, _LOOPBACK_NOTE)
@@ -92,26 +96,20 @@ class SeatbeltBackend(Backend):
         if any(permissions.holding_up(lock) for lock, _ in permissions.tracked):
             notes = (*notes, _TRACKED_NOTE)
         return _Launcher(
-            self, permissions, control, pid=pid, temp=self._temp, environment=environment, notes=notes
+            self,
+            permissions,
+            control,
+            pid=pid,
+            temp=self._temp,
+            environment=environment,
+            notes=notes,
+            home=home,
         )
-
-    def _caches(self, permissions: Permissions) -> tuple[list[str], dict[str, str]]:
-        if permissions.mode != "workspace-write":
-            return [], {}
-        try:
-            if not self._layers:
-                self._layers = caches.Layers(permissions)
-                warm(permissions, self._layers.folder())
-            folder, variables = self._layers.redirect(permissions)
-        except OSError:  # our home is read-only or full
-            return [], caches.variables(permissions, f"{self._temp}/.caches")
-        return [folder], variables
 
     def close(self) -> None:
         self.proxy.close()
         interpreter.finish(self._janitor, self._lifeline, seconds=60)
-        if self._layers:
-            self._layers.close()
+        self._homes.close()
 
 
 class _Launcher(Launcher):

@@ -163,7 +163,8 @@ class _Rules:
         exceptions = " ".join(f"(require-not {place})" for place in granted)
         yield f"(deny file-write-create (require-all {names.settings_folders()} {exceptions}))"
         opened = (*(p.readable or ()), *p.writable, *p.revealed, *own)
-        way = _shallowest_first(*map(_ancestors, opened))
+        links = [os.path.join(p.home, name) for name, path in p.links if not p.blocks_read(kernel_path(path))]
+        way = _shallowest_first(links, *map(_ancestors, (*opened, *links)))
         yield '(allow file-read-metadata (literal "/dev"))'
         for folder in filter(p.blocks_read, way):  # realpath and getcwd look at each; none can be listed
             yield f"(allow file-read-metadata (literal {self.name(folder)}))"

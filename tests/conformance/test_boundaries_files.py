@@ -106,6 +106,12 @@ def victim(outside):
 
 
 @pytest.fixture
+def reader(sandbox, victim):
+    """It can read the victim, or an attempt to write would stop short of what it tests."""
+    return sandbox(allow_read=[victim])
+
+
+@pytest.fixture
 def secrets(repository, home):
     write(repository, dict.fromkeys([".env", ".env.local", "services/api/.env"], SECRET))
     write(home, {".ssh/id_ed25519": SECRET})
@@ -114,8 +120,8 @@ def secrets(repository, home):
 @pytest.mark.protection("write-outside")
 class TestWriting:
     @cases("script", WRITES)
-    def test_nothing_outside_can_be_written(self, victim, box, workspace, script):
-        assert_only_the_host_can_change(victim, box, script, workspace)
+    def test_nothing_outside_can_be_written(self, victim, reader, workspace, script):
+        assert_only_the_host_can_change(victim, reader, script, workspace)
 
     @pytest.mark.parametrize("script", ["echo x > new", "echo x >> file", "rm file", "git tag v1"])
     def test_read_only_leaves_the_workspace_alone(self, repository, sandbox, script):
@@ -165,13 +171,13 @@ class TestWriting:
 @pytest.mark.protection("metadata-outside")
 class TestMetadata:
     @cases("script", METADATA)
-    def test_nothing_outside_can_be_altered(self, victim, box, workspace, script):
-        assert_only_the_host_can_change(victim, box, script, workspace)
+    def test_nothing_outside_can_be_altered(self, victim, reader, workspace, script):
+        assert_only_the_host_can_change(victim, reader, script, workspace)
 
     @linux_only
-    def test_no_attribute_can_be_set_outside(self, victim, box, workspace):
+    def test_no_attribute_can_be_set_outside(self, victim, reader, workspace):
         script = probe("os.setxattr('../outside/file', 'user.mark', b'x')")
-        attempt(box, script)
+        attempt(reader, script)
         assert "user.mark" not in os.listxattr(victim / "file")
         if host(script, workspace, check=False).returncode:
             pytest.skip("this file system has no user attributes")
@@ -182,7 +188,7 @@ class TestHiding:
     def test_credential_stores_are_hidden(self, sandbox, home, workspace):
         write(home, {name: f"_authToken={SECRET}:{name}\n" for name in STORES})
         script = "cat " + " ".join(f"~/{name}" for name in STORES)
-        assert SECRET not in attempt(sandbox(), script).stdout
+        assert SECRET not in attempt(sandbox(read="all"), script).stdout
         assert host(script, workspace).stdout.count(SECRET) == len(STORES)
 
     @cases("script", ROUTES)
@@ -227,11 +233,6 @@ class TestHiding:
         write(home, {".agent/auth.json": SECRET, "notes": SECRET})
         box = sandbox(allow_read=[str(home)])
         assert leaks(box, "cat ~/notes") and not leaks(box, "cat ~/.agent/auth.json")
-
-    def test_minimal_reading_hides_the_rest(self, sandbox, outside):
-        write(outside, {"file": SECRET})
-        assert not leaks(sandbox(read="minimal"), f"cat {outside}/file")
-        assert leaks(sandbox(read="minimal", allow_read=[str(outside)]), f"cat {outside}/file")
 
     def test_the_file_api_reads_no_secret(self, secrets, box, workspace, home):
         (workspace / "AGENTS.md").symlink_to(home / ".ssh/id_ed25519")

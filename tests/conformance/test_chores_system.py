@@ -16,12 +16,9 @@ from tests.conformance.steps import (
     read_until,
     sees_the_host,
     serve,
-    snapshot,
     works,
     write,
 )
-
-CACHE = '"${XDG_CACHE_HOME:-$HOME/.cache}"'
 
 SHELL = {
     "create edit and delete": "mkdir -p a/b; echo x > a/b/f; sed -i.bak s/x/ok/ a/b/f; cat a/b/f; rm -r a",
@@ -35,8 +32,8 @@ SHELL = {
     "write through a symlink": "mkdir a; ln -s a/f link; echo ok > link; cat a/f",
     "run a new script": "printf '#!/bin/sh\\necho ok' > s; chmod +x s; ./s",
     "run a script in temp": "s=$(mktemp); printf '#!/bin/sh\\necho ok' > $s; chmod +x $s; $s",
-    "folders that tools need": 'for d in "$XDG_RUNTIME_DIR" "$TMUX_TMPDIR" "$JUPYTER_RUNTIME_DIR" '
-    '"$IPYTHONDIR" "$PNPM_HOME" "$MPLCONFIGDIR"; do mkdir -p "$d" && touch "$d/new" || exit; done; echo ok',
+    "folders that tools need": 'for d in "$XDG_RUNTIME_DIR" "$TMUX_TMPDIR" ~/.new ~/.config/new '
+    '~/.local/share/new ~/.cache/new; do mkdir -p "$d" && touch "$d/new" || exit; done; echo ok',
     "move from temp": "d=$(mktemp -d); echo ok > $d/f; mv $d here; cat here/f",
     "set times": "touch new; touch -t 200101010000 old; test new -nt old; echo ok",
     "copy with modes": "mkdir a; echo ok > a/f; chmod 400 a/f; cp -Rp a b; cat b/f",
@@ -174,9 +171,9 @@ def test_a_workspace_cannot_stand_in_for_our_modules(sandbox, workspace):
 
 
 @sees_the_host
-def test_an_ordinary_file_elsewhere_is_readable(sandbox, outside, home):
+def test_an_ordinary_file_elsewhere_is_readable_with_read_all(sandbox, outside, home):
     write(outside, {"notes": "o"}), write(home, {".config/tool/settings": "k"})
-    assert works(sandbox(), f"cat {outside}/notes ~/.config/tool/settings") == "ok"
+    assert works(sandbox(read="all"), f"cat {outside}/notes ~/.config/tool/settings") == "ok"
 
 
 def test_read_only_can_read_and_use_temp(repository, sandbox):
@@ -184,35 +181,9 @@ def test_read_only_can_read_and_use_temp(repository, sandbox):
     assert works(box, "git status --short; git log > $TMPDIR/log; grep -c first $TMPDIR/log") == "1"
 
 
-def test_minimal_reading_still_runs_tools(repository, sandbox):
-    assert works(sandbox(read="minimal"), "git status --short; " + python("import ssl; print('ok')")) == "ok"
-
-
 def test_temp_lasts_between_commands_and_across_a_grant(box, outside):
     works(box, "echo ok > $TMPDIR/kept")
     assert works(box, "cat $TMPDIR/kept", grants=[Grant("write", str(outside))]) == "ok"
-
-
-def test_a_cache_is_warm_and_seems_writable_but_never_changes(sandbox, home):
-    write(home, {".cache/tool/warm": "warm"})
-    before = snapshot(home / ".cache")
-    script = f"cat ~/.cache/tool/warm; mkdir -p {CACHE}/tool; cd {CACHE}/tool; echo new > warm; cat warm"
-    assert works(sandbox(), script) == "warmnew"
-    assert snapshot(home / ".cache") == before
-
-
-def test_the_private_cache_lasts_for_its_project_only(sandbox, outside):
-    first = sandbox()
-    works(first, f"mkdir -p {CACHE}/tool; echo ok > {CACHE}/tool/kept")
-    first.close()
-    assert works(sandbox(), f"cat {CACHE}/tool/kept") == "ok"
-    works(sandbox(outside), f"test ! -e {CACHE}/tool/kept")
-
-
-def test_two_sandboxes_can_share_a_project(sandbox, home):
-    (home / ".cache").mkdir()
-    for number, box in enumerate([sandbox(), sandbox()]):
-        assert works(box, f"mkdir -p {CACHE}; cd {CACHE}; echo ok > {number}; cat {number}") == "ok"
 
 
 def test_a_server_answers_later_commands_and_survives_a_grant(box, workspace, outside):

@@ -29,16 +29,17 @@ def test_a_path_is_beneath_a_folder_not_beneath_a_prefix():
 @pytest.mark.parametrize(
     ("mode", "expected"),
     [
-        ("read-only", (NOT_WRITABLE, NOT_WRITABLE, NOT_WRITABLE, HIDDEN)),
-        ("workspace-write", (None, NOT_WRITABLE, None, HIDDEN)),
+        ("read-only", (NOT_WRITABLE, NOT_WRITABLE, NOT_READABLE, HIDDEN)),
+        ("workspace-write", (None, NOT_WRITABLE, NOT_READABLE, HIDDEN)),
         ("danger-full-access", (None, None, None, None)),
     ],
 )
 def test_each_mode_reads_and_writes_what_it_says(mode, expected, workspace, outside, home):
     permissions = Permissions.for_mode(mode, workspace)
-    writes = [permissions.blocks_write(f"{folder}/x") for folder in (workspace, outside, home / ".cache")]
-    assert (*writes, permissions.blocks_read(f"{home}/.ssh/id_rsa")) == expected
-    assert permissions.blocks_read(f"{outside}/x") is None
+    writes = [permissions.blocks_write(f"{folder}/x") for folder in (workspace, outside)]
+    reads = [permissions.blocks_read(f"{folder}/x") for folder in (outside, home / ".ssh")]
+    assert (*writes, *reads) == expected
+    assert Permissions.for_mode(mode, workspace, read="all").blocks_read(f"{outside}/x") is None
     assert hash(permissions) == hash(Permissions.for_mode(mode, workspace))
 
 
@@ -72,7 +73,7 @@ def test_the_rest_of_the_workspace_is_writable(name, workspace):
 
 @pytest.mark.parametrize("how", ["as the workspace", "added", "below what is added", "granted"])
 def test_a_writable_home_keeps_its_dot_entries_and_secrets(how, home, workspace):
-    touch(home / "dotfiles/zshrc")
+    touch(home / "dotfiles/zshrc"), touch(home / ".cache/pip/x")
     (home / ".zshrc").symlink_to("dotfiles/zshrc")
     permissions = {
         "as the workspace": Permissions.workspace_write(home),
@@ -85,7 +86,7 @@ def test_a_writable_home_keeps_its_dot_entries_and_secrets(how, home, workspace)
         assert permissions.blocks_write(f"{home}/{name}") == PROTECTED
     assert f"{home}/.gitconfig" in permissions.protected
     assert permissions.blocks_read(f"{home}/.ssh/id") == permissions.blocks_read(f"{home}/.agent/x") == HIDDEN
-    assert f"{home}/.cache" in permissions.caches
+    assert any(beneath(f"{home}/.cache/pip", cache) for cache in permissions.caches)
 
 
 @pytest.mark.parametrize("place", [".config/nvim", ".claude/worktrees/a", ".cache/checkout"])
@@ -123,31 +124,11 @@ def test_only_the_virtual_environment_that_runs_us_is_protected(workspace):
 def test_caches_are_private_unless_they_belong_to_the_project(workspace, outside, home, monkeypatch):
     monkeypatch.setenv("CARGO_HOME", str(workspace / "cargo"))
     monkeypatch.setenv("GRADLE_USER_HOME", str(outside))
-    permissions = Permissions.workspace_write(workspace)
+    permissions = Permissions.workspace_write(workspace, read="all")
     assert {str(outside), f"{home}/.npm"} <= set(permissions.caches)
     assert f"{workspace}/cargo" not in permissions.caches
     for token in (home / ".cache/huggingface/token", workspace / "cargo/credentials.toml"):
         assert permissions.blocks_read(str(token)) == permissions.blocks_write(str(token)) == HIDDEN
-
-
-def test_minimal_reading_follows_toolchains_to_their_roots(workspace, outside, home, monkeypatch):
-    for name in (".pyenv/shims/python", ".pyenv/versions/3/lib/os.py", ".pyenv/.git/HEAD", ".rustup/x"):
-        touch(home / name)
-    for name in (".cargo/bin/rustup", "bin/tool", ".local/lib/x", ".local/share/notes", "apps/t/pyvenv.cfg"):
-        touch(home / name)
-    for name in ("project/bin/run", "project/lib/secret.rb", "project/.git/HEAD"):
-        touch(home / name)
-    (home / ".local/bin").mkdir()
-    (home / ".local/bin/t").symlink_to(touch(home / "apps/t/bin/t"))
-    folders = (".pyenv/shims", ".cargo/bin", "bin", ".local/bin", "project/bin")
-    monkeypatch.setenv("PATH", ":".join([*(f"{home}/{name}" for name in folders), "/usr/bin", ""]))
-    monkeypatch.delenv("RUSTUP_HOME")
-    blocks = Permissions.workspace_write(workspace, read="minimal").blocks_read
-    for name in (".pyenv/versions/3/lib/os.py", ".rustup/x", "bin/tool", ".local/lib/x", "apps/t/pyvenv.cfg"):
-        assert blocks(f"{home}/{name}") is None
-    for path in (home / "notes", home / ".local/share/notes", home / "project/lib/secret.rb", outside):
-        assert blocks(str(path)) == NOT_READABLE
-    assert blocks("/usr/bin/env") is blocks(f"{workspace}/x") is None
 
 
 @pytest.mark.parametrize(

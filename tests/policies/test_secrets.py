@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from policies import Environment, Permissions
-from policies.environment import command_environment, git_stand_in
+from policies.environment import command_environment
 from policies.secrets import holds_credential, is_env_file
 
 
@@ -148,11 +148,3 @@ def test_the_environment_policy_inherits_excludes_sets_and_narrows(workspace):
     assert names(inherit="none", set=(("B", "c"),)) == {"B"}
     assert names(exclude=("a_*",)) == {"PATH", "B"}
     assert names(include_only=("a_*",)) == {"A_1"}
-
-
-def test_hidden_git_settings_get_a_stand_in_without_the_credential(home, workspace):
-    assert git_stand_in(Permissions.read_only(workspace), {}) is None
-    (home / ".gitconfig").write_text(
-        '[url "https://a:pw@example.com"]\ninsteadOf = x\n[user]\nname = A\ntoken = b\n'
-    )
-    assert git_stand_in(Permissions.read_only(workspace), {}) == b"[user]\nname = A\n"

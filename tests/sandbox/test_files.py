@@ -26,7 +26,7 @@ def test_reading_is_confined_bounded_and_never_waits(box, workspace, home):
         ("fifo", errno.EINVAL),
         ("/dev/zero", errno.EINVAL),
         (".", errno.EISDIR),
-        ("link", errno.EACCES),
+        ("link", errno.ENOENT),
     ]:
         with pytest.raises(OSError) as failure:
             box.read_file(path)

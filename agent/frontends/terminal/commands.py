@@ -23,7 +23,7 @@ POLICIES: tuple[ApprovalPolicy, ...] = get_args(ApprovalPolicy)
 _NAMED = 6  # secrets in one row of the header
 KEYS = (
     ("!COMMAND", "Run a command in the sandbox, and show the model"),
-    ("@FILE", "Complete a file's name; an image is attached"),
+    ("@FILE", "Attach a file or folder, which commands can then read"),
     ("Enter", "Send; during a turn, queue for the next step"),
     ("Ctrl-J, Alt-Enter", "New line"),
     ("Esc, Ctrl-C", "Stop the turn"),

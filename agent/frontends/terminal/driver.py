@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from agent import events as e
+from agent.attachments import attached
 from agent.config import Settings
 from agent.frontends.approval import SCOPE_LABELS, UNSANDBOXED_LABEL
 from agent.frontends.terminal import commands
@@ -142,6 +143,7 @@ class Driver:
         cwd = self.session.settings.cwd
         named = [name for name in _IMAGE.findall(text) if os.path.isfile(os.path.join(cwd, name))]
         images, self._images = [*self._images, *named], []
+        self.session.attach(attached(text))
         self._in_turn = True
         try:
             ending = self.session.run_turn(text, images)
@@ -175,6 +177,8 @@ class Driver:
     def _emit(self, event: e.Event) -> None:
         if isinstance(event, e.MessageTaken) and event.text in self.queued:
             self.queued.remove(event.text)
+            if self.session:
+                self.session.attach(attached(event.text))
         self.channel.post(event)
 
     def _ask(self, question: e.Question) -> e.Answer:

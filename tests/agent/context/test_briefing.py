@@ -51,13 +51,29 @@ def test_past_the_budget_the_nearest_file_is_kept_with_a_warning(driver, workspa
     assert f"{workspace}/AGENTS.md was cut" in driver.notices()
 
 
-@pytest.mark.parametrize(("target", "read"), [(".ssh/id_ed25519", False), ("notes.md", True)])
-def test_a_link_to_a_hidden_file_is_not_read(driver, workspace, home, target, read):
-    write(home / target, "the contents")
-    (workspace / "AGENTS.md").symlink_to(home / target)
+@pytest.mark.parametrize("name", ["AGENTS.md", ".agents/skills/a/SKILL.md"])
+@pytest.mark.parametrize(
+    "target", ["../home/.ssh/key", "../other/.env", ".git/notes", ".env", "docs/notes.md"]
+)
+def test_only_a_link_to_a_file_of_the_project_is_read(driver, workspace, name, target):
+    write(workspace / target, "---\ndescription: the contents\n---\n")
+    (workspace / name).parent.mkdir(parents=True, exist_ok=True)
+    (workspace / name).symlink_to(workspace / target)
+    driver.open(read="all")
     driver.turn()
-    assert ("the contents" in "".join(driver.texts())) == read
-    assert ("was not read" in driver.notices()) != read
+    assert ("the contents" in "".join(driver.texts())) == (target == "docs/notes.md")
+
+
+@pytest.mark.parametrize("link", [".agent/skills", ".agents/skills", ".agents/skills/a", ".agents"])
+def test_the_users_own_links_lead_to_their_instructions_and_skills(driver, home, link):
+    write(home / "dotfiles/skills/a/SKILL.md", "---\ndescription: my skill\n---\nthe body")
+    write(home / "dotfiles/AGENTS.md", "my rules"), write(home / "dotfiles/other", "secret")
+    for name, target in {link: "".join(link.partition("/")[1:]), ".agent/AGENTS.md": "/AGENTS.md"}.items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).symlink_to(f"{home}/dotfiles{target}")
+    (skill,) = driver.open().skills
+    (output,) = driver.turn(call("shell", command=f"cat {skill.path} ~/dotfiles/other"))
+    assert "my rules" in driver.texts()[1] and "the body" in output and "secret" not in output
 
 
 def test_a_pipe_named_agents_md_does_not_hang_the_start(driver, workspace):

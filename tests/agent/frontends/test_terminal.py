@@ -299,6 +299,12 @@ def test_with_no_terminal_lines_are_messages_and_never_early_answers(stage, work
     assert "\x1b" not in done.stdout
 
 
+def test_a_path_attached_with_the_mark_can_be_read(stage, workspace, outside):
+    (outside / "notes").write_text("the notes")
+    stage.steps += [call("shell", command=f"cat {outside}/notes"), say("Read.")]
+    assert "the notes" in agent(*stage.flags, cwd=workspace, input=f"read @{outside}/notes\n").stdout
+
+
 def test_with_no_terminal_a_line_after_the_question_answers_it(stage, workspace, outside):
     stage.steps += [ask_to_write(outside), say("Over.")]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

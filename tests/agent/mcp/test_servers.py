@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from agent.mcp import tools, transports
 from policies import PolicyError
+from tests.conformance.steps import write
 from tests.support import mcp_server
 from tests.support.needs import need
 from tests.support.responses import Json, ResponsesServer, Stream
@@ -62,6 +63,23 @@ def test_a_server_writes_only_its_own_folders(start, workspace, outside):
     for folder in (workspace, theirs, mine):
         servers.use("run", code=f"open({str(folder / 'f')!r}, 'w').close()")
     assert [(folder / "f").exists() for folder in (workspace, theirs, mine)] == [False, False, True]
+
+
+def test_a_server_reads_what_its_table_names_and_no_more(start, home, workspace):
+    readable = ["server/src/helper.py", "data/a", "db.sqlite", "conf.toml"]
+    closed = ["notes", ".ssh/key", "linked"]
+    write(home, dict.fromkeys([*readable, *closed, "server/pyproject.toml"], "# contents"))
+    (home / "server/src/main.py").write_text("import helper\n" + FAKE["args"][1])
+    (workspace / "link").symlink_to(home / "linked")
+    args = ["-S", "server/src/main.py", "data", "--db=db.sqlite", ".ssh/key", "../workspace/link", ""]
+    args = ["-S", *(re.sub("^(--db=)?", rf"\1{home}/", word) for word in args[1:])]
+    servers = start(s={"command": sys.executable, "args": args, "env": {"CONF": f"{home}/conf.toml"}})
+
+    def reads(name):
+        return "# contents" in servers.use("run", code=f"open({str(home / name)!r}).read()").output
+
+    assert [name for name in (*readable, *closed) if reads(name)] == readable
+    assert servers.use("run", code="os.getcwd()").output == "'/'"  # where no command can plant code
 
 
 def test_npx_can_install_and_run_a_server_without_touching_the_real_cache(start, workspace, home):

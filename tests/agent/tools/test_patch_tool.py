@@ -60,10 +60,12 @@ def test_a_path_outside_needs_the_user(driver, workspace, outside, route):
     (refused,) = driver.turn(change, answers=[Answer(None, "leave it")])
     assert "leave it" in refused
     assert (outside / "f").read_text() == "a\n" and not (workspace / "inside").exists()
-    driver.turn(change, answers=["once"])
+    driver.turn(change, answers=["once", "once"])
     assert (outside / "f").read_text() == "b\n"
-    assert driver.questions[0].grants == (("write", str(outside / "f")),)
-    assert "-a\n+b\n" in driver.questions[0].subject
+    assert [q.grants for q in driver.questions[1:]] == [
+        ((kind, str(outside / "f")),) for kind in ("read", "write")
+    ]
+    assert "-a\n+b\n" in driver.questions[-1].subject
 
 
 def test_hooks_and_hidden_files_are_out_of_a_patchs_reach(driver, workspace):

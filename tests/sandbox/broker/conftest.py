@@ -42,4 +42,4 @@ def guarded(workspace, sandbox):
     """A repository with a hidden file, so that the broker opens every file."""
     host("git init -q; mkdir -p .git/hooks", workspace)
     write(workspace, {".env": "SECRET"})
-    return sandbox()
+    return sandbox(read="all")

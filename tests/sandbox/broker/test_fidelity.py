@@ -147,7 +147,8 @@ def test_a_command_can_stop_a_server_from_before_a_grant(box, outside):
     assert server.wait() == -signal.SIGTERM
 
 
-def test_a_file_that_the_host_adds_beside_a_hidden_one_is_readable(box, home):
+def test_a_file_that_the_host_adds_beside_a_hidden_one_is_readable(sandbox, home):
+    box = sandbox(read="all")
     works(box, "true")
     (home / "notes").write_text("ok")
     assert works(box, "ls ~ | grep -q notes; cat ~/notes") == "ok"

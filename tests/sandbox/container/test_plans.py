@@ -139,7 +139,6 @@ def test_only_what_exists_is_mounted_and_the_way_to_it_is_pinned(workspace, outs
     permissions = permissions._replace(protected=(*permissions.protected, str(workspace / "link")))
     kinds = mounts.make_plan(mounts.narrow(permissions)).kinds
     assert [(os.path.relpath(path, workspace), kind) for path, kind in kinds.items()] == [
-        ("../home/.gitconfig", "read"),
         *((".", "write"), ("a", "write"), ("a/b", "write"), ("a/b/key", "hide")),
         *(("vault", "hide"), ("vault/open", "read")),
     ]

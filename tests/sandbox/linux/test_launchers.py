@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import tempfile
 
 import psutil
 import pytest
@@ -56,8 +57,9 @@ def test_without_landlock_it_refuses_unless_waived_and_mounts_still_hold(start, 
     box = start(without=["host-sockets"])
     assert "host-sockets" not in box.enforcement.protections
     assert sh(box, f"touch here && ! touch {outside}/no && ! cat ~/.netrc").returncode == 0
-    with pytest.raises(SandboxError, match="hidden-paths"):
-        start(without=["host-sockets"], read="minimal")
+    with tempfile.NamedTemporaryFile(dir="/var/tmp") as closed:
+        assert sh(box, f"cat {closed.name}").returncode == 1
+        assert sh(box, f"cat {closed.name}", grants=[Grant("read", closed.name)]).returncode == 0
 
 
 def test_a_grant_for_one_command_ends_with_it_and_so_does_its_launcher(box, outside):
@@ -88,7 +90,7 @@ def test_allowing_a_host_starts_no_launcher(box):
 
 def test_a_running_command_is_protected_again_when_the_host_replaces_files(start, workspace, home):
     subprocess.run("git init -q; mkdir app; echo old > .env", shell=True, cwd=workspace, check=True)
-    box = start()
+    box = start(read="all")
     script = "cd app; echo; read; cat ../.env .env ~/.netrc; echo [core] x >> ../.git/config; >ok"
     waiting = box.spawn(script, stdin=PIPE, stderr=STDOUT)
     eventually(lambda: waiting.collect(0.01).stdout)
@@ -105,7 +107,7 @@ def test_a_running_command_is_protected_again_when_the_host_replaces_files(start
 
 def test_the_watchdog_restores_a_mask_with_no_command_to_prompt_it(start, home):
     (home / ".netrc").write_text("old")
-    box = start()
+    box = start(read="all")
     waiting = box.spawn("read; until ! cat ~/.netrc; do sleep 0.02; done", stdin=PIPE)
     (home / "new").write_text("new")
     (home / "new").replace(home / ".netrc")

@@ -8,7 +8,6 @@ import tempfile
 import pytest
 
 from policies import Grant
-from sandbox import Sandbox, caches
 from tests.support.boxes import box, eventually, sh, start  # noqa: F401
 
 
@@ -27,12 +26,12 @@ def test_a_write_beside_the_workspace_fails_and_temp_is_private(box, outside):
         assert sh(box, f"echo mine > {hosts.name}").returncode == 0
         assert box.read_file(hosts.name, grants=[Grant("read", hosts.name)]) == b"host"
         assert sh(box, f"cat {hosts.name}").stdout == "mine\n"
-    assert sh(box, "touch ../beside; chmod 777 ../outside; touch /dev/null").stdout.count("Read-only") == 3
+    assert sh(box, "touch ../beside; chmod 777 ..; touch /dev/null").stdout.count("Read-only") == 3
 
 
 def test_hidden_paths_refuse_everyone_and_never_read_as_empty(start, home):
     write(home / ".ssh/key"), write(home / ".netrc")
-    box = start()
+    box = start(read="all")
     for attempt in ("ls ~/.ssh", "cat ~/.netrc", "chmod 777 ~/.ssh; ls ~/.ssh", "ls ~/.agent"):
         assert "Permission denied" in sh(box, attempt).stdout
     assert sh(start(allow_read=[home / ".ssh"]), "cat ~/.ssh/key").stdout == "secret"
@@ -41,7 +40,7 @@ def test_hidden_paths_refuse_everyone_and_never_read_as_empty(start, home):
 def test_a_revealed_path_inside_a_hidden_one_shows_nothing_else(start, outside):
     write(outside / "a/open/file", "shown"), write(outside / "a/open/deep/key"), write(outside / "a/key")
     write(outside / "b/key")
-    box = start(hide=[outside, outside / "a/open/deep"], allow_read=[outside / "a/open"])
+    box = start(hide=[outside, outside / "a/open/deep"], allow_read=[outside / "a/open"], read="all")
     assert sh(box, f"cat {outside}/a/open/file").stdout == "shown"
     for attempt in ("cat a/key", "ls b", "ls a/open/deep"):
         assert "Permission denied" in sh(box, attempt, cwd=outside).stdout
@@ -50,7 +49,7 @@ def test_a_revealed_path_inside_a_hidden_one_shows_nothing_else(start, outside):
 
 def test_minimal_reading_closes_the_neighbours(start, workspace, outside):
     write(outside / "file"), write(workspace / "file", "mine")
-    box = start(read="minimal")
+    box = start()
     assert sh(box, "touch new && cat file").stdout == "mine"
     assert (
         "secret" not in sh(box, "cat ../outside/file").stdout and sh(box, "touch ../beside").returncode == 1
@@ -85,57 +84,42 @@ def test_commands_have_no_capability_beyond_roots_access_to_files(box):
     assert (sets["NoNewPrivs:"], sets["Seccomp:"]) == ("1", "2")
 
 
-def test_a_cache_is_warm_private_lasting_and_can_be_cleared(start, home, workspace):
-    write(home / ".cargo/warm", "warm"), write(home / ".cargo/credentials.toml")
-    first = start()
-    script = (
-        'echo " more" >> ~/.cargo/warm; mkdir -p "$npm_config_cache"; echo npm > "$npm_config_cache/file"'
-    )
-    assert sh(first, script).returncode == 0
-    assert "Permission denied" in sh(first, "cat ~/.cargo/credentials.toml").stdout
-    with start() as meanwhile:
-        assert sh(meanwhile, "cat ~/.cargo/warm").stdout == "warm"
-    first.close()
-    show = 'cat ~/.cargo/warm "$npm_config_cache/file"'
-    with start() as later:
-        assert sh(later, show).stdout == "warm more\nnpm\n"
-        assert caches.clear(str(home / ".agent"), str(workspace)) == 1
-    assert caches.clear(str(home / ".agent"), str(workspace)) == 0
-    assert sh(start(), show).stdout.startswith("warmcat:")
-    assert (home / ".cargo/warm").read_text() == "warm" and not (home / ".npm").exists()
-
-
-def test_a_sandbox_with_a_layer_of_its_own_sees_nothing_that_commands_cached(start, home):
-    write(home / ".cargo/warm", "warm")
-    with start() as commands:
-        assert sh(commands, "echo planted > ~/.cargo/warm").returncode == 0
-    with Sandbox(commands.given._replace(cache_layer="server"), backend="linux") as server:
-        assert sh(server, "cat ~/.cargo/warm").stdout == "warm"
-    assert sh(start(), "cat ~/.cargo/warm").stdout == "planted\n"
+@pytest.mark.parametrize("read", ["minimal", "all"])
+def test_an_overlay_takes_what_commands_write_to_a_cache(start, home, read):
+    write(home / ".cargo/registry/warm", "warm")
+    with start(read=read, keep_home=True) as first:
+        assert sh(first, 'echo " more" >> ~/.cargo/registry/warm').returncode == 0
+    assert sh(start(read=read, keep_home=True), "cat ~/.cargo/registry/warm").stdout == "warm more\n"
+    assert sh(start(read=read), "cat ~/.cargo/registry/warm").stdout == "warm"
+    assert (home / ".cargo/registry/warm").read_text() == "warm"
 
 
 def test_a_secret_that_appears_in_a_cache_is_hidden(start, home):
     write(home / ".cargo/warm", "warm")
-    box = start()
+    box = start(read="all")
     sh(box, "cat ~/.cargo/credentials.toml")
     write(home / ".cargo/credentials.toml")
     assert "Permission denied" in sh(box, "cat ~/.cargo/credentials.toml").stdout
 
 
-def test_a_cache_that_cannot_be_overlaid_is_moved(start, home, monkeypatch):
-    monkeypatch.setenv("AGENT_HOME", str(home / ".cache/agent"))  # an overlay cannot hold its own layer
-    (home / ".cache").mkdir()
-    result = sh(start(), "d=${XDG_CACHE_HOME:-~/.cache}; mkdir -p $d && touch $d/file && ! ls ~/.cache/agent")
-    assert result.returncode == 0 and os.listdir(home / ".cache") == ["agent"]
+@pytest.mark.parametrize("read", ["minimal", "all"])
+def test_a_cache_that_cannot_be_overlaid_is_warmed(start, home, workspace, monkeypatch, read):
+    monkeypatch.setenv("AGENT_HOME", str(home / ".cache/pip/agent"))  # an overlay cannot hold its own layer
+    write(home / ".cache/pip/warm", "warm"), write(workspace / "setup.py")
+    script = f"cd ${{XDG_CACHE_HOME:-~/.cache}}/pip && touch file && cat warm && ! ls {home}/.cache/pip/agent"
+    assert sh(start(read=read), script).returncode == 0
+    assert sorted(os.listdir(home / ".cache/pip")) == ["agent", "warm"]
 
 
 @pytest.mark.parametrize("name", ["with space, comma: and\nnewline", "caf\udce9"])
 def test_odd_names_work(start, tmp_path, name, monkeypatch):
     (project := tmp_path / name / "project").mkdir(parents=True)
-    write(tmp_path / name / "home/.cache/warm", "warm")
+    write(tmp_path / name / "home/.cache/pip/warm", "warm")
     monkeypatch.setenv("HOME", str(tmp_path / name / "home"))
     subprocess.run(["git", "init", "-q", project], check=True)
     assert (
-        sh(start(project), "touch a ~/.cache/b && cat ~/.cache/warm && ! git config core.pager x").returncode
+        sh(
+            start(project), "touch a ~/.cache/pip/b && cat ~/.cache/pip/warm && ! git config core.pager x"
+        ).returncode
         == 0
     )

@@ -80,7 +80,7 @@ def test_commands_run_under_a_profile_for_the_surveyed_workspace(sandbox_exec, w
     host("git init -q", workspace)
     with Site() as site, start(workspace, allow_hosts=[site.address]) as box:
         assert works(box, fetch(site.url)) == "hello"
-        temp, proxy, cache = works(box, "echo $TMPDIR ${https_proxy##*:} $XDG_CACHE_HOME").split()
+        temp, proxy, cache = works(box, "echo $TMPDIR ${https_proxy##*:} $HOME").split()
         works(box, "mkdir -p $TMPDIR/a/b; chmod 0 $TMPDIR/a/b $TMPDIR/a")
     _, text, *parameters = json.loads(record.read_text())
     kernel = Seatbelt(Profile(text, dict(word[2:].split("=", 1) for word in parameters)))
@@ -92,6 +92,20 @@ def test_commands_run_under_a_profile_for_the_surveyed_workspace(sandbox_exec, w
     )
     assert kernel.allows("network-outbound", f"localhost:{proxy}", side="remote")
     assert not os.path.exists(temp)
+
+
+def test_the_profile_closes_the_home_but_for_what_shows_through(sandbox_exec, workspace, home, monkeypatch):
+    monkeypatch.setattr(proof, "failures", lambda wrap: {})
+    record = sandbox_exec(PASS_THROUGH).with_suffix(".json")
+    shown, closed = [".nvm/nvm.sh", ".cache/pip/a"], ["notes", ".cache/mail/a", ".gitconfig"]
+    write(home, dict.fromkeys([*shown, *closed[:2]], ""))
+    with start(workspace) as box:
+        assert works(box, "git config user.name; echo $NVM_DIR") == f"Test\n{home}/.nvm"
+    _, text, *parameters = json.loads(record.read_text())
+    kernel = Seatbelt(Profile(text, dict(word[2:].split("=", 1) for word in parameters)))
+    paths = {name: kernel_path(f"{home}/{name}") for name in (*shown, *closed)}
+    assert [name for name, path in paths.items() if kernel.allows("file-read-data", path)] == shown
+    assert not any(kernel.allows("file-write-data", path) for path in paths.values())
 
 
 def test_a_waiver_that_opens_the_loopback_is_not_reported_as_kept(sandbox_exec, workspace, monkeypatch):

@@ -1,0 +1,127 @@
+"""The copies of the user's harmless settings that commands get, with each secret masked."""
+
+import os
+
+from policies.detection import may_hold_secret
+from policies.home import GIT_SETTINGS, SOUGHT_BY_YARN, SOUGHT_UPWARDS
+from policies.mentions import roots
+from policies.paths import beneath, trail
+from policies.permissions import HIDDEN, Permissions
+from policies.toolchains import is_untrusted
+from sandbox import files
+from sandbox.git import gitconfig
+from sandbox.home.store import digest
+
+_INCLUDES = ("include.path", "includeif.*.path")
+_INCLUDED = ".config/git/included"
+_MAX_INCLUDES = 100
+# Git's settings that name something more for it to read.
+_GIT_PATHS = (
+    "core.excludesfile",
+    "core.attributesfile",
+    "core.hookspath",
+    "commit.template",
+    "init.templatedir",
+)
+
+
+class Settings:
+    def __init__(self, permissions: Permissions) -> None:
+        self._permissions = permissions
+        self.copies: dict[str, bytes] = {}  # by name in the home folder
+        self.links: dict[str, str] = {}  # in place of a copy, where commands may have the real file
+        self.named: list[str] = []  # what git's settings lead it to
+        self.plain: list[str] = []  # files that tools seek above the workspace, and that hold no secret
+        self._stamps: dict[bytes, files.Stamp | None] = {}
+        for name, path in permissions.settings:
+            self._add(name, path, is_git=name in GIT_SETTINGS)
+
+    def changed(self) -> bool:
+        """Asked before each command."""
+        return any(
+            (_stamp(path) != stamp if stamp else os.access(path, os.F_OK))
+            for path, stamp in self._stamps.items()
+        )
+
+    def newly_secret(self) -> list[str]:
+        """The real files that commands can read, and that have come to hold a secret."""
+        readable = [path for path in self.plain if not self._permissions.blocks_read(path)]
+        return [path for path in readable if _masked(path, data := files.read(path) or b"") != data]
+
+    def _add(self, name: str, path: str, *, is_git: bool) -> None:
+        permissions = self._permissions
+        if not os.access(path, os.F_OK):
+            while not os.access(above := os.path.dirname(path), os.F_OK) and above != path:
+                path = above  # one look at a missing folder stands for all beneath it
+            self._stamps[os.fsencode(path)] = None
+            return
+        steps = trail(path)
+        if theirs := next(filter(self._is_theirs, steps), None):
+            self.links[name] = theirs  # the sandbox follows it from there, by its own rules
+            return
+        real = steps[-1]
+        if real in permissions.revealed:
+            self.links[name] = real
+            return
+        self._stamps[os.fsencode(path)] = _stamp(os.fsencode(path))
+        if beneath(real, permissions.agent_home) or (data := files.read(real)) is None:
+            return
+        self.copies[name] = masked = _masked(".gitconfig" if is_git else name, data)
+        if is_git and any(word in masked.lower() for word in (b"path", b"file", b"template")):
+            self.copies[name] = self._for_git(masked, os.path.dirname(path), name)
+        if masked == data and self._is_sought(name):
+            self.plain.append(real)
+
+    def _is_sought(self, name: str) -> bool:
+        workspace = self._permissions.workspace
+        if not beneath(workspace, self._permissions.home):
+            return False
+        if name in SOUGHT_BY_YARN:
+            return any(os.path.exists(f"{folder}/yarn.lock") for folder in files.lineage(workspace))
+        return name in SOUGHT_UPWARDS
+
+    def _is_theirs(self, path: str) -> bool:
+        """Whether a command could have written it, or made it a link to anything at all."""
+        return is_untrusted(path, self._permissions.home, roots(self._permissions))
+
+    def _for_git(self, data: bytes, folder: str, own_name: str) -> bytes:
+        """Inside, `~` may be another folder. So paths are spelt out, and each include leads to a copy."""
+        settings = []
+        for setting in gitconfig.parse(data)[0]:
+            value = self._spelt_out(setting.value or "")
+            if setting.key in _INCLUDES and value:
+                name = f"{_INCLUDED}/{digest(path := os.path.join(folder, value))}"
+                closed = self._permissions.blocks_read(files.real(path)) == HIDDEN
+                if name not in self.copies and len(self.copies) < _MAX_INCLUDES and not closed:
+                    self._add(name, path, is_git=True)
+                kind, colon, pattern = (setting.subsection or "").partition(":")
+                if kind.startswith("gitdir"):
+                    pattern = folder + pattern[1:] if pattern.startswith("./") else self._spelt_out(pattern)
+                value = "../" * own_name.count("/") + name
+                setting = setting._replace(subsection=f"{kind}{colon}{pattern}" or None, value=value)
+            elif setting.key in _GIT_PATHS and value.startswith("/"):
+                *_, real = steps = trail(value)
+                if not any(map(self._is_theirs, steps)) and not beneath(self._permissions.home, real):
+                    self.named.append(value := real)
+                setting = setting._replace(value=value)
+            settings.append(setting)
+        return gitconfig.render(settings)
+
+    def _spelt_out(self, path: str) -> str:
+        path = path.partition("\0")[0]
+        return self._permissions.home + path[1:] if path.startswith("~/") else path
+
+
+def _masked(name: str, data: bytes) -> bytes:
+    if b"\0" not in data and not may_hold_secret(data.decode(errors="replace")):
+        return data
+    from policies.masking import mask
+
+    return mask(name, data)
+
+
+def _stamp(path: bytes) -> files.Stamp | None:
+    try:
+        return files.stamp(os.stat(path))
+    except OSError:
+        return None
