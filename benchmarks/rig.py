@@ -72,13 +72,13 @@ class Rig:
     def folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
-    def repository(self, files: int = 100) -> Path:
+    def repository(self, files: int = 100, *, empty: bool = False) -> Path:
         """A committed tree with 50 files a folder."""
         root = self.folder()
         for number in range(files):
             path = root / f"p{number // 2500}" / f"m{number // 50}" / f"f{number}.py"
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(f"value = {number}\n" * 20)
+            path.write_text("" if empty else f"value = {number}\n" * 20)
         git = "git -c user.name=Bench -c user.email=bench@example.com -c gc.auto=0"
         self.run(
             ["sh", "-c", f"{git} init -q && {git} add -A && {git} commit -qm start && {git} gc -q"], root

@@ -82,31 +82,50 @@ def resume(rig: Rig) -> Iterator[Row]:
     yield sized("`exec --resume`, by items in the thread", 500, measure)
 
 
-def checkpoints(rig: Rig) -> Iterator[Row]:
-    rows: list[Row] = [
-        [f"{work}, by files"]
-        for work in (
-            "First checkpoint",
-            "Later checkpoint, as the wait of a first step",
-            "`agent undo`",
-            "`agent sandbox -- true`",
-        )
-    ]
-    for files in 5000, 50_000:
-        workspace, program = rig.repository(files), rig.programs["agent"]
-        time.sleep(2)  # files as young as the snapshot are read again, by git too
-        waits = [rig.turn("agent", workspace, [shell(f"echo {n} >> p0/m0/f0.py")]).steps[0] for n in range(6)]
-        (status,) = medians(5, lambda: rig.run(["git", "status"], workspace))
-        later = median(waits[1:])
-        commands = ["undo"], ["undo", "--redo"], ["sandbox", "--", "true"]
-        undo, _, true = medians(3, *(lambda c=c: rig.run([program, *c], workspace) for c in commands))
-        for row, cell in zip(
-            rows,
-            [ms(waits[0]), f"{ms(later)}, {later / status:.1f}x `git status`", ms(undo), ms(true)],
-            strict=True,
-        ):
-            row.append(f"{files:,}: {cell}")
+def first_turn(rig: Rig) -> Iterator[Row]:
+    rows: list[Row] = [["A first turn that edits one file, by files"], ["`agent sandbox -- true`, by files"]]
+    for files in 50_000, 500_000:
+        workspace, program = rig.repository(files, empty=True), rig.programs["agent"]
+        time.sleep(2)  # git reads files as young as its index again
+        rig.run(["git", "status"], workspace)
+
+        def turn() -> None:
+            shutil.rmtree(rig.home / ".agent/journal", ignore_errors=True)
+            rig.turn("agent", workspace, [shell("echo 1 >> p0/m0/f0.py")])
+
+        took, status = medians(5, turn, lambda: rig.run(["git", "status"], workspace))
+        stored = sum(path.lstat().st_blocks * 512 for path in (rig.home / ".agent/journal").rglob("*"))
+        rows[0].append(f"{files:,}: {ms(took)}, {took / status:.1f}x `git status`; stores {stored >> 10} KiB")
+        (true,) = medians(3, lambda: rig.run([program, "sandbox", "--", "true"], workspace))
+        rows[1].append(f"{files:,}: {ms(true)}")
+        shutil.rmtree(workspace)
     yield from rows
+
+
+def undo(rig: Rig) -> Iterator[Row]:
+    """In a workspace of 50,000 files throughout."""
+    workspace, program = rig.repository(50_000), rig.programs["agent"]
+    commands = {"`agent diff`": ["diff"], "`agent undo`": ["undo"], "`agent undo --redo`": ["undo", "--redo"]}
+    rows: list[Row] = [
+        [f"{work}, by changed files"] for work in (*commands, "Undo, where each is a conflict")
+    ]
+    for files in 100, 50_000:
+        edit = f"git ls-files | head -{files} | xargs sed -i 's/$/ + 1/'"
+        rig.run([program, "sandbox", "--", edit], workspace)
+        times = [timed(lambda: rig.run([program, *words], workspace)) for words in commands.values()]
+        rig.run(["sh", "-c", edit], workspace)
+        times.append(timed(lambda: rig.run([program, "undo", "--overwrite"], workspace)))
+        assert not rig.run(["git", "status", "--short"], workspace)
+        for row, took in zip(rows, times, strict=True):
+            row.append(f"{files:,}: {ms(took)}")
+    yield from rows
+
+    def measure(edits: int) -> float:
+        (workspace / "long").write_text("".join(f"line {number}\n" for number in range(10 * edits)))
+        rig.run([program, "sandbox", "--", "sed -i 's/5$/five/' long"], workspace)
+        return medians(3, lambda: rig.run([program, "diff"], workspace))[0]
+
+    yield sized("`agent diff`, by edits in one file", 1000, measure)
 
 
 def warm_run(rig: Rig) -> Iterator[Row]:
@@ -284,7 +303,8 @@ def markdown(rig: Rig) -> Iterator[Row]:
 MEASURES = [
     interactive_start,
     resume,
-    checkpoints,
+    first_turn,
+    undo,
     warm_run,
     large_patch,
     decisions,

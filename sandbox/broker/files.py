@@ -167,6 +167,7 @@ class Files:
         self.recorder.replacing(self.tag, parent, name, place)
         self.announce(WROTE, place)
         staging.publish(parent, name, version, times)
+        self.recorder.replaced(self.tag, place)
         self._announced = False
 
     def land(self, staged: staging.Staged) -> None:

@@ -6,7 +6,7 @@ import errno
 import os
 import stat
 
-from sandbox.journal.records import NONE
+from sandbox.journal.records import LOST, NONE
 from sandbox.journal.segment import CHUNK, READ_FILE, Segment
 
 INLINE = 256  # bytes of one of git's files that go into the log itself
@@ -21,7 +21,7 @@ def is_git_state(path: str) -> bool:
 
 
 class Keeper:
-    """Each method returns a record's content, or raises OSError."""
+    """Each method returns a record's content."""
 
     def __init__(self, segment: Segment, roots: dict[str, int], limit: int) -> None:
         self.segment, self._roots, self._room = segment, roots, limit
@@ -56,20 +56,20 @@ class Keeper:
         return fresh
 
     def git_state(self, place: str, status: os.stat_result) -> str:
-        """How a command left one of git's files. Only what is really at that place is read."""
-        if not stat.S_ISREG(status.st_mode) or os.path.realpath(place) != place:
-            return NONE
-        if place.endswith(GIT_REPLACES) and (content := self._link(place, status)):
-            return content
-        source = os.open(place, READ_FILE)
+        """One of git's files, or LOST. Only what is really at that place is read."""
         try:
-            if not os.path.samestat(os.fstat(source), status):
+            if not stat.S_ISREG(status.st_mode) or os.path.realpath(place) != place:
                 return NONE
-            if status.st_size <= INLINE and b"\0" not in (data := os.read(source, INLINE)):
-                return "=" + data.decode("utf-8", "surrogateescape")
-            return self.segment.copy(source)
-        finally:
-            os.close(source)
+            if place.removesuffix(".lock").endswith(GIT_REPLACES) and (content := self._link(place, status)):
+                return content
+            with open(os.open(place, READ_FILE), "rb", buffering=0) as source:
+                if not os.path.samestat(os.fstat(source.fileno()), status):
+                    return LOST
+                if status.st_size <= INLINE and b"\0" not in (data := source.read(INLINE)):
+                    return "=" + data.decode("utf-8", "surrogateescape")
+                return self.segment.copy(source.fileno())
+        except OSError:
+            return LOST
 
     def _link(self, place: str, status: os.stat_result) -> str | None:
         for root, fd in self._roots.items():

@@ -34,8 +34,8 @@ class _Entry:
     def __init__(self, tag: int, keeper: Keeper, savepoint: int) -> None:
         self.tag, self.keeper, self.segment, self.savepoint = tag, keeper, keeper.segment, savepoint
         self.begun = False
-        self.unstamped: set[str] = set()
-        self.named: set[str] = set()
+        self.unstamped: dict[str, int] = {}  # each with its inode, or 0 for a new file
+        self.noted: set[str] = set()  # paths that need only one record
 
 
 class Recorder:
@@ -57,7 +57,7 @@ class Recorder:
         self._set_aside: tuple[str, ...] = ()
         self.idle: int | None = None  # milliseconds without a call, after which the broker calls `catch_up`
         self._owners: dict[str, _Entry] = {}  # paths whose present content that entry need not keep
-        self._last: tuple[_Entry, int, str, str, bool] | None = None  # what `failed` takes back
+        self._last: tuple[_Entry, int, str, str, int | None] | None = None  # what `failed` takes back
 
     def creating(self, tag: int, parent: int, name: str, place: str, is_folder: bool) -> None:
         if not (entry := self._enter(tag)) or self._only_named(entry, place):
@@ -79,6 +79,7 @@ class Recorder:
             status = os.fstat(fd)
             content = self._keep(place, entry.keeper.changing, fd, status)
             self._log(entry, place, _record(r.WRITE, tag, place, status, content))
+            entry.unstamped[place] = status.st_ino
             self._owners[place] = entry
 
     def removing(self, tag: int, parent: int, name: str, place: str) -> None:
@@ -88,7 +89,7 @@ class Recorder:
             content = self._going(entry, parent, name, place, status)
             self._log(entry, place, _record(r.REMOVE, tag, place, status, content), content)
             self._owners.pop(place, None)
-            entry.unstamped.discard(place)
+            entry.unstamped.pop(place, None)
 
     def replacing(self, tag: int, parent: int, name: str, place: str) -> None:
         if not (entry := self._enter(tag)) or self._only_named(entry, place):
@@ -99,6 +100,11 @@ class Recorder:
         else:
             self._log(entry, place, encode(r.CREATE, tag, place, r.NEW_FILE))
         self._owners[place] = entry
+
+    def replaced(self, tag: int, place: str) -> None:
+        """The copy is in place, and no command has it open."""
+        if (entry := self._entries.get(tag)) and place in entry.unstamped:
+            self._stamp(entry, [place])
 
     def moving(
         self,
@@ -123,7 +129,11 @@ class Recorder:
             for each in self._entries.values():
                 self._stamp(each)  # while the paths beneath still lead there
         own, moved, content = self._owners.get(place) is entry, NONE, NONE
-        if stat.S_ISLNK(status.st_mode):
+        # Git renames each file into place when it is complete, so this is how the command leaves it.
+        final = own and self._scope == EVERYTHING and is_git_state(new_place) and "/logs/" not in new_place
+        if final:
+            moved = entry.keeper.git_state(place, status)
+        elif stat.S_ISLNK(status.st_mode):
             moved = "=" + os.readlink(name.rstrip("/"), dir_fd=parent)
         elif stat.S_ISREG(status.st_mode) and status.st_size <= SMALL and not own:
             try:
@@ -132,18 +142,19 @@ class Recorder:
                 pass  # it can still be moved back
         log = encode(r.EXCHANGE if exchange else r.MOVE, tag, place, stamp_of(status), moved, new_place)
         if target and exchange:
-            log = encode(r.MODE, tag, new_place, stamp_of(target)) + log
+            log = encode(r.MODE, tag, new_place, stamp_of(target), other=place) + log
         elif target:
             content = self._going(entry, new_parent, new_name, new_place, target)
             log = _record(r.REMOVE, tag, new_place, target, content) + log
         self._log(entry, new_place, log, content, 2 if target else 1)
-        if exchange:
-            entry.unstamped.add(place)
+        entry.unstamped[new_place] = status.st_ino
+        if final:
+            del entry.unstamped[new_place]
         if stat.S_ISDIR(status.st_mode) and name.startswith("."):
             self._set_aside = (*self._set_aside[-15:], f"{new_place}/")
         self._owners.pop(place, None)
         self._owners.pop(new_place, None)
-        if own:
+        if own and not final:
             self._owners[new_place] = entry
         if stat.S_ISDIR(status.st_mode) or self._rebuilt.folder_of(new_place):
             self._rebuilt.known[new_place] = ""  # what is moved among rebuilt files is not thereby rebuilt
@@ -160,7 +171,9 @@ class Recorder:
         if not self._last or self._last[0].tag != tag:
             return
         (entry, count, place, content, unstamped), self._last = self._last, None
-        (entry.unstamped.add if unstamped else entry.unstamped.discard)(place)
+        entry.unstamped.pop(place, None)
+        if unstamped is not None:
+            entry.unstamped[place] = unstamped
         self._owners.pop(place, None)
         try:
             entry.segment.append(encode(r.FAILED, tag, NONE, str(count)))
@@ -193,7 +206,9 @@ class Recorder:
         """Stamps what is no longer open to write, so that a long command absorbs no edit of the user's."""
         self._last = None
         for entry in self._entries.values():
-            self._stamp(entry, {place for place in entry.unstamped if segments.is_open(place, to_write=True)})
+            self._stamp(
+                entry, [path for path in entry.unstamped if not segments.is_open(path, to_write=True)]
+            )
         self.idle = STILL_OPEN_MS if any(entry.unstamped for entry in self._entries.values()) else None
 
     def close(self) -> None:
@@ -241,6 +256,8 @@ class Recorder:
 
     def _log(self, entry: _Entry, place: str, log: bytes, content: str = NONE, count: int = 1) -> None:
         try:
+            if ".git/" in place and "/refs/" in place and "/logs/" not in place and self._scope == EVERYTHING:
+                log = self._packed_refs(entry, place.partition("/refs/")[0] + "/packed-refs") + log
             if not entry.begun:
                 log = encode(r.BEGIN, entry.tag, NONE, str(entry.segment.now())) + log
             entry.segment.append(log)
@@ -252,28 +269,31 @@ class Recorder:
             segments.remove(self._store, entry.segment.name)  # so that no roll-back passes for whole
             return
         entry.begun, self.idle = True, IDLE_MS
-        self._last = entry, count, place, content, place in entry.unstamped
-        entry.unstamped.add(place)
-        if ".git/" in place and "/refs/" in place and "/logs/" not in place:
-            # Where a ref has no file, its value is the one in there.
-            entry.unstamped.add(place.partition("/refs/")[0] + "/packed-refs")
+        self._last = entry, count, place, content, entry.unstamped.get(place)
+        entry.unstamped[place] = 0
 
-    def _stamp(self, entry: _Entry, later: set[str] | None = None) -> None:
+    def _packed_refs(self, entry: _Entry, place: str) -> bytes:
+        """Where a ref has no file of its own, its value is the one in there."""
+        if place in entry.noted or not (status := _status(None, place)):
+            return b""
+        entry.noted.add(place)
+        return encode(r.AFTER, entry.tag, place, stamp_of(status), entry.keeper.git_state(place, status))
+
+    def _stamp(self, entry: _Entry, places: list[str] | None = None) -> None:
         log = []
-        for place in entry.unstamped - later if later else entry.unstamped:
+        for place in list(entry.unstamped) if places is None else places:
+            inode = entry.unstamped.pop(place, 0)
             if self._owners.get(place) is entry:
                 del self._owners[place]
             try:
                 status, content = os.lstat(place), NONE
             except OSError:
                 continue
+            if inode and inode != status.st_ino:
+                continue  # someone else has replaced it
             if ".git/" in place and self._scope == EVERYTHING and is_git_state(place):
-                try:
-                    content = entry.keeper.git_state(place, status)
-                except OSError:
-                    content = LOST
+                content = entry.keeper.git_state(place, status)
             log.append(encode(r.AFTER, entry.tag, place, stamp_of(status), content))
-        entry.unstamped = later or set()
         try:
             entry.segment.append(b"".join(log))
         except OSError:
@@ -296,9 +316,9 @@ class Recorder:
             return False
         # Two levels tell a virtualenv's programs, or one package, from the rest.
         name = "/".join(place.split("/", (depth := folder.count("/")) + 3)[: depth + 3])
-        if name not in entry.named:
+        if name not in entry.noted:
             self._log(entry, folder, encode(r.NAMED, entry.tag, name, other=folder))
-            entry.named.add(name)
+            entry.noted.add(name)
             self._last = None
         return True
 

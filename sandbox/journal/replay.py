@@ -11,8 +11,8 @@ from sandbox.journal.records import LOST, NONE, stamp_at
 
 class _Node:
     __slots__ = (
-        *("after", "before", "children", "disturbed", "folder", "gone"),
-        *("name", "new", "origin", "parent", "path", "since", "tag"),
+        *("after", "before", "children", "disturbed", "folder", "gone", "held"),
+        *("name", "new", "origin", "parent", "path", "since", "stamped", "tag"),
     )
 
     def __init__(self, parent: "_Node | None", name: str, new: bool = False) -> None:
@@ -21,7 +21,9 @@ class _Node:
         self.new, self.folder, self.disturbed, self.tag, self.since = new, True, False, 0, 0
         self.before: State | None = None
         self.after: str | None = None
+        self.stamped = False  # `after` was taken when the command had finished with it
         self.children: dict[str, _Node] = {}
+        self.held: set[str] = set()  # the names that something is to get back
         self.gone: dict[str, _Node] = {}  # what first had each of these names here, and has been removed
 
 
@@ -65,7 +67,7 @@ class Replay:
             elif kind == r.AFTER:
                 parent, name = self._slot(path)
                 if node := parent.children.get(name):
-                    node.after = stamp
+                    node.after, node.stamped = stamp, True
             elif kind == r.CREATE:
                 self._create(*self._slot(path), is_folder(stamp)).tag = int(tag)
             else:
@@ -73,9 +75,12 @@ class Replay:
                 changed = int(other) if kind in (r.WRITE, r.REMOVE) else 1 << 63
                 node = self._existing(path, State(stamp, content, path, changed))
                 node.tag, node.since = int(tag), node.since or self._since.get(tag, 0)
-                if kind == r.REMOVE:
+                if kind == r.MODE and other != NONE:  # the other side of an exchange
+                    node.after = stamp
+                elif kind == r.REMOVE:
                     self._remove(node)
                 elif kind in (r.MOVE, r.EXCHANGE):
+                    node.after = stamp  # which a move does not change
                     self._move(node, *self._slot(other), kind == r.EXCHANGE)
 
     def result(self) -> Changes:
@@ -125,7 +130,7 @@ class Replay:
             version = versions.setdefault(path, [None if kind == r.CREATE else content, None])
             version[1] = {r.AFTER: content, r.REMOVE: None, r.MOVE: None}.get(kind, LOST)
         if kind in (r.MOVE, r.EXCHANGE) and is_git_state(other):
-            versions.setdefault(other, [None, None])[1] = LOST
+            versions.setdefault(other, [None, None])[1] = LOST if content == NONE else content
 
     def _slot(self, path: str) -> tuple[_Node, str]:
         *names, last = path.split("/")[1:]
@@ -133,6 +138,7 @@ class Replay:
         for name in names:
             if name not in node.children:
                 node.children[name] = _Node(node, name)
+                node.held.add(name)
             node = node.children[name]
         return node, last
 
@@ -158,12 +164,19 @@ class Replay:
             node.disturbed = True
         elif node is None:
             node = parent.children[name] = _Node(parent, name)
-        if node.after not in (None, state.stamp):
-            node.disturbed = True
+            parent.held.add(name)
+        if node.after and node.stamped:
+            node.disturbed |= node.after != state.stamp
+        elif node.after:  # as it was moved, and the command may have gone on writing it
+            node.disturbed |= node.after.split(",")[3:4] != state.stamp.split(",")[3:4]
+        if node.disturbed and node.new and state.kept and name not in parent.held:
+            # The user has edited a file that a command made, so their version is what goes back.
+            node.new, node.origin, node.path = False, (parent, name), f"{parent.path}/{name}"
+            parent.held.add(name)
         if not node.new and not (node.before and node.before.content != NONE):
             stamp = node.before.stamp if node.before else state.stamp
             node.before = State(stamp, state.content, "" if path == node.path else path, state.changed)
-        node.folder, node.after = is_folder(state.stamp), None
+        node.folder, node.after, node.stamped = is_folder(state.stamp), None, False
         self._touched[node] = None
         return node
 
@@ -173,6 +186,8 @@ class Replay:
         node.parent = None
         if node.before and (home := node.origin[0]):
             home.gone.setdefault(node.origin[1], node)
+        elif node.disturbed and not node.folder:
+            self._uncovered[node.path] = "a command removed it after you had changed it"
 
     def _move(self, node: _Node, parent: _Node, name: str, exchange: bool) -> None:
         above: _Node | None = parent
@@ -188,7 +203,8 @@ class Replay:
             self._remove(other)
         if node.new and not node.folder and (old := parent.gone.get(name)) and not old.folder:
             node.parent = None  # an editor's save: a new file is renamed over the old one
-            self._create(parent, name, False).tag = node.tag
+            self._create(parent, name, False)
+            old.tag, old.after, old.stamped = node.tag, node.after, False
             old.disturbed |= node.disturbed
         else:
             node.parent, node.name = parent, name

@@ -27,7 +27,7 @@ USERS = [
     "mkdir -p src; echo {n} > {file}.mine; mv {file}.mine {file}",
     "echo {n} > mine-{n}; git add mine-{n}",
     "git tag mine-{n} origin/side",
-    "git branch mine-{n} $(git commit-tree -m {n} -p origin/side origin/bare^{{tree}})",
+    "git branch mine-{n} $(git -c user.name=me commit-tree -m {n} -p origin/side origin/bare^{{tree}})",
     "git config core.pager 'less -{n}'",
     "git status",
     "git gc -q",
@@ -70,7 +70,8 @@ def test_undo_leaves_what_the_user_alone_would_have(seed, world, begin):  # noqa
     for step in played:
         world.play(twin.Step("", step.user, ""))
     assert any(step.user for step in played) or not asked, story
-    assert asked or got == world.state(), story
+    expected = world.state()
+    assert asked or got == expected, f"{story}\n{set(got['git']) ^ set(expected['git'])}"
 
 
 def script(seed):
