@@ -74,7 +74,8 @@ def path_denial(
 
 def describe(denial: Denial, permissions: Permissions | None = None) -> str:
     """What was blocked, the rule, and the grant. Paths come from commands: escape this for a terminal."""
-    sentence = _SENTENCES[denial.kind].format(target=denial.target, rule=denial.rule)
+    wording = _SENTENCES.get(denial.kind, "The sandbox refused {target} ({rule}).")  # from a stored record
+    sentence = wording.format(target=denial.target, rule=denial.rule)
     if denial.grant is None:
         return sentence
     from policies import grants

@@ -189,8 +189,6 @@ class View:
     def variables(self, given: Mapping[str, str]) -> dict[str, str]:
         """What to lay over a command's variables, so that tools find their things."""
         moved = self._in_private_home(given) if self.path else self._in_real_home(given)
-        if "UV_LINK_MODE" not in given:
-            moved["UV_LINK_MODE"] = "copy"  # its cache is on another mount, and uv warns when a link fails
         chosen = dict(self._permissions.environment.set)
         return {name: value for name, value in moved.items() if name not in chosen or name == "MAVEN_OPTS"}
 

@@ -215,3 +215,7 @@ def test_the_grant_offered_for_a_real_denial_lifts_it(program, script, workspace
         if looks_first and denial.kind == "read":
             again = box.run(script, grants=[denial.grant, *(each.grant for each in again.denials)])
     assert (again.returncode, list(again.denials)) == (0, []), again.stderr
+
+
+def test_a_kind_that_only_stored_records_have_is_still_described():
+    assert "/w/.mcp.json (a reason)" in describe(Denial("quarantine", "/w/.mcp.json", "a reason"))
