@@ -263,7 +263,8 @@ def test_a_commit_that_a_command_forged_is_not_the_users(repository, box):
 def test_a_link_out_of_a_cache_is_a_copy_that_the_cache_cannot_change(box, workspace):
     works(
         box,
-        "mkdir -p ~/.cache; echo one > ~/.cache/a; chmod 750 ~/.cache/a; ln ~/.cache/a b; echo two > ~/.cache/a",
+        "mkdir -p ~/.cache; echo one > ~/.cache/a; chmod 750 ~/.cache/a; "
+        "ln ~/.cache/a b; echo two > ~/.cache/a",
     )
     assert (workspace / "b").read_text() == "one\n" and (workspace / "b").stat().st_mode & 0o777 == 0o750
     assert attempt(box, "ln ~/.cache/a .mcp.json").returncode != 0 and not (workspace / ".mcp.json").exists()

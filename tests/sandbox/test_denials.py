@@ -6,7 +6,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from policies.permissions import Grant, Permissions
-from sandbox import Sandbox, denials
+from sandbox import Denial, Sandbox, denials
+from sandbox.denials import describe
 from tests.support.needs import need
 
 
