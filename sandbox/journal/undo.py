@@ -90,11 +90,12 @@ def draft(history: "History", turn: Turn, keep: Collection[str] = ()) -> Draft:
 
 
 def next_turn(history: "History", redo: bool) -> tuple[Turn, Draft, int] | None:
-    """The newest turn that stands and changed something, or the oldest of those undone since."""
-    undone, passed = None, 0
+    """The newest turn that stands and changed something, or the last to be undone of those after it."""
+    undone: Turn | None = None
+    passed = 0
     for turn in reversed(turns_of(history)):
         if not turn.stands and not (turn.unfinished and not redo):
-            undone = turn
+            undone = max(turn, undone or turn, key=lambda turn: turn.last.number)
         elif not turn.stands:
             raise UndoError(f'The redo of "{turn.first.title}" was cut short. Redo it again first.')
         elif (found := draft(history, turn)).matters and not (redo and turn.first.title == UNTITLED):

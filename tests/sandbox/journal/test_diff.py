@@ -22,7 +22,7 @@ SIDES = st.none() | st.builds(
 
 def apply(folder, patch, *options):
     subprocess.run(
-        ["git", "apply", "--allow-empty", *options], cwd=folder, input=patch, check=True, capture_output=True
+        ["git", "apply", "--allow-empty", *options], cwd=folder, input=patch, check=True
     )
 
 
@@ -61,6 +61,7 @@ def test_git_applies_the_diff_of_random_turns(workspace, outside):
                 history.begin_turn("a task")
                 command.at_random(random.Random(2 * seed + number), 20)
                 command.settle()
+            sh(copy, "find . -mindepth 1 -type d -empty -delete")  # which no patch can name
             apply(copy, history.diff(whole=True))
             assert (seed, files(copy)) == (seed, files(workspace))
             command.close()

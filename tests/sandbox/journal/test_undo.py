@@ -162,6 +162,27 @@ def test_an_edit_made_while_the_question_is_open_is_asked_about_too(work, reposi
     assert work.history.undo(lambda _: bool(work.user("echo mine >>b"))).kept == ("a", "b")
 
 
+def test_redo_takes_the_last_undo_and_not_an_abandoned_one(work):
+    work.turn("touch abandoned")
+    work.undo()
+    work.turn("touch wanted")
+    work.undo()
+    assert (work.undo(redo=True).restored, work.undo(redo=True).title) == (("wanted",), None)
+
+
+def test_a_command_that_was_left_running_is_undone_with_the_last_turn(work, workspace):
+    work.turn("touch first")
+    work.history.begin_turn("a server")
+    server = work.box.spawn("while read name; do touch $name; echo; done", stdin=subprocess.PIPE)
+    for name in "second", "after-the-undo":
+        work.history.end_turn()
+        server.write(f"{name}\n".encode())
+        eventually(lambda: server.collect(0.05).stdout)
+        eventually(lambda: not work.history.undo(dry_run=True).conflicts)
+        work.undo()
+    assert not os.listdir(workspace)
+
+
 def test_the_scan_always_asks(begin, workspace):
     (work := begin(scan=True)).turn("touch a")
     with pytest.raises(Conflict, match="perhaps your own: a"):
