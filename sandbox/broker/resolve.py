@@ -25,6 +25,7 @@ HOW_SIZE = ctypes.c_void_p(len(HOW[True]))
 _PLAIN_FOLDER = struct.pack("=QQQ", os.O_PATH | os.O_DIRECTORY, 0, RESOLVE_NO_SYMLINKS)
 PROC_SUPER_MAGIC = struct.pack("l", 0x9FA0)
 _FILE_SYSTEM = ctypes.create_string_buffer(256)  # a `struct statfs`, which begins with its type
+_OWN_FD = "/proc/self/fd/"
 _own: list[int] = []
 
 
@@ -61,6 +62,12 @@ def start(call: Call, folder: int, path: str = "") -> int:
 
 def pin(call: Call, base: int, path: str, follow: bool = True) -> tuple[int, str]:
     """Returns the descriptor, and where it is."""
+    if (
+        follow and path.startswith(_OWN_FD) and path[len(_OWN_FD) :].isdecimal()
+    ):  # as the C library's `lchmod`
+        fd = call.hold(os.open(f"/proc/{call.thread}/fd/{path[len(_OWN_FD) :]}", os.O_PATH))
+        call.confirm()
+        return fd, _not_ours(locate(fd))
     if not path.startswith(("/proc/", "/dev/fd", "/dev/std")):
         try:
             fd = call.hold(check(libc.syscall(OPENAT2, base, os.fsencode(path), HOW[follow], HOW_SIZE)))
