@@ -25,7 +25,7 @@ GIT_SETTINGS = (".gitconfig", ".config/git/config")
 # Tools also look for these in each folder above the project, and stop if one is there but closed.
 SOUGHT_UPWARDS = (
     *(".cargo/config.toml", ".cargo/config", ".editorconfig"),
-    *(".tool-versions", ".python-version", ".nvmrc", ".config/mise/config.toml"),
+    *(".tool-versions", ".python-version", ".nvmrc"),
 )
 SOUGHT_BY_YARN = (".npmrc", ".yarnrc", ".yarnrc.yml")  # the same, and a login writes to these
 SETTINGS = (
@@ -36,6 +36,7 @@ SETTINGS = (
     *(".pip/pip.conf", ".config/pip/pip.conf", ".config/uv/uv.toml", ".config/pypoetry/config.toml"),
     *(".condarc", ".config/go/env", ".m2/settings.xml", ".m2/toolchains.xml", ".gradle/gradle.properties"),
     *(".gradle/init.gradle", ".bundle/config", ".gemrc", ".nuget/NuGet/NuGet.Config", ".asdfrc"),
+    ".config/mise/config.toml",
 )
 
 # The variable by which a user moves a cache, or the folder above several.

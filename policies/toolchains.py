@@ -28,6 +28,7 @@ INSTALLS = {
     ".rbenv": "RBENV_ROOT",
     ".asdf": "ASDF_DATA_DIR",
     ".local/share/mise": "MISE_DATA_DIR",
+    ".local/state/mise/trusted-configs": "",  # or mise refuses the project's settings
     ".sdkman": "SDKMAN_DIR",
     ".local/lib": "",  # pip install --user
     ".local/share/pnpm/global": "",

@@ -19,6 +19,7 @@ from sandbox.home.settings import Settings
 from sandbox.values import SandboxError
 
 _GIT = "gitconfig"  # includes the copies of git's settings
+_PNPM = ".config/pnpm/rc"
 
 
 def is_private(permissions: Permissions) -> bool:
@@ -121,7 +122,7 @@ class Home:
         }
         for name, source in cold.items():
             links |= warm.installed(name, source) if programs else {}
-        wanted = _entries(permissions, links, view.settings, cold, mounted=view.mounted)
+        wanted = _entries(permissions, view, links, tuple(cold.values()))
         with self._changing:
             self._wanted[view] = wanted
             self._arrange()
@@ -149,15 +150,14 @@ class Home:
 
 
 def _entries(
-    permissions: Permissions,
-    links: dict[str, str],
-    settings: Settings,
-    cold: Mapping[str, str],
-    *,
-    mounted: bool,
+    permissions: Permissions, view: "View", links: dict[str, str], caches: Collection[str]
 ) -> dict[str, Entry]:
-    home, caches = permissions.home, tuple(cold.values())
+    """All that we put in the home. `caches` have no overlay, so their names are left to the commands."""
+    home, settings = permissions.home, view.settings
     wanted = {name: Entry("copy", data) for name, data in settings.copies.items()}
+    if view.path:  # Unless it is told, pnpm leaves a store from which it cannot make hard links.
+        store_line = os.fsencode(f"store-dir='{view.path}/.local/share/pnpm/store'\n")
+        wanted[_PNPM] = Entry("copy", store_line + settings.copies.get(_PNPM, b""))
     if not is_private(permissions):  # only caches, and the settings that tools keep beside them, are used
         links = {name: path for name, path in links.items() if depth(name, CACHES)}
         wanted[_GIT] = Entry("copy", "".join(f"[include]path={n}\n" for n in GIT_SETTINGS[::-1]).encode())
@@ -167,7 +167,7 @@ def _entries(
         real = {name_in(home, path): path for path in paths if os.path.lexists(path)}
         real = {name: path for name, path in real.items() if name not in wanted}
     links |= settings.links
-    if mounted:
+    if view.mounted:
         links = {name: path for name, path in links.items() if path != os.path.join(home, name)}
         wanted |= dict.fromkeys(real, Entry("mount"))
         links = {name: path for name, path in links.items() if not depth(name, real)}
@@ -204,6 +204,8 @@ class View:
             # A virtualenv records where its Python is, and that must be the path which the user has too.
             installs = dict(permissions.links)
             moved |= {v: installs[n] for n, v in INSTALLS.items() if v and n in installs and v not in given}
+            if ".local/share/mise" in installs:  # It would take the real home's settings for a project's.
+                moved["MISE_CEILING_PATHS"] = given.get("MISE_CEILING_PATHS", permissions.home)
         for variable, name in VARIABLES.items():
             for spelling in spellings(variable, given):
                 if not self._is_usable(given[spelling], name):

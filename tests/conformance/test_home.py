@@ -310,6 +310,11 @@ class TestShowingThrough:
         assert os.readlink(workspace / ".venv/bin/python").startswith(f"{home}/.local/share/uv/python/")
         assert host(".venv/bin/python -c 'print(1)'", workspace).stdout == "1\n"
 
+    def test_pnpm_is_told_to_use_the_store_in_the_home_beneath_the_users_own_settings(self, box, home):
+        write(home, {".config/pnpm/rc": "color=false"})
+        store = works(box, "echo ~/.local/share/pnpm/store")
+        assert works(box, "cat ~/.config/pnpm/rc") == f"store-dir='{store}'\ncolor=false"
+
     @sees_the_host
     def test_an_editable_install_imports_and_shows_only_its_code(self, sandbox, home, monkeypatch):
         host(f"{sys.executable} -m venv --without-pip envs/main", home)
