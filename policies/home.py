@@ -4,7 +4,7 @@ A name is relative to the home folder. Inside, a tool finds each at that name, w
 """
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from policies.paths import beneath, depth
 
@@ -38,6 +38,22 @@ SETTINGS = (
     *(".gradle/init.gradle", ".bundle/config", ".gemrc", ".nuget/NuGet/NuGet.Config", ".asdfrc"),
     ".config/mise/config.toml",
 )
+
+# In those, the settings that name more to read: packages on disk, or the certificates of a mirror.
+_NAMING = frozenset(
+    {
+        "find-links",
+        "cert",
+        "cafile",
+        "cainfo",
+        "httpscafilepath",
+        "ssl-verify",
+        "nodedir",
+        "local-registry",
+        "directory",
+    }
+)
+_SEPARATORS = str.maketrans(dict.fromkeys("=,[]<>'\"\ufeff", " "))
 
 # The variable by which a user moves a cache, or the folder above several.
 CACHE_VARIABLES = {
@@ -99,6 +115,22 @@ def whole_caches(home: str, environ: Mapping[str, str]) -> list[str]:
     found = places(names, home, environ).values()
     real = (os.path.realpath(path) if os.access(path, os.F_OK) else path for path in found)
     return [path for path in real if not beneath(home, path)]
+
+
+def named_paths(settings: str) -> Iterator[str]:
+    """What a package manager's settings lead it to on this machine. A value may go on over indented lines."""
+    key = ""
+    for line in settings.splitlines():
+        words = line.translate(_SEPARATORS).split()
+        if not words or words[0][0] in "#;":
+            continue
+        if not line[0].isspace() or "=" in line or ": " in line:
+            key = words[0].rstrip(":").lower().replace("_", "-")
+        for word in words:
+            if word.startswith("file:///"):
+                yield word.removeprefix("file://")
+            elif key in _NAMING and word.startswith(("/", "~/")):
+                yield word
 
 
 def name_in(home: str, path: str) -> str:

@@ -36,12 +36,12 @@ INSTALLS = {
     ".conda/envs": "",
 }
 
-# Each names what programs load: a toolchain, a search path, or certificates.
+# Each names what programs load: a toolchain, a search path, packages, or certificates.
 _NAMED_BY = (
     *("JAVA_HOME", "GOROOT", "DOTNET_ROOT", "ANDROID_HOME", "GEM_HOME", "GEM_PATH", "CUDA_HOME"),
     *("VIRTUAL_ENV", "CONDA_PREFIX", "HOMEBREW_PREFIX", "LD_LIBRARY_PATH", "PKG_CONFIG_PATH", "NODE_PATH"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"),
-    *("GIT_SSL_CAINFO", "PIP_CERT"),
+    *("GIT_SSL_CAINFO", "PIP_CERT", "PIP_FIND_LINKS", "UV_FIND_LINKS", "RIPGREP_CONFIG_PATH"),
 )
 
 _SYSTEM_PROGRAMS = ("/usr/bin", "/usr/sbin", "/bin", "/sbin")

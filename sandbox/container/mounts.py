@@ -56,7 +56,7 @@ def _conveniences(permissions: Permissions) -> list[str]:
     wanted = [
         *(path for name, path in p.links if name in CACHES),
         os.path.join(p.home, _SKILLS),
-        *Settings(p).named,
+        *(path for path in Settings(p).named if not depth(path, SYSTEM)),
     ]
     # With only part of its work tree in sight, git would take the rest as deleted.
     if (checkout := top_of(p.workspace)) and not beneath(p.home, checkout):

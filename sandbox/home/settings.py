@@ -2,8 +2,8 @@
 
 import os
 
-from policies.detection import may_hold_secret
-from policies.home import GIT_SETTINGS, SOUGHT_BY_YARN, SOUGHT_UPWARDS
+from policies import detection
+from policies.home import GIT_SETTINGS, SOUGHT_BY_YARN, SOUGHT_UPWARDS, named_paths
 from policies.mentions import roots
 from policies.paths import beneath, trail
 from policies.permissions import HIDDEN, Permissions
@@ -11,10 +11,13 @@ from policies.toolchains import is_untrusted
 from sandbox import files
 from sandbox.git import gitconfig
 from sandbox.home.store import digest
+from sandbox.linux.compiled import cached
 
 _INCLUDES = ("include.path", "includeif.*.path")
 _INCLUDED = ".config/git/included"
 _MAX_INCLUDES = 100
+_MASKING_CODE = ("masking.py", "detection.py")
+_SYSTEM_PIP = "/etc/pip.conf"
 # Git's settings that name something more for it to read.
 _GIT_PATHS = (
     "core.excludesfile",
@@ -30,11 +33,12 @@ class Settings:
         self._permissions = permissions
         self.copies: dict[str, bytes] = {}  # by name in the home folder
         self.links: dict[str, str] = {}  # in place of a copy, where commands may have the real file
-        self.named: list[str] = []  # what git's settings lead it to
+        self.named: list[str] = []  # what the settings lead their tools to
         self.plain: list[str] = []  # files that tools seek above the workspace, and that hold no secret
         self._stamps: dict[bytes, files.Stamp | None] = {}
         for name, path in permissions.settings:
             self._add(name, path, is_git=name in GIT_SETTINGS)
+        self._follow(files.read(_SYSTEM_PIP) or b"")
 
     def changed(self) -> bool:
         """Asked before each command."""
@@ -46,7 +50,8 @@ class Settings:
     def newly_secret(self) -> list[str]:
         """The real files that commands can read, and that have come to hold a secret."""
         readable = [path for path in self.plain if not self._permissions.blocks_read(path)]
-        return [path for path in readable if _masked(path, data := files.read(path) or b"") != data]
+        ours = self._permissions.agent_home
+        return [path for path in readable if _masked(path, data := files.read(path) or b"", ours) != data]
 
     def _add(self, name: str, path: str, *, is_git: bool) -> None:
         permissions = self._permissions
@@ -66,11 +71,25 @@ class Settings:
         self._stamps[os.fsencode(path)] = _stamp(os.fsencode(path))
         if beneath(real, permissions.agent_home) or (data := files.read(real)) is None:
             return
-        self.copies[name] = masked = _masked(".gitconfig" if is_git else name, data)
+        self.copies[name] = masked = _masked(".gitconfig" if is_git else name, data, permissions.agent_home)
         if is_git and any(word in masked.lower() for word in (b"path", b"file", b"template")):
             self.copies[name] = self._for_git(masked, os.path.dirname(path), name)
+        if not is_git:
+            self._follow(masked)
         if masked == data and self._is_sought(name):
             self.plain.append(real)
+
+    def _follow(self, settings: bytes) -> None:
+        for path in named_paths(os.fsdecode(settings)):
+            self._open(self._spelt_out(path))
+
+    def _open(self, path: str) -> str:
+        """Has a path that a setting names made readable, and returns where it leads."""
+        *_, real = steps = trail(path)
+        if any(map(self._is_theirs, steps)) or beneath(self._permissions.home, real):
+            return path
+        self.named.append(real)
+        return real
 
     def _is_sought(self, name: str) -> bool:
         workspace = self._permissions.workspace
@@ -100,10 +119,7 @@ class Settings:
                 value = "../" * own_name.count("/") + name
                 setting = setting._replace(subsection=f"{kind}{colon}{pattern}" or None, value=value)
             elif setting.key in _GIT_PATHS and value.startswith("/"):
-                *_, real = steps = trail(value)
-                if not any(map(self._is_theirs, steps)) and not beneath(self._permissions.home, real):
-                    self.named.append(value := real)
-                setting = setting._replace(value=value)
+                setting = setting._replace(value=self._open(value))
             settings.append(setting)
         return gitconfig.render(settings)
 
@@ -112,12 +128,18 @@ class Settings:
         return self._permissions.home + path[1:] if path.startswith("~/") else path
 
 
-def _masked(name: str, data: bytes) -> bytes:
-    if b"\0" not in data and not may_hold_secret(data.decode(errors="replace")):
+def _masked(name: str, data: bytes, agent_home: str) -> bytes:
+    """The result is kept, since the code that masks takes milliseconds to load."""
+    if b"\0" not in data and not detection.may_hold_secret(data.decode(errors="replace")):
         return data
-    from policies.masking import mask
 
-    return mask(name, data)
+    def compute() -> bytes:
+        from policies.masking import mask
+
+        return mask(name, data)
+
+    code = [_stamp(os.fsencode(f"{os.path.dirname(detection.__file__)}/{file}")) for file in _MASKING_CODE]
+    return cached((name, digest(data), code), agent_home, compute)
 
 
 def _stamp(path: bytes) -> files.Stamp | None:

@@ -310,6 +310,23 @@ class TestShowingThrough:
         assert os.readlink(workspace / ".venv/bin/python").startswith(f"{home}/.local/share/uv/python/")
         assert host(".venv/bin/python -c 'print(1)'", workspace).stdout == "1\n"
 
+    def test_packages_and_certificates_that_settings_name_are_readable_and_a_key_is_not(
+        self, sandbox, home, outside
+    ):
+        names = ["wheels/a", "more/a", "index/a", "ca.pem"]
+        write(outside, dict.fromkeys(names, "ok") | {"client.pem": SECRET, "old/a": SECRET})
+        settings = f"""
+            [global]
+            find-links = {outside}/wheels
+                {outside}/more
+            client-cert = {outside}/client.pem
+            # find-links = {outside}/old
+            extra-index-url = file://{outside}/index
+        """
+        write(home, {".config/pip/pip.conf": settings, ".npmrc": f"cafile={outside}/ca.pem\r\n"})
+        script = "cat " + " ".join(f"{outside}/{name}" for name in (*names, "client.pem", "old/a"))
+        assert attempt(sandbox(), script).stdout == "ok" * len(names)
+
     def test_pnpm_is_told_to_use_the_store_in_the_home_beneath_the_users_own_settings(self, box, home):
         write(home, {".config/pnpm/rc": "color=false"})
         store = works(box, "echo ~/.local/share/pnpm/store")
