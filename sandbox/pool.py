@@ -75,7 +75,7 @@ class Pool:
                 report=report,
                 on_failure=self._broker_failed,
                 keep=history,
-                on_secret_change=self._catch_up,
+                catch_up=self._catch_up,
             )
 
         def on_denial(denial: Denial) -> None:

@@ -50,14 +50,14 @@ class SharedFolders:
         ask_change: Callable[[ProtectedChange], bool] | None,
         report: Callable[[Denial, int | None], None],
         on_failure: "Callable[[Link, str], None]",
-        on_secret_change: Callable[[], None],
+        catch_up: Callable[[], None],
         keep: "Kept | None" = None,
     ) -> None:
         self.journal = Journal(permissions, keep)
         self.work_tree = worktrees.WorkTree(permissions)
         self._agent_home = permissions.agent_home
         self._ask, self._report, self.failed = ask_change, report, on_failure
-        self._on_secret_change = on_secret_change
+        self._catch_up = catch_up
         self._lock = threading.RLock()
         self._survey = Survey(permissions)
         self._authors = Authors()
@@ -155,6 +155,9 @@ class SharedFolders:
         self._report(denial, tag)
 
     def judge(self, link: "Link", tag: int, *fields: Any) -> bool:
+        if fields[0] == "catch up":  # for a watcher, which is about to hear of a change
+            self._catch_up()
+            return True
         from sandbox.protection.judge import Change
 
         change = Change(*fields)
@@ -208,7 +211,7 @@ class SharedFolders:
                 return "a masked secret in it would be lost or moved"
         except OSError as error:
             return f"it could not be changed ({error.strerror})"
-        self._on_secret_change()
+        self._catch_up()
         return None
 
     def _refusal(self, change: "Change", tag: int) -> str | None:

@@ -82,11 +82,11 @@ def _socket_rules() -> list[Rule]:
 
 def _file_rules(host: bool, every_open: bool) -> list[Rule]:
     refuse = fail(errno.EPERM)
-    staged: When = [(equals(0, table.STAGING.start, 0xFFFFFFFF - len(table.STAGING) + 1),)]
     when = {
         "open": _opens(1, host, every_open),
         "openat": _opens(2, host, every_open),
-        **dict.fromkeys(("close", "fstat", "newfstatat"), staged),
+        **dict.fromkeys(("close", "fstat", "newfstatat"), _descriptors(table.STAGING)),
+        "read": _descriptors(table.WATCHING),
         "ptrace": [(equals(0, request),) for request in (16, 0x4206)],  # attach, seize
         "prlimit64": [(equals(1, trees.RLIMIT_LOCKS), (2, NE, 0, 0))],
     }
@@ -99,6 +99,10 @@ def _file_rules(host: bool, every_open: bool) -> list[Rule]:
         # Whoever opens a leased file waits 45 s, be it the broker or a program of the host's.
         ("fcntl", fail(errno.EINVAL), (equals(1, _F_SETLEASE),)),
     ]
+
+
+def _descriptors(numbers: range) -> When:
+    return [(equals(0, numbers.start, 0xFFFFFFFF - len(numbers) + 1),)]
 
 
 def _host_rules(abi: int) -> list[Rule]:

@@ -10,7 +10,7 @@ import struct
 import time
 from operator import itemgetter
 
-from sandbox.broker import metadata, names, opening, processes, protected, reading, sockets, table
+from sandbox.broker import metadata, names, opening, processes, protected, reading, sockets, table, watchers
 from sandbox.broker.call import Call, Slow, Wait
 from sandbox.launcher import wire
 
@@ -30,7 +30,7 @@ TICK = 0.05  # seconds between looks at slow calls and staged files, and before 
 LONGEST_SWEEP = 5.0
 _MODULES = {
     module.__name__.rpartition(".")[2]: module
-    for module in (metadata, names, opening, processes, protected, sockets)
+    for module in (metadata, names, opening, processes, protected, sockets, watchers)
 }
 
 

@@ -75,10 +75,10 @@ def _try_chown(fd: int, user: int, group: int) -> None:
         pass  # A container's root cannot give files away.
 
 
-def free_number(call: Call) -> int:
-    """A descriptor number whose `close` and `fstat` come to the broker. 0 if the caller has none left."""
+def free_number(call: Call, numbers: range = table.STAGING) -> int:
+    """One of these descriptor numbers, on which some calls come to the broker. 0 if none is free."""
     limit = resource.prlimit(call.thread, resource.RLIMIT_NOFILE)[0]
-    free = (n for n in table.STAGING if n < limit and not os.path.lexists(f"/proc/{call.thread}/fd/{n}"))
+    free = (n for n in numbers if n < limit and not os.path.lexists(f"/proc/{call.thread}/fd/{n}"))
     return next(free, 0)
 
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 WIDE = frozenset({"path", "new_path", "text", "times", "value", "size", "address"})
 WROTE, MADE, REMOVED, MOVED = "wmrv"  # how a note to the agent begins; the last three are about folders
 STAGING = range(1008, 1024)  # descriptor numbers for protected files: the last that `select` takes
+WATCHING = range(1004, 1008)  # and for inotify instances
 
 _NOFOLLOW = {"flags": 0x100}
 _MICROSECONDS = {"nanoseconds_per_unit": 1000}
@@ -40,6 +41,9 @@ FILES: dict[str, Row] = {
     "close": (3, 57, "protected.close", "fd", {}),
     "fstat": (5, 80, "protected.describe", "fd value", {}),
     "newfstatat": (262, 79, "protected.describe", "fd path value", {}),
+    "inotify_init": (253, None, "watchers.make", "", {}),
+    "inotify_init1": (294, 26, "watchers.make", "flags", {}),
+    "read": (0, 63, "watchers.read", "fd", {}),
     "truncate": (76, 45, "metadata.truncate", "path size", {}),
     "chmod": (90, None, "metadata.change_mode", "path mode", {}),
     "fchmod": (91, 52, "metadata.change_mode", "folder mode", {}),

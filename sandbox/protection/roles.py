@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     # "named": something of the user's names it. "link": harmless but for a symlink, which would redirect.
     Role = Literal[
         "masked config",
+        "catch up",
         "config",
         "hook",
         "pointer",

@@ -282,10 +282,12 @@ class Survey:
 
     def _check_reachable(self, secret: str) -> None:
         """A command can lock a folder above a secret, and unlock it once a launcher has started."""
-        try:
-            files.look(secret)
-        except PermissionError:
-            self._close_unreadable(next(filter(os.path.lexists, files.lineage(secret)), "/"))
+        for folder in files.lineage(os.path.dirname(secret)):
+            if not depth(folder, self._roots):
+                break
+            status = files.look(folder) if os.path.lexists(folder) else None
+            if status and not status.st_mode & stat.S_IXUSR:
+                self._close_unreadable(folder)
 
     def _close_unreadable(self, folder: str) -> None:
         try:

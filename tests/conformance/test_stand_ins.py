@@ -5,6 +5,7 @@ import pytest
 from policies import Grant, Permissions
 from policies.detection import MASK
 from tests.conformance.steps import (
+    PATIENCE,
     attempt,
     brokered,
     cases,
@@ -148,3 +149,28 @@ def test_locking_or_burying_its_folder_does_not_lose_a_secret(project, box, sand
     works(box, "mkdir -p node_modules/a; mv app node_modules/a; chmod 0 node_modules/a")
     for later in (sandbox(), box):
         assert SECRET not in attempt(later, "chmod 700 node_modules/a; cat node_modules/a/app/.env").stdout
+
+
+@cases(
+    "save", {"in place": "cat new > .env", "by rename": "mv new .env", "afresh": "mv .env .env~; cp new .env"}
+)
+def test_a_watcher_that_reloads_at_once_reads_the_new_stand_in(save, project, box):
+    watcher = """
+        import ctypes, os, select
+        libc = ctypes.CDLL(None)
+        fd = libc.inotify_init1(os.O_NONBLOCK)
+        libc.inotify_add_watch(fd, b".", 0x88)  # IN_CLOSE_WRITE and IN_MOVED_TO
+        print("ready", flush=True)
+        while select.select([fd], [], []):
+            if b".env\\0" in os.read(fd, 4096) and os.path.exists(".env"):
+                print(open(".env").read(), "loaded", flush=True)
+    """
+    write(project, {"new": REAL.replace("3000", "4000")})
+    process = box.spawn(python(watcher))
+    read_until(process, b"ready")
+    host(save, project)
+    if box.enforcement.backend == "docker" and save != "cat new > .env":  # It cannot mount, so it stops them.
+        assert SECRET.encode() not in process.collect(timeout=PATIENCE).stdout
+    else:
+        seen = read_until(process, b"loaded").decode()
+        assert "PORT=4000" in seen and SECRET not in seen

@@ -159,3 +159,16 @@ def test_a_writable_folder_that_the_host_makes_anew_stays_writable(sandbox, outs
     works(box, f"touch {outside}/a")
     outside.rename(outside.with_name("old")), outside.mkdir()
     works(box, f"touch {outside}/b")
+
+
+def test_inotify_works_for_blocking_readers_and_for_many_instances(box):
+    code = """
+        import ctypes, os, threading
+        libc = ctypes.CDLL(None)
+        fds = [libc.inotify_init1(0) for _ in range(6)]
+        for fd in fds:
+            libc.inotify_add_watch(fd, b".", 0x100)  # IN_CREATE
+        threading.Timer(0.05, lambda: open("made", "w").close()).start()
+        print(sum(b"made" in os.read(fd, 4096) for fd in fds))
+    """
+    assert works(box, python(code)) == "6"

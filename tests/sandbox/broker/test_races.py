@@ -19,8 +19,8 @@ def relink(*texts):
         os.symlink(text, "next"), os.rename("next", "link")
 def use(fd):
     if fd >= 0:
-        assert b"SECRET" not in os.read(fd, 9), "read a secret"
-        return min(fd, libc.close(fd))
+        assert b"SECRET" not in (seen := os.read(fd, 9)), "read a secret"
+        return min(fd, libc.close(fd), -(b"masked" in seen))
     return fd
 def again():
     while True:
