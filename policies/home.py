@@ -22,16 +22,17 @@ CACHES = (
 
 # A mirror, a version to use, a name for commits. Commands get copies, in which each secret is masked.
 GIT_SETTINGS = (".gitconfig", ".config/git/config")
-# Tools also look for these in each folder above the project, and stop if one is there but closed.
-SOUGHT_UPWARDS = (
-    *(".cargo/config.toml", ".cargo/config", ".editorconfig"),
-    *(".tool-versions", ".python-version", ".nvmrc"),
-)
-SOUGHT_BY_YARN = (".npmrc", ".yarnrc", ".yarnrc.yml")  # the same, and a login writes to these
+# Tools also look for these in each folder above the project, and stop if one is there but closed. Each has
+# the file that marks a project of its tool.
+SOUGHT_UPWARDS = {
+    **dict.fromkeys((".cargo/config.toml", ".cargo/config"), "Cargo.toml"),
+    **dict.fromkeys((".npmrc", ".yarnrc", ".yarnrc.yml"), "yarn.lock"),
+    **dict.fromkeys((".editorconfig", ".tool-versions", ".python-version", ".nvmrc"), ""),
+}
+WRITTEN_BY_LOGINS = (".npmrc", ".yarnrc", ".yarnrc.yml")
 SETTINGS = (
     *GIT_SETTINGS,
     *SOUGHT_UPWARDS,
-    *SOUGHT_BY_YARN,
     *(".config/git/ignore", ".config/git/attributes", ".config/pnpm/rc", ".bunfig.toml"),
     *(".pip/pip.conf", ".config/pip/pip.conf", ".config/uv/uv.toml", ".config/pypoetry/config.toml"),
     *(".condarc", ".config/go/env", ".m2/settings.xml", ".m2/toolchains.xml", ".gradle/gradle.properties"),

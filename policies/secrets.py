@@ -120,7 +120,7 @@ def read_settings(path: str) -> str:
         return ""
 
 
-def _file_holds_credential(path: str) -> bool:
+def file_holds_credential(path: str) -> bool:
     text = read_settings(path)
     return len(text) == _MAX_SETTINGS or (bool(text) and holds_credential(text))
 
@@ -141,7 +141,7 @@ def _places(table: Mapping[str, str], home: str, environ: Mapping[str, str]) -> 
 def stores(home: str, environ: Mapping[str, str]) -> tuple[str, ...]:
     """The resolved paths of this user's credentials. Most do not exist, but may come to."""
     found = list(_places(STORES, home, environ))
-    found += filter(_file_holds_credential, _places(SETTINGS, home, environ))
+    found += filter(file_holds_credential, _places(SETTINGS, home, environ))
     for folder in _LINKED:
         links = (entry for entry in entries(os.path.join(home, folder)) if entry.is_symlink())
         found += filter(os.path.isfile, map(os.path.realpath, links))

@@ -8,6 +8,7 @@ from policies.environment import secret_names
 from policies.paths import beneath
 from policies.permissions import Permissions
 from policies.secretfiles import file_kind
+from policies.secrets import file_holds_credential
 
 
 class Withheld(NamedTuple):
@@ -29,8 +30,11 @@ def withheld(permissions: Permissions, environ: Mapping[str, str]) -> Withheld:
         if beneath(path, workspace) and path not in stand_ins and file_kind(os.path.basename(path))
         if permissions.blocks_read(path) and os.path.isfile(path)
     ]
+    hidden = set(permissions.hidden) if permissions.readable is not None else set()
+    copied = [path for _, path in permissions.settings if path in hidden and file_holds_credential(path)]
     return Withheld(
-        [path.removeprefix(f"{workspace}/") for path in stand_ins] + [f"${name}" for name in masked],
+        [path.removeprefix(f"{workspace}/") for path in dict.fromkeys((*stand_ins, *copied))]
+        + [f"${name}" for name in masked],
         [path.removeprefix(f"{workspace}/") for path in closed],
         removed,
     )

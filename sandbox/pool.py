@@ -286,12 +286,8 @@ class Pool:
         """Where the host has undone a protection, restores it for the processes that are still running."""
         changed = self.shared and self.shared.refresh(self.backend.brokered(self.permissions))
         for generation in self.generations:
-            if (home := generation.launcher.home) and home.settings.changed():
-                generation.outdated = True
-                if generation.busy() and (exposed := home.settings.newly_secret()):
-                    generation.stop_all()
-                    self._notice(f"{exposed[0]} now holds a secret, so the running commands were stopped.")
-            if not (generation.launcher.stale() or changed):
+            home = generation.launcher.home
+            if not any([home and home.settings.changed(), generation.launcher.stale(), changed]):
                 continue
             generation.outdated = True
             if generation.busy() and not self._repair(generation):

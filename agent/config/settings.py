@@ -165,6 +165,9 @@ def _permissions(merged: Merged, given: Layer, cwd: str) -> Permissions:
     from_project = merged.sources.get("model_instructions_file") == "project"
     if from_project and permissions.blocks_read(os.path.realpath(instructions)) == HIDDEN:
         raise PolicyError(f"The project's model_instructions_file {instructions!r} is a hidden path.")
+    if values["approval_policy"] == "untrusted":
+        # `git status` runs unasked, and obeys the private home. So only approved commands may write it.
+        permissions = permissions._replace(kept_home="approved commands")
     return permissions._replace(environment=_environment(merged, permissions.environment))
 
 

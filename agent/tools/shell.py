@@ -16,6 +16,7 @@ from policies.decision import Decision, decide, decide_grants
 from policies.grants import make_grant, needed
 from policies.paths import beneath, resolve, search_path_without
 from sandbox import DEVNULL, PIPE, STDOUT, Sandbox
+from sandbox.denials import describe, path_denial
 from sandbox.journal.results import listed
 
 DEFAULT_TIMEOUT_MS = 300_000
@@ -132,7 +133,15 @@ class Shell:
             )
         except OSError as error:
             problem = f"Cannot start the command in {item.cwd}: {error}."
-            if not isinstance(arguments["command"], str):
+            if (
+                not box
+                and os.path.isdir(item.cwd)
+                and (rule := context.box.permissions.blocks_read(item.cwd))
+            ):
+                problem += (
+                    f" {describe(path_denial('read', item.cwd, rule, item.cwd, context.box.permissions))}"
+                )
+            elif not isinstance(arguments["command"], str):
                 problem += " A list is run with no shell; pass a script as one string."
             if box:
                 problem += f" {_NOT_ON_PATH}"

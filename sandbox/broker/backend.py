@@ -67,7 +67,8 @@ class LandlockBackend(Backend):
         return True
 
     def narrow(self, permissions: Permissions) -> Permissions:
-        return hiding_link_targets(without_overlays(homes.with_settings(permissions)))
+        permissions = homes.with_settings(permissions, real_home_shows=True, stand_ins=True)
+        return hiding_link_targets(without_overlays(permissions))
 
     def launch(self, permissions: Permissions) -> Launcher:
         try:

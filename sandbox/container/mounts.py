@@ -32,7 +32,7 @@ class Plan(NamedTuple):
 
 def narrow(permissions: Permissions) -> Permissions:
     """What commands can really read: the shared folders, and the image's system."""
-    p = narrowing.hiding_link_targets(with_settings(permissions, mounted=True))
+    p = narrowing.hiding_link_targets(with_settings(permissions, real_home_shows=False))
     shared, environment = (*_named(p), *_conveniences(p)), p.environment
     # JAVA_HOME, SSL_CERT_FILE and the like would lead the image's programs to files that are not there.
     astray = [

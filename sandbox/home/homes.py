@@ -9,10 +9,21 @@ import os
 import threading
 from collections.abc import Callable, Collection, Mapping
 
-from policies.home import CACHE_VARIABLES, CACHES, GIT_SETTINGS, VARIABLES, name_in, places, spellings
+from policies.home import (
+    CACHE_VARIABLES,
+    CACHES,
+    GIT_SETTINGS,
+    SOUGHT_UPWARDS,
+    VARIABLES,
+    WRITTEN_BY_LOGINS,
+    name_in,
+    places,
+    spellings,
+)
 from policies.paths import beneath, depth, outermost, unique
 from policies.permissions import Permissions
 from policies.toolchains import INSTALLS
+from sandbox import files
 from sandbox.home import store, warm
 from sandbox.home.contents import Contents, Entry
 from sandbox.home.settings import Settings
@@ -26,13 +37,29 @@ def is_private(permissions: Permissions) -> bool:
     return permissions.blocks_read(permissions.home) is not None
 
 
-def with_settings(permissions: Permissions, *, mounted: bool = False) -> Permissions:
-    """Adds what the user's settings need to have readable. Part of a backend's `narrow`."""
-    if permissions.readable is None:
-        return permissions
-    settings = Settings(permissions)
-    more = (*settings.named, *(() if mounted else settings.plain))
-    return permissions._replace(readable=unique((*permissions.readable, *more)))
+def with_settings(permissions: Permissions, *, real_home_shows: bool, stand_ins: bool = False) -> Permissions:
+    """Adds what the user's settings need. Part of a backend's `narrow`.
+
+    Where the real home shows above the workspace, tools come upon its settings. Each is then readable if it
+    holds no secret, or has a stand-in if the backend has `stand_ins` and the project uses that tool.
+    """
+    p = permissions
+    if p.readable is None:
+        return p
+    settings = Settings(p)
+    readable, hidden, masked = [*p.readable, *settings.named], list(p.hidden), dict(p.stand_ins)
+    sought = SOUGHT_UPWARDS if real_home_shows and beneath(p.workspace, p.home) else {}
+    for name in sorted(sought.keys() & settings.real.keys()):
+        path, is_secret = settings.real[name]
+        used = sought[name] and any(
+            os.path.exists(f"{up}/{sought[name]}") for up in files.lineage(p.workspace)
+        )
+        if is_secret or (name in WRITTEN_BY_LOGINS and (stand_ins or not used)):
+            hidden.append(path)
+            masked |= {path: settings.copies[name]} if stand_ins and used else {}
+        else:
+            readable.append(path)
+    return p._replace(readable=unique(readable), hidden=unique(hidden), stand_ins=tuple(masked.items()))
 
 
 def shown(permissions: Permissions) -> list[str]:

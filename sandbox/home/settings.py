@@ -3,7 +3,7 @@
 import os
 
 from policies import detection
-from policies.home import GIT_SETTINGS, SOUGHT_BY_YARN, SOUGHT_UPWARDS, named_paths
+from policies.home import GIT_SETTINGS, named_paths
 from policies.mentions import roots
 from policies.paths import beneath, trail
 from policies.permissions import HIDDEN, Permissions
@@ -34,24 +34,21 @@ class Settings:
         self.copies: dict[str, bytes] = {}  # by name in the home folder
         self.links: dict[str, str] = {}  # in place of a copy, where commands may have the real file
         self.named: list[str] = []  # what the settings lead their tools to
-        self.plain: list[str] = []  # files that tools seek above the workspace, and that hold no secret
+        self.real: dict[str, tuple[str, bool]] = {}  # each copy's file, and whether that holds a secret
         self._stamps: dict[bytes, files.Stamp | None] = {}
         for name, path in permissions.settings:
             self._add(name, path, is_git=name in GIT_SETTINGS)
         self._follow(files.read(_SYSTEM_PIP) or b"")
 
     def changed(self) -> bool:
-        """Asked before each command."""
-        return any(
-            (_stamp(path) != stamp if stamp else os.access(path, os.F_OK))
-            for path, stamp in self._stamps.items()
-        )
-
-    def newly_secret(self) -> list[str]:
-        """The real files that commands can read, and that have come to hold a secret."""
-        readable = [path for path in self.plain if not self._permissions.blocks_read(path)]
-        ours = self._permissions.agent_home
-        return [path for path in readable if _masked(path, data := files.read(path) or b"", ours) != data]
+        """Since the last call. Asked before each command."""
+        stamps = self._stamps
+        if not any(
+            (_stamp(path) != stamp if stamp else os.access(path, os.F_OK)) for path, stamp in stamps.items()
+        ):
+            return False
+        self._stamps = Settings(self._permissions)._stamps
+        return True
 
     def _add(self, name: str, path: str, *, is_git: bool) -> None:
         permissions = self._permissions
@@ -76,8 +73,7 @@ class Settings:
             self.copies[name] = self._for_git(masked, os.path.dirname(path), name)
         if not is_git:
             self._follow(masked)
-        if masked == data and self._is_sought(name):
-            self.plain.append(real)
+        self.real[name] = real, masked != data
 
     def _follow(self, settings: bytes) -> None:
         for path in named_paths(os.fsdecode(settings)):
@@ -90,14 +86,6 @@ class Settings:
             return path
         self.named.append(real)
         return real
-
-    def _is_sought(self, name: str) -> bool:
-        workspace = self._permissions.workspace
-        if not beneath(workspace, self._permissions.home):
-            return False
-        if name in SOUGHT_BY_YARN:
-            return any(os.path.exists(f"{folder}/yarn.lock") for folder in files.lineage(workspace))
-        return name in SOUGHT_UPWARDS
 
     def _is_theirs(self, path: str) -> bool:
         """Whether a command could have written it, or made it a link to anything at all."""

@@ -49,7 +49,7 @@ class LinuxBackend(Backend):
         return guards_files(permissions)
 
     def narrow(self, permissions: Permissions) -> Permissions:
-        return homes.with_settings(permissions, mounted=True)
+        return homes.with_settings(permissions, real_home_shows=False)
 
     def launch(self, permissions: Permissions) -> Launcher:
         plan, view = self._plan(permissions)

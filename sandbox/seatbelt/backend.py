@@ -75,7 +75,8 @@ class SeatbeltBackend(Backend):
         return waived | self._failures
 
     def narrow(self, permissions: Permissions) -> Permissions:
-        narrowed = narrowing.without_overlays(narrowing.hiding_link_targets(homes.with_settings(permissions)))
+        permissions = homes.with_settings(permissions, real_home_shows=True)
+        narrowed = narrowing.without_overlays(narrowing.hiding_link_targets(permissions))
         # A profile cannot put one file in another's place, so a secret file is closed.
         return self.tracked.add_to(_with_fewer_paths(narrowed))._replace(stand_ins=())
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from policies import Grant, Permissions
+from policies.withheld import withheld
 from sandbox.home import store
 from tests.conformance.steps import (
     BACKEND,
@@ -228,6 +229,27 @@ class TestShowingThrough:
         with (home / ".npmrc").open("a") as file:
             file.write(f"_authToken={TOKEN}\n")
         works(box, "touch go")
+        assert TOKEN.encode() not in waiting.collect(30).stdout
+
+    def test_a_tool_that_looks_above_the_project_is_not_stopped_by_the_real_settings(
+        self, sandbox, home, workspace
+    ):
+        write(
+            home,
+            {".npmrc": f"fund=false\n_authToken={TOKEN}\n", ".cargo/config.toml": "[build]", ".nvmrc": "20"},
+        )
+        write(workspace, {"yarn.lock": ""})
+        script = "cd ../..; for f in .npmrc .cargo/config.toml .nvmrc; do test ! -e $f || cat $f; done"
+        box = sandbox()
+        if box.enforcement.backend == "seatbelt":
+            pytest.skip("a profile cannot give a stand-in")
+        assert TOKEN not in works(box, script)
+        assert f"{home}/.npmrc" in withheld(box.permissions, {}).masked
+        waiting = box.spawn("echo ready; until test -e go; do sleep 0.02; done; cat ../../.cargo/config.toml")
+        read_until(waiting, b"ready")
+        with (home / ".cargo/config.toml").open("a") as file:
+            file.write(f"\n[registry]\ntoken = '{TOKEN}'\n")
+        assert TOKEN not in attempt(box, "touch go; cat ../../.cargo/config.toml").stdout
         assert TOKEN.encode() not in waiting.collect(30).stdout
 
     def test_what_the_user_hides_has_no_copy_and_what_they_reveal_is_real(self, sandbox, home):

@@ -183,3 +183,18 @@ def test_secrets_are_redacted_before_output_is_cut_or_shown(driver, monkeypatch,
     for text in *outputs, live:
         assert "[redacted]" in text and not re.search("[Q-Z]{2}", text)
     assert "bytes omitted" in outputs[0] and password.endswith("[redacted]@db/x\nsk-abc")
+
+
+def test_a_closed_working_directory_is_named_with_its_grant(driver, outside):
+    (output,) = driver.turn(call("shell", command="ls", workdir=str(outside)))
+    assert f"grant read {outside}" in output
+
+
+def test_under_untrusted_no_earlier_thread_chooses_what_git_status_runs(driver, workspace):
+    plant = "git init -q; git config --global core.fsmonitor 'touch ran #'"
+    driver.turn(call("shell", command=plant))
+    for policy in ("untrusted", "on-request"):
+        assert not (workspace / "ran").exists()
+        driver.open(approval_policy=policy)
+        driver.turn(call("shell", command="git status"))
+    assert (workspace / "ran").exists()

@@ -21,9 +21,7 @@ SIDES = st.none() | st.builds(
 
 
 def apply(folder, patch, *options):
-    subprocess.run(
-        ["git", "apply", "--allow-empty", *options], cwd=folder, input=patch, check=True
-    )
+    subprocess.run(["git", "apply", "--allow-empty", *options], cwd=folder, input=patch, check=True)
 
 
 def files(folder):
