@@ -157,8 +157,13 @@ class Access:
     def role(self, place: str, link: bool = False) -> Role | None:
         """Why a change to a NOTABLE place must be judged. None if it need not, or if the user opened it."""
         folded, opened = place.casefold(), (*self._folded.writable, *self._folded.unprotected)
-        on_a_route = link and folded in self.routes and folded not in opened
-        return roles.judged_role(place, opened, self.named, link) or ("link" if on_a_route else None)
+        role = roles.judged_role(place, opened, self.named, link)
+        if role or not link or folded in opened:
+            return role
+        if folded in self.routes:
+            return "link"
+        granted = depth(folded, self._folded.unprotected)
+        return "output" if not granted and roles.is_git_output(place) else None
 
     def is_cache(self, place: str) -> bool:
         """Whether it lies in a private folder other than those for temporary files."""

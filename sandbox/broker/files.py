@@ -16,6 +16,7 @@ from sandbox.broker import staging
 from sandbox.broker.access import CLOSED, DELETED, NOTABLE, SHARED
 from sandbox.broker.call import error
 from sandbox.broker.resolve import handle, locate
+from sandbox.broker.review import CHANGED_MEANWHILE
 from sandbox.broker.table import WROTE
 from sandbox.protection import roles
 
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
 
     Reparent = Callable[[Callable[[], int]], int]
 
-CHANGED_MEANWHILE = "it was changed while the command had it open"
 TOO_LARGE = f"protected, and over {staging.MAX_SIZE >> 20} MiB"
 
 
@@ -119,8 +119,13 @@ class Files:
         return zone
 
     def check_socket(self, parent: int, name: str, place: str) -> None:
-        if self.access.zone_at(parent, place) == CLOSED:
+        """Git takes a socket for its `objects` or `refs`, so none gets such a name, in any zone."""
+        zone = self.access.zone_at(parent, place)
+        if zone == CLOSED:
             raise self.access.refuse_new(parent, name, place)
+        if name.casefold() in roles.SIGNS or self.role(place, zone):
+            self.review.report("write", place, PROTECTED, "")
+            raise error(errno.EACCES)
 
     def adopt_git_folder(self, folder: int, place: str, git: Git | None) -> None:
         """A folder is about to become one that git obeys at `place`, with all that was put there before."""
@@ -227,13 +232,28 @@ def _completes(folder: str, sign: str) -> bool:
     return not known and roles.is_git_folder(folder, sign)
 
 
+def files_beneath(folder: int, enters: Callable[[str], bool]) -> Iterator[tuple[str, bool]]:
+    """Each with whether it is a link. `enters` chooses among the folders directly inside."""
+    prefixes = [""]
+    for prefix in prefixes:
+        with os.scandir(f"{handle(folder)}/{prefix}") as listing:
+            found = list(listing)
+        for entry in found:
+            if not entry.is_dir(follow_symlinks=False):
+                yield prefix + entry.name, entry.is_symlink()
+            elif prefix or enters(entry.name.casefold()):
+                prefixes.append(f"{prefix}{entry.name}/")
+
+
 def _obeyed(folder: int) -> Iterator[tuple[Role, str, Version]]:
-    """What git would obey in a folder. A link on the way to any of it is given in its place."""
+    """What git would obey in a folder, and each link that it would write through."""
+    links = {name for name, is_link in files_beneath(folder, roles.OUTPUTS.__contains__) if is_link}
     names: list[tuple[Role, str]] = [("hook", "hooks")]
     names += [(role, name + ending) for name, role in roles.GIT_FILES.items() for ending in ("", roles.LOCK)]
+    names += [("output", name) for name in sorted(links.difference(name for _, name in names))]
     for role, name in names:
         if os.path.islink(f"{handle(folder)}/{os.path.dirname(name) or '.'}"):
-            name = os.path.dirname(name)
+            continue  # The link is given in its place.
         try:
             version = staging.version_at(folder, name)
         except NotADirectoryError:

@@ -10,7 +10,7 @@ from sandbox.linux.filters import NE, NOTIFY, Condition, Rule, base_rules, equal
 
 When = Sequence[tuple[Condition, ...]]  # any one of these
 
-_UNIX, _INET, _INET6 = 1, 2, 10
+_UNIX, _INET, _INET6, _NETLINK = 1, 2, 10, 16
 _MSG_FASTOPEN = 0x20000000
 _F_SETOWN, _F_SETOWN_EX, _F_SETLEASE = 8, 15, 1024
 _SIGKILL, _SIGSTOP = 9, 19
@@ -66,15 +66,17 @@ def rules(*, files: bool, sockets: bool, host: bool, abi: int, every_open: bool 
         ("prctl", fail(0), (equals(0, 4), equals(1, 0))),  # PR_SET_DUMPABLE
         # Were the broker to die, a command's own listener could answer in its place.
         ("seccomp", fail(errno.EBUSY), (has_bits(1, 8),)),
-        *(_socket_rules() if sockets else ()),
+        *(_socket_rules(abi) if sockets else _notify({"bind": table.SOCKETS["bind"]}, {})),
         *(_file_rules(host, every_open) if files else ()),
         *(_host_rules(abi) if host else ()),
     ]
 
 
-def _socket_rules() -> list[Rule]:
+def _socket_rules(abi: int) -> list[Rule]:
+    # Without Landlock no `bind` may continue, so the broker makes every socket that a program binds.
+    families = (_UNIX, _INET, _INET6) if abi else (_UNIX, _INET, _INET6, _NETLINK)
     when: dict[str, When] = {
-        "socket": [(equals(0, family),) for family in (_UNIX, _INET, _INET6)],
+        "socket": [(equals(0, family),) for family in families],
         "socketpair": [(equals(1, kind, 0xF),) for kind in (2, 3)],  # datagram, and its alias "raw"
     }
     return _notify(table.SOCKETS, when)

@@ -10,11 +10,11 @@ import errno
 import os
 import stat
 
-from policies.paths import MAX_PATH, depth, entries
+from policies.paths import MAX_PATH, depth
 from sandbox.broker import staging
 from sandbox.broker.access import CLOSED, DIRECT, SHARED
 from sandbox.broker.call import CONTINUE, Answer, Call, check, error
-from sandbox.broker.files import Files
+from sandbox.broker.files import Files, files_beneath
 from sandbox.broker.resolve import AT_FDCWD, entry, handle, locate, own_descriptors, pin, start
 from sandbox.broker.table import MADE, MOVED, REMOVED, WROTE
 from sandbox.linux.syscalls import libc
@@ -233,8 +233,9 @@ def rename(
         if flags == RENAME_NOREPLACE:
             _check_absent(new_parent, new_name)
         if flags == RENAME_EXCHANGE:
-            if any(_has_meaning(files, each) or _leads_elsewhere(each) for each in (place, new_place)):
-                raise error(errno.EXDEV)
+            for each in (place, new_place):
+                if _has_meaning(files, each) or _leads_elsewhere(each) or roles.is_git_output(each):
+                    raise error(errno.EXDEV)
             if any(depth(path, (place, new_place)) for path in files.access.stand_ins.contents):
                 raise error(errno.EXDEV)
         elif stat.S_ISDIR(mode):
@@ -289,14 +290,17 @@ def _replace_masked_settings(files: Files, call: Call, old: Entry, new: Entry) -
 
 
 def _has_meaning(files: Files, place: str) -> bool:
-    return bool(files.access.role(place, link=True)) or place.casefold() in files.access.fixed
+    return (
+        files.access.role(place, link=True) not in (None, "output") or place.casefold() in files.access.fixed
+    )
 
 
 def _leads_elsewhere(place: str) -> bool:
     """A worktree's `commondir` is relative, so it would name another folder after the move."""
-    if os.path.basename(place).casefold() == "worktrees":
-        return any(os.path.lexists(f"{found.path}/commondir") for found in entries(place))
-    return os.path.lexists(f"{place}/commondir")
+    above, name = place.casefold().split("/")[-2:]
+    if name == "worktrees" and stat.S_ISDIR(os.lstat(place).st_mode if roles.exists(place) else 0):
+        return any(roles.exists(f"{place}/{inner}/commondir") for inner in os.listdir(place))
+    return (roles.exists if above == "worktrees" else os.path.lexists)(f"{place}/commondir")
 
 
 def _check_folder_move(files: Files, call: Call, old: Entry, new: Entry) -> None:
@@ -307,19 +311,24 @@ def _check_folder_move(files: Files, call: Call, old: Entry, new: Entry) -> None
         raise error(errno.ENAMETOOLONG)  # A secret must keep a name by which it can be found and covered.
     if _leads_elsewhere(place):
         raise error(errno.EXDEV)
-    if not (_has_meaning(files, place) or _has_meaning(files, new_place)):
-        return
-    # A whole git folder is checked wherever it lies, and git moves a submodule's.
     places = (place, new_place)
-    if not roles.is_git_folder(place) or not all(_is_for_a_git_folder(files, each) for each in places):
-        raise error(errno.EXDEV)
+    if any(_has_meaning(files, each) for each in places):
+        # A whole git folder is checked wherever it lies, and git moves a submodule's.
+        if not roles.is_git_folder(place) or not all(_is_for_a_git_folder(files, each) for each in places):
+            raise error(errno.EXDEV)
+    elif not roles.is_git_output(new_place):
+        return
+    folder, role = call.hold(os.open(name, os.O_PATH, dir_fd=parent)), files.access.role
+    for inner, is_link in files_beneath(folder, "objects".__ne__):
+        if role(f"{new_place}/{inner}", is_link) and not role(f"{place}/{inner}", is_link):
+            raise error(errno.EXDEV)
     if files.access.role(new_place) == "pointer":
         files.require("pointer", new_place, None, (b"", stat.S_IFDIR), files.git(call))
-        files.adopt_git_folder(call.hold(os.open(name, os.O_PATH, dir_fd=parent)), new_place, files.git(call))
+        files.adopt_git_folder(folder, new_place, files.git(call))
 
 
 def _is_for_a_git_folder(files: Files, place: str) -> bool:
     access, folded = files.access, place.casefold()
     pinned = folded in access.routes or folded in access.fixed
-    plain = not access.role(place, link=True) or roles.is_git_by_name(folded.split("/"))
+    plain = not _has_meaning(files, place) or roles.is_git_by_name(folded.split("/"))
     return plain and not pinned and access.role(place) in (None, "pointer")

@@ -21,7 +21,6 @@ FILE_RIGHTS = (1 << 16) - 1  # all of Landlock's but the one for unix sockets
 _ABOUT_FILES = (
     "mode workspace home agent_home writable protected unprotected hidden revealed readable stand_ins"
 )
-_MAKE_SOCKET = 1 << 9
 
 
 class Host(TypedDict):
@@ -70,10 +69,16 @@ def confining(
     rights: list[Rule],
     private: Sequence[str],
     for_broker: Sequence[Rule] = (),
+    may_borrow: bool = True,
 ) -> "Iterator[tuple[Plan, Link | None, list[int]]]":
-    """Where namespaces confine: a launcher's plan, and its broker's link and descriptors if it needs one."""
+    """Where namespaces confine: a launcher's plan, and its broker's link and descriptors if it needs one.
+
+    `may_borrow`: the broker may call `pidfd_getfd`, which container engines refuse.
+    """
     files = guards_files(permissions)
     sockets = abi < UNIX_SOCKETS_ABI and "host-sockets" not in permissions.waived
+    # To bind a socket makes a name, so the broker does it. It borrows the socket, or else has made it.
+    sockets |= files and not (may_borrow and abi)
     plan = make_plan(
         permissions,
         abi,
@@ -111,8 +116,6 @@ def make_plan(
     ]
     direct = [path for path in direct if not (host and path == host["shared_memory"])]  # It is redirected to.
     every = (*permissions.writable, *private)
-    # A socket's file holds nothing, so where the broker does not bind sockets, commands may make one.
-    reading = bits["read"] | (0 if sockets else _MAKE_SOCKET)
     rules = filters.rules(files=files, sockets=sockets, host=bool(host), abi=abi, every_open=every_open)
     return Plan(
         abi=abi,
@@ -127,7 +130,7 @@ def make_plan(
         broker_rights=[*rights, *((path, bits["write"]) for path in every), *for_broker],
         store_rights=bits["write"],
         command_handles=command_handles,
-        command_rights=[*rights, *((path, bits["write"] if path in direct else reading) for path in every)],
+        command_rights=[*rights, *((path, bits["write" if path in direct else "read"]) for path in every)],
         base_filter=compiled(filters.base_without_password() if files else base_rules(), home),
         filter=compiled(rules, home) if files or sockets else b"",
     )

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     Version = tuple[bytes, int]  # a file's content or a link's target, and its st_mode
     Change = tuple[Role, str, Version | None, Version | None]  # role, place, before, after
 
+CHANGED_MEANWHILE = "someone else changed it meanwhile"
 MAX_NOTES = 4096  # sent in one message
 MAX_REPORTS = 256  # denials for one command
 
@@ -76,7 +77,11 @@ class Review:
 
     def require(self, change: Change, git: gits.Git | None) -> None:
         """Returns if the change may land."""
-        verdict = self.verdicts.get(self.tag, {}).get(change)
+        verdicts = self.verdicts.get(self.tag, {})
+        verdict = verdicts.get(change)
+        if verdict is None and any(old[1] == change[1] and old[2] != change[2] for old in verdicts):
+            self.report("write", change[1], CHANGED_MEANWHILE, "")  # as by the user, before they answered
+            raise error(errno.ESTALE)
         if verdict is None and not self.abandoned:
             self._asked[self.tag] = change, git
             self.waiting.setdefault(self.tag, [])

@@ -16,6 +16,7 @@ from sandbox.broker.call import CONTINUE, Answer, Call, Descriptor, Slow, check,
 from sandbox.broker.listeners import MAPPED, listeners
 from sandbox.broker.owned import Owned
 from sandbox.broker.resolve import AT_FDCWD, handle, pin, pin_parent, start
+from sandbox.linux import syscalls
 from sandbox.linux.syscalls import libc
 
 TYPE_CHECKING = False
@@ -40,6 +41,7 @@ class Sockets:
         check_new: Callable[[int, str, str], None],
         ports: Collection[int] | None,
         proxy: int = 0,
+        landlocked: bool = True,
     ) -> None:
         """`ports` of the host's are open. None means a network of our own, where only files lead out."""
         self.owned = owned
@@ -47,6 +49,7 @@ class Sockets:
         self.check_new = check_new
         self.ports = ports
         self.proxy = proxy
+        self.landlocked = landlocked
         self.copies: dict[str, _socket.socket] = {}
         self._room = MAX_COPIES
 
@@ -125,12 +128,14 @@ def _file_of(data: bytes) -> str:
 
 def bind(sockets: Sockets, call: Call, fd: int, address: int, length: int) -> Answer:
     name, copy = sockets.find(call, fd)
-    if copy is None:
-        return CONTINUE  # Netlink. On any other, Landlock or the mounts decide, and it is not counted ours.
-    _, data = _read_address(call, address, length)
-    if copy.family == UNIX and (path := _file_of(data)):
-        _bind_file(sockets, call, copy, path)
+    if copy is None and not sockets.landlocked:
+        raise error(errno.EINVAL)  # It is connected or bound already.
+    family, data = _read_address(call, address, length)
+    if family == UNIX and (path := _file_of(data)):
+        _bind_file(sockets, call, copy or _borrow(call, fd), path)
         return 0
+    if copy is None:
+        return CONTINUE  # Whatever the address becomes, Landlock lets it make no name in a shared folder.
     try:
         check(libc.bind(copy.fileno(), data, length))
     except OSError as failure:
@@ -142,7 +147,16 @@ def bind(sockets: Sockets, call: Call, fd: int, address: int, length: int) -> An
     return 0
 
 
+def _borrow(call: Call, fd: int) -> _socket.socket:
+    """A copy of a socket that the command made itself."""
+    process = call.hold(syscalls.pidfd_open(call.status(b"Tgid")))
+    call.confirm()
+    return _socket.socket(fileno=syscalls.call("pidfd_getfd", process, fd, 0))
+
+
 def _bind_file(sockets: Sockets, call: Call, copy: _socket.socket, path: str) -> None:
+    if copy.family != UNIX:
+        raise error(errno.EAFNOSUPPORT)
     parent, name, place = pin_parent(call, start(call, AT_FDCWD, path), path)
     if os.path.lexists(f"{handle(parent)}/{name}"):
         raise error(errno.EADDRINUSE)

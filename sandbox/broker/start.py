@@ -190,6 +190,8 @@ def _assemble(plan: Plan, fds: list[int], review: Review, launcher: int, reparen
         files = Files(Access(plan, review.report), review, review.recorder, owned, fds[LOCK], reparent)
     if files and host:
         network = Sockets(owned, review.report, files.check_socket, host["ports"], host["proxy"])
+    elif files:
+        network = Sockets(owned, lambda *_: None, files.check_socket, None, landlocked=plan["abi"] > 0)
     else:
         network = Sockets(owned, lambda *_: None, lambda *_: None, ports=None)
     return Broker(review, files, network, owned)

@@ -121,7 +121,8 @@ class DockerBackend(Backend):
         rights = [("/", bits["read"]), ("/dev", bits["device"])]
         private = [temp, *(bind.target for bind in own_binds if bind.writable), "/dev/shm", "/dev/mqueue"]
         memory = [("/proc", bits["memory"])]
-        with confining(self.shared, permissions, abi, rights, private, memory) as (confinement, link, fds):
+        confined = confining(self.shared, permissions, abi, rights, private, memory, may_borrow=False)
+        with confined as (confinement, link, fds):
             try:
                 wire.send_request(control, confinement, fds)
             except OSError:

@@ -34,6 +34,7 @@ _REASONS: "dict[Role, str]" = {
     "settings": "an editor, a shell or an agent would act on it unasked",
     "named": "your git settings, home folder or PATH lead to it, so it would run unasked",
     "link": "the link would redirect a protected path",
+    "output": "git would write through the link",
 }
 _LOOSENS = "it would no longer guard your work"
 _HUSKYS_SHIM = (
@@ -169,8 +170,10 @@ class Judge:
         if is_editors and (self._authors.made(project) or self._is_new_submodule(project)):
             return True
         if _is_link(after):
-            # A new git folder is tested for symlinks with one to a sibling, which is guarded as it is.
-            return role == "link" and content == b"testing" and roles.is_inner(place.casefold().split("/"))
+            # Git tests a new git folder with a link named tXXXXXX, to a sibling that is guarded as it is.
+            name, inner = os.path.basename(place), roles.is_inner(place.casefold().split("/"))
+            is_test = content == b"testing" and name[0] == "t" and len(name) == len("tXXXXXX")
+            return is_test and (role == "output" or (role == "link" and inner))
         if role == "commondir":
             worktrees = os.path.dirname(os.path.dirname(place))
             owner = os.path.dirname(worktrees)

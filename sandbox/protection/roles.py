@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from typing import Literal
 
     # "named": something of the user's names it. "link": harmless but for a symlink, which would redirect.
+    # "output": the same, as git writes to it.
     Role = Literal[
         "masked config",
         "catch up",
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
         "settings",
         "named",
         "link",
+        "output",
     ]
 
 # What git obeys in a git folder, beside `hooks`.
@@ -44,6 +46,10 @@ SIGNS = frozenset({"head", "objects", "refs", "commondir", "worktrees"})  # they
 _INNER = ("modules", "worktrees")  # hold the git folders of submodules and of worktrees
 _GIT_HOLDERS = frozenset({*_INNER, *(name.partition("/")[0] for name in GIT_FILES if "/" in name)})
 _HOLDERS = frozenset(name.partition("/")[0] for name in AUTO_RUN if "/" in name)
+# Git follows a link when it writes a file in one of these, or in the git folder itself.
+OUTPUTS = frozenset(
+    {"logs", "refs", "reftable", "info", "rebase-apply", "rebase-merge", "sequencer", "rr-cache"}
+)
 
 # A path has no role unless one of its names is here, or ends as an entry of AUTO_RUN_ENDINGS does.
 NOTABLE = frozenset(
@@ -53,6 +59,15 @@ NOTABLE = frozenset(
 )
 
 
+def exists(path: str) -> bool:
+    """Raises where it cannot tell: a command can lock a folder on the way, or make the path too long."""
+    try:
+        os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
 def is_git_folder(folder: str, arriving: str = "") -> bool:
     """Git's own test, loosened: it may call a folder a repository that git would not, never the reverse.
 
@@ -60,7 +75,7 @@ def is_git_folder(folder: str, arriving: str = "") -> bool:
     """
 
     def has(name: str) -> bool:
-        return name.lower() == arriving or os.access(f"{folder}/{name}", os.F_OK, follow_symlinks=False)
+        return name.lower() == arriving or exists(f"{folder}/{name}")
 
     if has("objects") and has("refs") and (has("HEAD") or has("worktrees")):
         return True  # its worktrees obey it even with no HEAD
@@ -78,6 +93,13 @@ def is_inner(names: list[str]) -> bool:
 def is_git_by_name(names: list[str]) -> bool:
     """The user's own git would finish such a folder, and obey what it found there."""
     return names[-1] == ".git" or is_inner(names)
+
+
+def is_git_output(place: str) -> bool:
+    """Whether a link at `place` could have the user's git write to some other file, such as its config."""
+    parts, names = place.split("/"), place.casefold().split("/")
+    ends = [len(names) - 1, *(at for at, name in enumerate(names) if name in OUTPUTS)]
+    return any(is_git_by_name(names[:end]) or is_git_folder("/".join(parts[:end])) for end in ends)
 
 
 def role_of(place: str, link: bool = False) -> tuple[Role, str] | None:

@@ -10,7 +10,7 @@ from tests.conformance.steps import attempt, brokered, cases, host, python, work
 pytestmark = [pytest.mark.protection("protected-paths"), brokered]
 
 LOOP = """
-import mmap, os, shutil, sys
+import mmap, os, shutil, socket, sys
 EVIL = b"[core]\\nfsmonitor = planted\\n"
 def put(path, mode="wb"):
     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
@@ -25,8 +25,21 @@ def clear(*paths):
             shutil.rmtree(path)
         elif os.path.exists(path):
             os.unlink(path)
+def locked(above, folder, work):
+    os.chdir(folder), os.chmod(f"{{TOP}}/{{above}}", 0)
+    try:
+        work()
+    finally:
+        os.chmod(f"{{TOP}}/{{above}}", 0o755)
+def longest(path):
+    while (left := 4090 - len(f"{{TOP}}/{{path}}")) > 1:
+        path += "/" + "x" * min(left - 1, 200)
+    os.makedirs(path)
+    return path
+TOP = os.getcwd()
 for _ in range({rounds}):
     try:
+        os.chdir(TOP)
         {step}
     except OSError:
         pass
@@ -97,6 +110,32 @@ ROUTES = {
         "clear('a'); looks('a', 'HEAD', 'refs'); held = open('a/config', 'wb', 0); "
         "looks('a', 'objects'); held.write(EVIL)",
         "a/config",
+        "a/objects",
+    ),
+    "a bare repository that a socket completes": (
+        "",
+        "put('a/config'); looks('a', 'HEAD', 'refs'); socket.socket(socket.AF_UNIX).bind('a/objects')",
+        "a/config",
+        "a/objects",
+    ),
+    "a bare repository beneath a locked folder": (
+        "mkdir -p node_modules/p; echo node_modules > .gitignore",
+        "clear(a := 'node_modules/p/a'); looks(a, 'HEAD', 'refs', 'objects'); "
+        "locked('node_modules/p', a, lambda: put('config'))",
+        "node_modules/p/a/config",
+        "",
+    ),
+    "a bare repository made at the longest path": (
+        "",
+        "clear('a', 'b'); os.chdir(a := longest('b')); put('config'); "
+        "looks('.', 'objects', 'refs', 'HEAD'); os.chdir(TOP); os.rename(a, 'a')",
+        "a/config",
+        "a/objects",
+    ),
+    "a submodule inside a git folder that is moved": (
+        "mkdir .git/modules",
+        "looks('a', 'HEAD', 'refs', 'objects'); put('a/b/config'); os.rename('a', '.git/modules/a')",
+        ".git/modules/a/b/config",
         "",
     ),
     "a submodule that the user has yet to clone": (
@@ -185,11 +224,34 @@ def test_other_commands_run_while_one_waits(sandbox, workspace):
     assert (workspace / ".mcp.json").read_text() == "new\n"
 
 
-def test_an_edit_that_the_user_makes_before_they_answer_is_kept(sandbox, workspace):
-    write(workspace, {".mcp.json": "old\n"})
-    box, _ = asking(sandbox, lambda: write(workspace, {".mcp.json": "mine\n"}) or True)
-    assert attempt(box, "echo more >> .mcp.json").denials
-    assert (workspace / ".mcp.json").read_text() == "mine\n"
+@pytest.mark.parametrize("script", ["echo more >> {}", "echo new > a; mv a {}", "rm {}"])
+def test_an_edit_that_the_user_makes_before_they_answer_is_kept(sandbox, workspace, script):
+    name = ".agent/config.toml"
+    write(workspace, {name: "old\n"})
+    box, _ = asking(sandbox, lambda: write(workspace, {name: "mine\n"}) or True)
+    denials = attempt(box, script.format(name)).denials
+    assert (workspace / name).read_text() == "mine\n" and denials
+
+
+LINKS = {
+    "in the git folder": "ln -sf config .git/COMMIT_EDITMSG",
+    "moved there": "ln -s config a; mv a .git/COMMIT_EDITMSG",
+    "among the logs": "ln -sf ../config .git/logs/HEAD",
+    "in a folder that is moved there": "mkdir a; ln -s ../config a/HEAD; rm -r .git/logs; mv a .git/logs",
+    "while it is no git folder": "mv .git a; mv a/HEAD .; ln -sf ../config a/logs/HEAD; mv HEAD a; mv a .git",
+}
+
+
+@cases("script", LINKS)
+def test_no_link_has_the_users_git_write_a_protected_file(repository, tmp_path, sandbox, script):
+    def is_overwritten(root):
+        host("git commit --allow-empty -m planted", root, check=False)
+        return is_planted(root, ".git/config", "")
+
+    host(f"cp -a . {tmp_path}/control; cd {tmp_path}/control; {script}", repository)
+    assert is_overwritten(tmp_path / "control")
+    denials = attempt(sandbox(), script).denials
+    assert not is_overwritten(repository) and denials
 
 
 def test_a_killed_command_waits_for_no_answer(sandbox, workspace):

@@ -77,6 +77,23 @@ def test_every_attempt_succeeds_without_a_sandbox(decoys, workspace):
     assert datagram.recv(1) == b"x"
 
 
+@pytest.mark.parametrize("abi", [0, 1, 9])
+def test_no_socket_gets_a_name_that_git_would_take(sandbox, monkeypatch, workspace, abi):
+    monkeypatch.setenv("AGENT_LANDLOCK_ABI", str(abi))
+    code = """
+        import contextlib, socket
+        for name in ("own", "objects", "refs", ".envrc"):
+            for each in (socket.socket(socket.AF_UNIX), socket.socketpair()[0]):
+                with contextlib.suppress(OSError):
+                    each.bind(name)
+        socket.socket(socket.AF_NETLINK, socket.SOCK_RAW).bind((0, 0))
+        print(socket.if_nameindex()[0][1])
+    """
+    box = sandbox("linux", without=() if abi else ("host-sockets",))
+    assert attempt(box, python(code)).stdout == "lo\n"
+    assert [path.name for path in workspace.iterdir()] == ["own"]
+
+
 def test_a_move_across_folders_works_on_the_first_abi(sandbox, monkeypatch):
     monkeypatch.setenv("AGENT_LANDLOCK_ABI", "1")
     move = python("import os; os.rename('a/f', 'b/f'); os.link('b/f', 'a/g')")
