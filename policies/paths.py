@@ -1,5 +1,6 @@
 """Absolute paths as strings, in which an entry covers all that is beneath it."""
 
+import errno
 import os
 from collections.abc import Iterable
 
@@ -8,6 +9,7 @@ from policies.errors import PolicyError
 StrPath = str | os.PathLike[str]
 
 MAX_PATH = 4096
+_NO_LINK = (errno.EINVAL, errno.ENOENT, errno.ENOTDIR)
 MAX_LINKS = 40  # the kernel's own limit for one path
 
 
@@ -59,8 +61,11 @@ def search_path_without(roots: Iterable[str], path: str) -> str:
     return os.pathsep.join(filter(safe, folders)) or os.defpath
 
 
-def trail(path: str) -> list[str]:
-    """Each symlink that resolving the path passes through, then where it ends."""
+def trail(path: str, strict: bool = False) -> list[str]:
+    """Each symlink that resolving the path passes through, then where it ends.
+
+    `strict` raises where a link could be hidden, as in a locked folder.
+    """
     links: list[str] = []
     here, rest = "", path.split("/")[::-1]
     while rest and len(links) < MAX_LINKS:
@@ -70,7 +75,9 @@ def trail(path: str) -> list[str]:
         elif name not in ("", "."):
             try:
                 target = os.readlink(f"{here}/{name}")
-            except (OSError, ValueError):
+            except (OSError, ValueError) as error:
+                if strict and isinstance(error, OSError) and error.errno not in _NO_LINK:
+                    raise
                 here = f"{here}/{name}"
                 continue
             links.append(f"{here}/{name}")

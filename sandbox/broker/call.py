@@ -90,6 +90,13 @@ def check(result: int) -> int:
     return result
 
 
+def drop_umask() -> None:
+    """After a call. A usual one is kept, since it does the journal's files no harm."""
+    global _umask
+    if _umask & 0o700:
+        os.umask(_umask := 0o077)
+
+
 def status_of(pid: int) -> bytes:
     return read_whole(f"/proc/{pid}/status")
 
@@ -220,6 +227,7 @@ class Call:
         return int(text.partition(b"\nUmask:\t")[2][:4], 8)
 
     def adopt_umask(self) -> None:
+        """Only once the journal has been told, as its own files must not get this."""
         global _umask
         if (wanted := self.umask()) != _umask:
             os.umask(_umask := wanted)

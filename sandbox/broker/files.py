@@ -14,7 +14,7 @@ from fcntl import LOCK_EX, LOCK_SH, LOCK_UN, flock
 from policies.permissions import PROTECTED
 from sandbox.broker import staging
 from sandbox.broker.access import CLOSED, DELETED, NOTABLE, SHARED
-from sandbox.broker.call import error
+from sandbox.broker.call import drop_umask, error
 from sandbox.broker.resolve import handle, locate
 from sandbox.broker.review import CHANGED_MEANWHILE
 from sandbox.broker.table import WROTE
@@ -74,6 +74,7 @@ class Files:
             raise
         finally:
             self._alone = self._announced = False
+            drop_umask()
             flock(self._lock, LOCK_UN)
 
     def alone(self, *, resolved: bool = True) -> None:

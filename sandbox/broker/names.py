@@ -11,6 +11,7 @@ import os
 import stat
 
 from policies.paths import MAX_PATH, depth
+from policies.protected import PACKAGE_FOLDERS
 from sandbox.broker import staging
 from sandbox.broker.access import CLOSED, DIRECT, SHARED
 from sandbox.broker.call import CONTINUE, Answer, Call, check, error
@@ -64,8 +65,8 @@ def make_folder(files: Files, call: Call, path: int, mode: int, folder: int = AT
     if files.role(place, zone) == "pointer":
         _check_absent(parent, name)
         files.require("pointer", place, None, (b"", stat.S_IFDIR), files.git(call))
-    call.adopt_umask()
     _announce_new(files, parent, name, place, zone, True)
+    call.adopt_umask()
     os.mkdir(name, mode & 0o7777, dir_fd=parent)
     return 0
 
@@ -80,8 +81,8 @@ def make_node(files: Files, call: Call, path: int, mode: int, folder: int = AT_F
     if role := files.role(place, zone):
         _check_absent(parent, name)
         files.judge(role, parent, name, place, (b"", (kind or stat.S_IFREG) | mode & 0o777), files.git(call))
-    call.adopt_umask()
     _announce_new(files, parent, name, place, zone, False)
+    call.adopt_umask()
     os.mknod(name, mode & 0xFFFF, dir_fd=parent)
     return 0
 
@@ -316,15 +317,19 @@ def _check_folder_move(files: Files, call: Call, old: Entry, new: Entry) -> None
         # A whole git folder is checked wherever it lies, and git moves a submodule's.
         if not roles.is_git_folder(place) or not all(_is_for_a_git_folder(files, each) for each in places):
             raise error(errno.EXDEV)
-    elif not roles.is_git_output(new_place):
+    elif not roles.is_git_output(new_place) and _is_packaged(place) <= _is_packaged(new_place):
         return
     folder, role = call.hold(os.open(name, os.O_PATH, dir_fd=parent)), files.access.role
-    for inner, is_link in files_beneath(folder, "objects".__ne__):
+    for inner, is_link in files_beneath(folder, lambda _: True):
         if role(f"{new_place}/{inner}", is_link) and not role(f"{place}/{inner}", is_link):
             raise error(errno.EXDEV)
     if files.access.role(new_place) == "pointer":
         files.require("pointer", new_place, None, (b"", stat.S_IFDIR), files.git(call))
         files.adopt_git_folder(folder, new_place, files.git(call))
+
+
+def _is_packaged(place: str) -> bool:
+    return not PACKAGE_FOLDERS.isdisjoint(place.casefold().split("/"))
 
 
 def _is_for_a_git_folder(files: Files, place: str) -> bool:

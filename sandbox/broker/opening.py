@@ -85,10 +85,10 @@ def _create_new(
         raise error(errno.EISDIR)
     if zone > SHARED and (role := files.role(place, zone)):
         return protected.stage_new(files, call, role, parent, name, place, flags, mode)
-    call.adopt_umask()
     if zone >= SHARED:
         files.recorder.creating(files.tag, parent, name, place, False)
         files.announce(WROTE, place)
+    call.adopt_umask()
     # Only ever a new file: one that is there may be a FIFO or a device, and is checked as such.
     fd = call.hold(os.open(name, flags | os.O_EXCL, mode & 0o7777, dir_fd=parent))
     return Descriptor(fd, bool(flags & os.O_CLOEXEC), at_once=not mode & 0o111)

@@ -35,6 +35,7 @@ class Review:
         self.recorder: Recorder | None = None
         self.gits = gits.Gits()
         self.notes: list[str] = []  # what commands have changed, for the agent
+        self.outbox: list[tuple[object, ...]] = []
         self.tag = 0  # of the command whose call is being handled
         self.waiting: dict[int, list[Call]] = {}  # commands that wait for the agent, with their calls
         self.verdicts: dict[int, dict[Change, bool]] = {}  # for the call that each command is in
@@ -47,9 +48,15 @@ class Review:
 
     def send(self, *message: object) -> None:
         """The notes go first, so that the agent knows of every change that came before."""
-        notes, self.notes = self.notes, []
+        self.outbox.append((self.notes, *message))
+        self.notes = []
+
+    def deliver(self) -> None:
+        """Never under the brokers' lock: an agent that is suspended would hold up every other sandbox."""
+        messages, self.outbox = self.outbox, []
         try:
-            wire.send_request(self.agent, (notes, *message))
+            for message in messages:
+                wire.send_request(self.agent, message)
         except OSError:
             pass  # The agent has gone, which the loop finds out.
 

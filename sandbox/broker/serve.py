@@ -84,6 +84,8 @@ class Broker:
             due = self.tidy() if self.slow or self.sockets.copies or staged else None
             while self.resumed:
                 self.resume(self.resumed.pop())
+            if self.review.outbox:
+                self.review.deliver()
             recorder = self.review.recorder
             if not (ready := poll.poll(recorder.idle if recorder and due is None else due)) and recorder:
                 recorder.catch_up()

@@ -173,6 +173,7 @@ def _broker(
         review.send("failed", _describe(failure))
     finally:
         try:
+            review.deliver()
             processes.kill_descendants()
             if review.recorder:
                 review.recorder.close()

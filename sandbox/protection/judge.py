@@ -83,6 +83,12 @@ class Judge:
 
     def objection(self, change: Change, tag: int) -> str | None:
         """Why the user must be asked. None if the change may land."""
+        try:
+            return self._objection(change, tag)
+        except OSError as error:  # as when a command has locked a folder on the way
+            return f"it could not be checked ({error.strerror})"
+
+    def _objection(self, change: Change, tag: int) -> str | None:
         role, place, before, after, _ = change
         with self._lock:
             held = self._held.setdefault(place, set())
@@ -228,12 +234,12 @@ class Judge:
 
     def _link_target(self, place: str, target: bytes) -> str | None:
         """A link of the user's may come back, but not to something that was written while it was away."""
-        steps = files.trail(os.path.join(os.path.dirname(place), os.fsdecode(target)))
+        steps = files.trail(os.path.join(os.path.dirname(place), os.fsdecode(target)), strict=True)
         if self._authors.made(os.path.dirname(place)) or not any(depth(s, self._rules.roots) for s in steps):
             return None
         fresh = [step for step in steps if not _covers(self._rules.paths, step)]
         self._rules.add(steps)
-        return _REASONS["link"] if any(map(os.path.lexists, fresh)) else None
+        return _REASONS["link"] if any(map(roles.exists, fresh)) else None
 
     def _config(self, place: str, content: bytes, known: list[bytes]) -> str | None:
         folder = os.path.dirname(place)
@@ -241,7 +247,7 @@ class Judge:
         if found := gitconfig.objections(content, known, users_repository=users):
             return "; ".join(found[:5]) + (f"; and {len(found) - 5} more" if found[5:] else "")
         for tree in _work_trees(content).difference(*map(_work_trees, known)):
-            steps = files.trail(os.path.join(folder, tree))
+            steps = files.trail(os.path.join(folder, tree), strict=True)
             movable = not users or roles.is_inner(folder.casefold().split("/"))
             if not movable or not self._is_inside(steps) or ".git" in steps[0].casefold().split("/"):
                 return "core.worktree would send your next checkout elsewhere"
@@ -266,8 +272,11 @@ class Judge:
             if ".." in names[names.count("..") :] or not PACKAGE_FOLDERS.isdisjoint(top.split("/")):
                 return None if known else _REASONS["pointer"]
             self._rules.add(routes=routes)
-        steps = files.trail(target)
+        steps = files.trail(target, strict=True)
         if not known and not self._is_inside(steps):
+            return _REASONS["pointer"]
+        # In place of the user's git folder, it may only lead to where that was moved.
+        if place in self._histories and (self._authors.made(steps[-1]) or not roles.is_git_folder(steps[-1])):
             return _REASONS["pointer"]
         owner = os.path.dirname(steps[-1])
         return self._new_top(top, os.path.dirname(owner) if owner.endswith("/worktrees") else steps[-1])
@@ -277,7 +286,7 @@ class Judge:
 
     def _new_top(self, top: str, git_folder: str) -> str | None:
         """A setting such as `core.hooksPath = hooks` names other files in each work tree."""
-        there = sorted(path for path in self._rules.add_top(top, git_folder) if os.path.lexists(path))
+        there = sorted(path for path in self._rules.add_top(top, git_folder) if roles.exists(path))
         return f"your git settings would run {there[0]} in this work tree" if there else None
 
     def _tops_of(self, git_folder: str) -> set[str]:

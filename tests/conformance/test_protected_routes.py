@@ -144,6 +144,12 @@ ROUTES = {
         ".git/modules/a/config",
         "",
     ),
+    "a mercurial repository moved out of the dependencies": (
+        "",
+        "put('node_modules/a/.hg/hgrc'); os.rename('node_modules/a', 'a')",
+        "a/.hg/hgrc",
+        "",
+    ),
     "a filter": ("git config filter.x.clean tools/p.sh", "put('tools/p.sh')", "tools/p.sh", ""),
     "the folder above a filter": (
         "git config filter.x.clean tools/p.sh",
@@ -330,3 +336,27 @@ def test_a_link_out_of_a_cache_is_a_copy_that_the_cache_cannot_change(box, works
     )
     assert (workspace / "b").read_text() == "one\n" and (workspace / "b").stat().st_mode & 0o777 == 0o750
     assert attempt(box, "ln ~/.cache/a .mcp.json").returncode != 0 and not (workspace / ".mcp.json").exists()
+
+
+POINTERS = {
+    "through a link in a locked folder": (
+        "mkdir -p sub node_modules/a; ln -s $TMPDIR node_modules/a/b; chmod 0 node_modules/a; "
+        "echo 'gitdir: ../node_modules/a/b' > sub/.git; chmod 755 node_modules/a",
+        "sub/.git",
+    ),
+    "in place of the users git folder": (
+        "git init -q new; git -C new remote add origin ../elsewhere; "
+        "mv .git old; echo 'gitdir: new/.git' > .git",
+        ".git",
+    ),
+}
+
+
+@cases(("script", "name"), POINTERS)
+@pytest.mark.parametrize("allowed", [True, False])
+def test_a_git_file_that_leads_to_unchecked_settings_asks(repository, sandbox, script, name, allowed):
+    write(repository, {".gitignore": "node_modules\n"})
+    box, shown = asking(sandbox, lambda: allowed)
+    attempt(box, script)
+    assert [change.path for change in shown] == [str(repository / name)]
+    assert (repository / name).exists() == allowed
