@@ -39,7 +39,7 @@ INSTALLS = {
 # Each names what programs load: a toolchain, a search path, packages, or certificates.
 _NAMED_BY = (
     *("JAVA_HOME", "GOROOT", "DOTNET_ROOT", "ANDROID_HOME", "GEM_HOME", "GEM_PATH", "CUDA_HOME"),
-    *("VIRTUAL_ENV", "CONDA_PREFIX", "HOMEBREW_PREFIX", "LD_LIBRARY_PATH", "PKG_CONFIG_PATH", "NODE_PATH"),
+    *("HOMEBREW_PREFIX", "LD_LIBRARY_PATH", "PKG_CONFIG_PATH", "NODE_PATH"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"),
     *("GIT_SSL_CAINFO", "PIP_CERT", "PIP_FIND_LINKS", "UV_FIND_LINKS", "RIPGREP_CONFIG_PATH"),
 )
@@ -85,7 +85,7 @@ class AllowList:
         self._paths.update(path for path in installation() if not beneath(self._home, path))
         self._managed = {name: self.add(path) for name, path in installs(self._home, environ).items()}
         on_path = [entry for entry in _listed(environ, ["PATH"]) if entry not in _SYSTEM_PROGRAMS]
-        folders = set(filter(None, map(self.add, set(on_path))))
+        folders = set(filter(None, map(self._add_program_folder, set(on_path))))
         roots = set(self._roots(folders))
         targets = {
             path for folder in folders for path in self._linked(folder, os.path.dirname(folder) in roots)
@@ -109,6 +109,16 @@ class AllowList:
         named = {name_in(self._home, link): link for link in met if not depth(link, readable)}
         managed = {name: root for name, root in self._managed.items() if root}
         return managed | {name: os.path.realpath(link) for name, link in named.items() if name}
+
+    def _add_program_folder(self, entry: str) -> str | None:
+        """Another project's virtualenv may be on PATH, and a command there may have made its `bin` a link."""
+        if not (real := self.resolve(entry)):
+            return None
+        users_own = os.path.dirname(entry) == self._home or home_entry(entry, self._home)
+        if users_own or os.path.basename(real) in (os.path.basename(entry), *_PROGRAM_FOLDERS):
+            self._paths.add(real)
+            return real
+        return None
 
     def _linked(self, folder: str, in_install: bool) -> Iterator[str]:
         """The programs that the links in a folder lead to. An install's relative links stay inside it."""

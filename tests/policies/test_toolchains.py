@@ -31,6 +31,15 @@ def test_programs_on_path_are_followed_to_their_installs(workspace, outside, hom
     assert blocks("/usr/bin/env") is blocks(f"{workspace}/x") is None
 
 
+def test_another_projects_virtualenv_does_not_lead_to_documents(workspace, home, monkeypatch):
+    make(home, "Documents/tax", "scripts/tool", "other/.venv/pyvenv.cfg")
+    (home / "other/.venv/bin").symlink_to(home / "Documents")
+    (home / "bin").symlink_to(home / "scripts")
+    monkeypatch.setenv("PATH", f"{home}/other/.venv/bin:{home}/bin")
+    blocks = Permissions.workspace_write(workspace).blocks_read
+    assert (blocks(f"{home}/Documents/tax"), blocks(f"{home}/scripts/tool")) == (NOT_READABLE, None)
+
+
 def test_a_repository_of_dotfiles_does_not_open_the_home(home):
     make(home, ".git/HEAD", "code/shop/x")
     assert Permissions.workspace_write(home / "code/shop").blocks_read(f"{home}/notes") == NOT_READABLE
