@@ -6,6 +6,7 @@ import os
 import sys
 
 from sandbox.broker import start
+from sandbox.container.mountinfo import mount_points
 from sandbox.launcher import wire
 from sandbox.linux import landlock, syscalls
 
@@ -47,16 +48,6 @@ def _check_mounts(expected: dict[str, tuple[tuple[int, int], bool]]) -> None:
             outer = os.path.dirname(outer)
         if outer in expected and not expected[outer][1]:
             sys.exit(f"the engine left the mount {path!r} writable inside {outer!r}: hide it, or unmount it")
-
-
-def mount_points() -> dict[str, bool]:
-    """Whether each is writable. Of two at one path, the later is on top."""
-    with open("/proc/self/mountinfo", "rb") as file:
-        rows = [line.split(b" ") for line in file]
-    # The kernel writes blanks and backslashes as octal escapes.
-    return {
-        os.fsdecode(row[4].decode("unicode_escape").encode("latin-1")): row[5][:2] == b"rw" for row in rows
-    }
 
 
 def _close_host_sockets(plan: dict[str, Any], abi: int, journal: list[int]) -> None:

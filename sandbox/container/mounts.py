@@ -9,7 +9,7 @@ from policies.paths import beneath, depth, outermost, unique
 from policies.permissions import Permissions
 from policies.toolchains import SYSTEM
 from sandbox import layout, narrowing
-from sandbox.container.inside import mount_points
+from sandbox.container.mountinfo import mount_points
 from sandbox.git.repository import top_of
 from sandbox.home.homes import with_settings
 from sandbox.home.settings import Settings

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple
 
 from policies.secrets import is_env_file
 from sandbox import files
@@ -11,26 +10,14 @@ MAX_BYTES = 1 << 29  # about five million entries
 _MAX_NAME = 4096
 
 
-class Index(NamedTuple):
-    """The entries that matter to the sandbox, by their path within the work tree."""
-
-    env_files: dict[str, bytes]  # with each one's object id
-    gitlinks: list[str]  # `git status` enters these and obeys the repository that it finds
-
-
-def load(git_folder: str, common: str, folders: Collection[str] = ()) -> Index:
-    """Gitlinks are sure to be found only beneath `folders`. What cannot be read counts as untracked."""
-    size = id_size(common)
-    found = Index({}, [])
+def env_files(git_folder: str, common: str) -> list[str]:
+    """The tracked `.env` files. What cannot be read counts as untracked."""
     try:
-        for data, at, name in _current(git_folder, size, lambda data: _may_matter(data, folders)):
-            if data[at + 26] >> 4 == 0o16:
-                found.gitlinks.append(os.fsdecode(name))
-            elif b".env" in name and is_env_file(os.path.basename(path := os.fsdecode(name))):
-                found.env_files[path] = data[at + 40 : at + 40 + size]
+        found = _current(git_folder, id_size(common), _may_hold_env_files)
+        paths = (os.fsdecode(name) for _, _, name in found if b".env" in name)
+        return [path for path in paths if is_env_file(os.path.basename(path))]
     except (OSError, ValueError, IndexError):
-        pass
-    return found
+        return []
 
 
 def find(git_folder: str, common: str, names: Collection[bytes]) -> dict[bytes, bytes]:
@@ -116,11 +103,9 @@ def holds(object_id: bytes, data: bytes) -> bool:
     return any(digest(b"blob %d\0%b" % (len(form), form)).digest() == object_id for form in forms)
 
 
-def _may_matter(data: bytes, folders: Collection[str]) -> bool:
+def _may_hold_env_files(data: bytes) -> bool:
     """A search of the bytes is a hundred times faster than a parse, and most indexes hold nothing of note."""
-    if data[7:8] == b"\4" or any(
-        b"%b%b" % (name.encode(), end) in data for name in folders for end in (b"/", b"\0")
-    ):
+    if data[7:8] == b"\4":
         return True  # version 4 does not spell names out
     after_env = data.split(b".env")[1:]
     return any(is_env_file(".env" + os.fsdecode(rest[:_MAX_NAME].partition(b"\0")[0])) for rest in after_env)

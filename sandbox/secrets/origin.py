@@ -45,7 +45,7 @@ class Origins:
     def doubt_new_names(self, top: str) -> None:
         """After the index of this work tree has changed."""
         folder = repository.git_folder_of(top)
-        names = gitindex.load(folder, repository.common_folder(folder)).env_files if folder else ()
+        names = gitindex.env_files(folder, repository.common_folder(folder)) if folder else ()
         paths = [path for name in names if (path := f"{top}/{name}") not in self._tracked]
         facts = [f"doubted {path}" for path in (paths if len(paths) <= _MAX_DOUBTED else [top])]
         self._records.add(self._workspace_of(top), facts)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from policies import Permissions
+from policies import Permissions, protected
 from sandbox import Sandbox, SandboxError, choose
 from sandbox.seatbelt import backend, proof
 from sandbox.seatbelt.profile import Profile, kernel_path
@@ -167,6 +167,7 @@ def test_all_imports_and_a_command_runs_without_what_only_linux_has(sandbox_exec
     (home / ".cargo").mkdir()
     (home / ".cargo/config.toml").touch()  # so that the caches are warmed
     command = [sys.executable, "-c", AS_ON_A_MAC, sandbox_exec(PASS_THROUGH)]
-    done = subprocess.run(command, cwd=workspace, capture_output=True, text=True)
+    ours = os.environ | {"PYTHONPATH": os.path.dirname(protected.packages()[0])}
+    done = subprocess.run(command, cwd=workspace, env=ours, capture_output=True, text=True)
     assert done.stdout.startswith("seatbelt ran\n") and "docker: " in done.stdout, done.stderr
     assert not done.stderr
