@@ -41,15 +41,17 @@ class Replay:
         self._versions: dict[str, Versions] = {}  # by tag
         self._since: dict[str, int] = {}  # by tag
 
-    def read(self, segment: str, offset: int = 0, tag: int | None = None) -> None:
-        """Adds a segment's log, or one command's part of it."""
+    def read(self, segment: str, offset: int = 0, tag: int | None = None, *, latest: bool = False) -> None:
+        """Adds a segment's log, or one command's part of it. The `latest` is checked against the files."""
         with open(os.path.join(segment, r.LOG), "rb") as file:
             file.seek(offset)
-            records = r.decode(file.read())
-        self.add(segment, [record for record in records if tag is None or record[1] == str(tag)])
+            records = r.decode(data := file.read())
+        if latest and (withdrawn := withdrawals(records)):
+            records = r.decode(data + withdrawn)
+        self._add(segment, (record for record in records if tag is None or record[1] == str(tag)))
 
-    def add(self, segment: str, records: Iterable[list[str]]) -> None:
-        for kind, tag, path, stamp, content, other in _happened(list(records)):
+    def _add(self, segment: str, records: Iterable[list[str]]) -> None:
+        for kind, tag, path, stamp, content, other in records:
             content = f"{segment}/{content}" if r.is_file(content) else content
             if ".git/" in path or ".git/" in other:
                 self._note_version(kind, tag, path, stamp, content, other)
@@ -73,7 +75,7 @@ class Replay:
             else:
                 self._contents.add(content)
                 changed = int(other) if kind in (r.WRITE, r.REMOVE) else 1 << 63
-                node = self._existing(path, State(stamp, content, path, changed))
+                node = self._existing(path, State(stamp, content, path, changed), by_command=tag != "0")
                 node.tag, node.since = int(tag), node.since or self._since.get(tag, 0)
                 if kind == r.MODE and other != NONE:  # the other side of an exchange
                     node.after = stamp
@@ -156,7 +158,8 @@ class Replay:
         self._touched[node] = None
         return node
 
-    def _existing(self, path: str, state: State) -> _Node:
+    def _existing(self, path: str, state: State, by_command: bool) -> _Node:
+        """An undo has asked about whatever it changes, so it need not be asked about again."""
         parent, name = self._slot(path)
         node = parent.children.get(name)
         if node is None and name in parent.gone:  # someone else has put a file there since
@@ -165,7 +168,9 @@ class Replay:
         elif node is None:
             node = parent.children[name] = _Node(parent, name)
             parent.held.add(name)
-        if node.after and node.stamped:
+        if not by_command:
+            node.disturbed = False
+        elif node.after and node.stamped:
             node.disturbed |= node.after != state.stamp
         elif node.after:  # as it was moved, and the command may have gone on writing it
             node.disturbed |= node.after.split(",")[3:4] != state.stamp.split(",")[3:4]
@@ -211,13 +216,12 @@ class Replay:
             parent.children[name] = node
 
 
-def _happened(records: list[list[str]]) -> list[list[str]]:
-    """A command's last record is of a move that never took place, if its broker was killed just then."""
-    last = {record[1]: at for at, record in enumerate(records)}
-    for at in sorted(last.values(), reverse=True):
-        kind, _, path, stamp, _, other = records[at]
-        if kind in (r.MOVE, r.EXCHANGE) and stamp_at(path) == stamp:
-            records[at][0] = r.MODE
-            if at and records[at - 1][:3] == [r.REMOVE, records[at][1], other]:
-                records[at - 1][0] = r.WRITE
-    return records
+def withdrawals(records: list[list[str]]) -> bytes:
+    """Records that take back a last move or removal which its writer was killed too soon to make."""
+    found = []
+    for at in {record[1]: at for at, record in enumerate(records)}.values():
+        kind, tag, path, stamp, _, other = records[at]
+        if kind in (r.MOVE, r.EXCHANGE, r.REMOVE) and stamp_at(path) == stamp:
+            replaces = kind != r.REMOVE and records[at - 1][:3] == [r.REMOVE, tag, other] and stamp_at(other)
+            found.append(r.encode(r.FAILED, int(tag), NONE, "2" if replaces else "1"))
+    return b"".join(found)

@@ -117,10 +117,9 @@ class Store:
     def replay(self, *numbers: int) -> "Replay":
         from sandbox.journal.replay import Replay
 
-        replay = Replay()
-        for number in numbers:
-            if os.path.exists(f"{self.segment(number)}/{r.LOG}"):
-                replay.read(self.segment(number))
+        replay, logged = Replay(), [n for n in numbers if os.path.exists(f"{self.segment(n)}/{r.LOG}")]
+        for number in logged:
+            replay.read(self.segment(number), latest=number == logged[-1])
         return replay
 
     def log(self, number: int) -> bytes:
@@ -129,6 +128,13 @@ class Store:
                 return file.read()
         except FileNotFoundError:
             return b""
+
+    def mend(self, number: int) -> None:
+        """Call before changing the files, after which nothing could tell what its last records came to."""
+        from sandbox.journal.replay import withdrawals
+
+        if withdrawn := withdrawals(r.decode(self.log(number))):
+            _append(f"{self.segment(number)}/{r.LOG}", withdrawn)
 
     def seal(self, number: int, hold: Callable[[], AbstractContextManager[object]]) -> int:
         """Ends a segment: keeps the git objects that its undo needs, and drops large files that it won't."""

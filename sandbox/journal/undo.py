@@ -151,6 +151,7 @@ def _apply(
         history.switch(live)
         raise UndoError(f'"{turn.first.title}" is still running, or being undone. Wait until it has ended.')
     try:
+        store.mend((turn.unfinished or turn.last).number)
         if turn.unfinished and turn.unfinished.role == role:
             number = turn.unfinished.number
         else:

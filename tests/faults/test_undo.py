@@ -1,12 +1,10 @@
 """After undo, the workspace is as if only the user had acted, or undo has asked. Also after faults."""
 
-import contextlib
 import os
 import random
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
@@ -15,6 +13,7 @@ from policies import Permissions
 from sandbox import Conflict, History
 from tests.faults.test_machine import with_own_mounts
 from tests.support import twin
+from tests.support.boxes import eventually, running
 from tests.support.driver import AGENT, ROOT
 from tests.support.histories import begin  # noqa: F401
 
@@ -79,7 +78,17 @@ def script(seed):
     return twin.PRELUDE + "\n".join(f"({step.before or ':'}); ({step.after or ':'})" for step in steps)
 
 
-def undo_all(world):
+def assert_undone(world, before):
+    result = undo(world)
+    now = world.state()
+    differing = {key for key in before.keys() | now.keys() if before.get(key) != now.get(key)}
+    assert (result.skipped, differing, set(now["git"]) ^ set(before["git"])) == ((), set(), set()), (
+        result.summary
+    )
+    assert_sound(world, result.summary)
+
+
+def undo(world):
     with History(Permissions.workspace_write(world.workspace), "sandbox") as history:
         try:
             return history.undo()
@@ -91,37 +100,18 @@ def undo_all(world):
 @pytest.mark.parametrize("seed", twin.SEEDS)
 def test_undo_is_exact_after_a_kill(seed, victim, world, home):
     before, enough = world.state(), random.Random(seed).randrange(200, 40_000)
-    command = [*AGENT, "sandbox", "--allow-read", world.root, "--", script(seed) + "\nsleep 60"]
-    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    with subprocess.Popen(command, cwd=world.workspace, **quiet) as process:
-        family = []
-        while process.poll() is None and "sleep" not in names(family):
-            if sum(log.stat().st_size for log in home.glob(".agent/journal/*/*/*/log")) > enough:
-                break
-            family = psutil.Process(process.pid).children(recursive=True)
-            time.sleep(0.002)
-        family = psutil.Process(process.pid).children(recursive=True)
-        brokers = [member for member in family if is_broker(member)]
-        os.kill(process.pid if victim == "agent" else brokers[0].pid, signal.SIGKILL)
-    psutil.wait_procs(family, 30)
-    assert (undo_all(world).skipped, world.state()) == ((), before)
-    assert_sound(world, "")
-
-
-def names(processes):
-    found = []
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            found.append(process.name())
-    return found
-
-
-def is_broker(process):
-    """It is the parent of the launcher, which is the command's."""
-    with contextlib.suppress(psutil.Error):
-        return any(
-            "bash" in names(child.children()) for child in process.children() if child.name() != "bash"
+    command = [*AGENT, "sandbox", "--allow-read", world.root, "--", f"{script(seed)}\ntouch done; read _"]
+    quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+    with subprocess.Popen(command, cwd=world.workspace, stdin=subprocess.PIPE, **quiet) as process:
+        logs = ".agent/journal/*/*/*/log"
+        eventually(
+            lambda: (world.workspace / "done").exists() or sum(map(os.path.getsize, home.glob(logs))) > enough
         )
+        family = psutil.Process(process.pid).children(recursive=True)
+        launcher = next(member for member in family if member.name() == "bash").parent()
+        os.kill(process.pid if victim == "agent" else launcher.ppid(), signal.SIGKILL)
+    eventually(lambda: not running(member.pid for member in family))
+    assert_undone(world, before)
 
 
 KILLED_UNDO = """
@@ -149,8 +139,7 @@ def test_an_undo_that_is_killed_goes_on_when_it_is_run_again(seed, world):
     for _ in range(2):
         command = [sys.executable, "-I", "-c", KILLED_UNDO, ROOT, str(chance.randrange(60))]
         assert subprocess.run(command, cwd=world.workspace).returncode in (0, 9)
-    assert (undo_all(world).skipped, world.state()) == ((), before)
-    assert_sound(world, "")
+    assert_undone(world, before)
 
 
 @pytest.mark.parametrize("seed", twin.SEEDS)

@@ -93,7 +93,12 @@ class Repositories:
         self.meant = True
         known = {change.at for change in changes}
         for change in changes:
-            if change.at == f"{git}/index" and not change.before:  # any `git status` rewrites it
+            # Git rewrites the index, and renews the times of objects, with nothing changed.
+            if (
+                change.at
+                and not change.before
+                and (change.at == f"{git}/index" or OBJECT.fullmatch(change.at))
+            ):
                 change = change._replace(after=self._stamp(change.at), disturbed=False)
             self.changes.append(change)
         if any(change.at == git and not change.before for change in changes) and is_folder(self._stamp(git)):
