@@ -101,15 +101,15 @@ def test_what_the_released_version_stored_still_opens(repository, outside, drive
     assert "+2\n" in agent("diff", cwd=repository).stdout
     assert "task 1" in agent("log", cwd=repository).stdout
     driver.open(resume="last", base_url=driver.server.url)
-    *_, output = driver.turn(call("shell", command=f"echo 4 >>b; touch {outside}/granted"))
-    assert output.startswith("Exit code: 0") and "task 0" in driver.texts()
     history, states = driver.session.history, []
-    for revert in history.undo, history.redo, history.undo, history.undo, history.undo:
-        revert(confirm=lambda preview: True)
+    assert history.redo(confirm=lambda preview: True).title == "task 2"
+    *_, output = driver.turn(call("shell", command=f"echo 4 >>a; touch {outside}/granted"))
+    assert output.startswith("Exit code: 0") and "task 0" in driver.texts()
+    for _ in range(4):
+        history.undo(confirm=lambda preview: True)
         states.append(sh(repository, "cat a; ls; git log --format=%s").replace("\n", " "))
     assert states == [
-        "one 1 2 a d agent first ",
-        "one 1 2 3 a d agent first ",  # the turn that the released version undid
+        "one 1 2 3 a d agent first ",
         "one 1 2 a d agent first ",
         "one 1 a agent first ",
         "one a b first ",
