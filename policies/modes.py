@@ -168,7 +168,9 @@ def _hidden_path(entry: StrPath, workspace: str) -> str:
 def _opened_path(entry: StrPath, flag: str, permissions: Permissions) -> str:
     path = resolve_opened(entry, permissions.workspace)
     check_openable(path, permissions)
-    if not os.path.exists(path):
+    # A protected name in the workspace can be opened before it is made.
+    guarded = beneath(path, permissions.workspace) and ("/.git/" in path or protected.is_protected_name(path))
+    if not os.path.exists(path) and not (flag == "--add-dir" and guarded):
         raise PolicyError(f"{flag} {path!r} does not exist. Create it, or correct the path.")
     return path
 

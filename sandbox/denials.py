@@ -67,7 +67,7 @@ def path_denial(
         wider = policy.with_grants([grant])
     except (PolicyError, OSError):
         return Denial(kind, path, rule)  # no grant opens it, as with our own home
-    if kind == "write" and not os.path.lexists(path) and wider.blocks_write(path):
+    if kind == "write" and not os.path.lexists(path) and wider.blocks_write(path, names=False):
         return Denial(kind, path, f"{rule}; it can be granted once the user has created it")
     return Denial(kind, path, rule, grant)
 

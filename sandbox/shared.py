@@ -218,7 +218,11 @@ class SharedFolders:
         """Why a change to a protected file may not land, after the user was asked if need be."""
         judge, questions = self._judge()
         reason = judge.objection(change, tag)
-        if reason and tag not in self._judged_already and questions.allows(change, reason, tag):
+        if (
+            reason
+            and tag not in self._judged_already
+            and questions.allows(judge.as_shown(change), reason, tag)
+        ):
             judge.approve(change, tag)
             log(f"the user allowed a change to {change.place}")
             return None
@@ -230,7 +234,14 @@ class SharedFolders:
         with self.hold():
             left = self.journal.roll_back(tag, savepoint, link.permissions)
         for path in left:
-            self._report(Denial("write", path, "it could not be put back after git was stopped"), tag)
+            self._report(
+                Denial(
+                    "write",
+                    path,
+                    "git was stopped; this was changed since or could not be put back, and is left as it is",
+                ),
+                tag,
+            )
 
     def _judge(self) -> "tuple[Judge, Questions]":
         from sandbox.protection.judge import Judge

@@ -66,8 +66,9 @@ class Access:
         self._private_mounts = {mount_id(-1, path) for path in self.private if os.path.exists(path)}
         self.landlocked = plan["abi"] > 0
         self.report = report
-        self.named: set[str] = set()  # this and the next three are case-folded
+        self.named: set[str] = set()  # this and the next four are case-folded
         self.routes: set[str] = set()  # where a link or a moved folder would lead past a protection
+        self.pinned: set[str] = set()  # those of them by which a `.git` file leads to its git folder
         self.fixed: set[str] = set()  # folders above a hidden or read-only path
         self.locked = {path.casefold(): top for path, top in plan["locked"].items()}
         self.stand_ins = StandIns()
@@ -101,7 +102,8 @@ class Access:
 
     def protect(self, named: Iterable[str], routes: Iterable[str]) -> None:
         self.named.update(map(str.casefold, named))
-        self.routes |= _with_ancestors((*self.named, *routes))
+        self.pinned |= _with_ancestors(routes)
+        self.routes |= self.pinned | _with_ancestors(self.named)
         self._forget_folders()
 
     def _forget_folders(self) -> None:

@@ -133,8 +133,12 @@ class Files:
         found = list(_obeyed(folder))
         for role, name, version in found:
             self.require(role, f"{place}/{name}", None, version, git)
-        for _, name, version in found:
-            if stat.S_ISREG(version[1]):  # A command may have this very file open, or a link to it.
+        self.replace_with_copies(folder, [(name, version) for _, name, version in found])
+
+    def replace_with_copies(self, folder: int, judged: list[tuple[str, Version]]) -> None:
+        """A command may have these very files open, or links to them."""
+        for name, version in judged:
+            if stat.S_ISREG(version[1]):
                 parent = os.open(os.path.dirname(name) or ".", os.O_PATH, dir_fd=folder)
                 try:
                     self.replace(parent, os.path.basename(name), f"{locate(folder)}/{name}", version)

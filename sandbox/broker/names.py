@@ -1,21 +1,23 @@
 """Makes, removes, links and renames for commands. The last name of a path is never followed.
 
 A call in a DIRECT zone may continue: whatever its path becomes, Landlock keeps it from shared folders.
-
-A folder is never moved to or from a place where that would change what the names inside it mean. That fails
-as a move across mounts does, so `mv` copies it file by file, and each file is judged.
 """
 
 import errno
 import os
 import stat
 
+<<<<<<< HEAD
 from policies.paths import MAX_PATH, depth
 from policies.protected import PACKAGE_FOLDERS
 from sandbox.broker import staging
+=======
+from policies.paths import depth
+from sandbox.broker import folders, staging
+>>>>>>> 1147f54 (Judge what a moved folder holds, so that git can move it)
 from sandbox.broker.access import CLOSED, DIRECT, SHARED
 from sandbox.broker.call import CONTINUE, Answer, Call, check, error
-from sandbox.broker.files import Files, files_beneath
+from sandbox.broker.files import Files
 from sandbox.broker.resolve import AT_FDCWD, entry, handle, locate, own_descriptors, pin, start
 from sandbox.broker.table import MADE, MOVED, REMOVED, WROTE
 from sandbox.linux.syscalls import libc
@@ -157,7 +159,8 @@ def link(
     if source_zone == CLOSED:
         raise error(errno.EXDEV)
     zone = files.check_new(parent, name, place, lambda: files.git(call))
-    if zone >= SHARED > source_zone and files.access.is_cache(source_place) and not files.role(place, zone):
+    out_of_a_cache = zone >= SHARED > source_zone and files.access.is_cache(source_place)
+    if out_of_a_cache and not files.role(place, zone) and not files.git(call):  # Git compares the inodes.
         return _copy(files, fd, source_place, (parent, name, place), zone)
     if (zone >= SHARED) != (source_zone >= SHARED):
         raise error(errno.EXDEV)
@@ -235,12 +238,16 @@ def rename(
             _check_absent(new_parent, new_name)
         if flags == RENAME_EXCHANGE:
             for each in (place, new_place):
-                if _has_meaning(files, each) or _leads_elsewhere(each) or roles.is_git_output(each):
+                if (
+                    folders.has_meaning(files, each)
+                    or folders.leads_elsewhere(each)
+                    or roles.is_git_output(each)
+                ):
                     raise error(errno.EXDEV)
             if any(depth(path, (place, new_place)) for path in files.access.stand_ins.contents):
                 raise error(errno.EXDEV)
         elif stat.S_ISDIR(mode):
-            _check_folder_move(files, call, old, new)
+            folders.check_move(files, call, old, new)
         elif _move_as_copy(files, call, old, new, mode):
             return 0
         files.recorder.moving(files.tag, *old, *new, flags == RENAME_EXCHANGE)
@@ -288,6 +295,7 @@ def _replace_masked_settings(files: Files, call: Call, old: Entry, new: Entry) -
     files.announce(WROTE, place)
     os.unlink(name, dir_fd=parent)
     return 0
+<<<<<<< HEAD
 
 
 def _has_meaning(files: Files, place: str) -> bool:
@@ -337,3 +345,5 @@ def _is_for_a_git_folder(files: Files, place: str) -> bool:
     pinned = folded in access.routes or folded in access.fixed
     plain = not _has_meaning(files, place) or roles.is_git_by_name(folded.split("/"))
     return plain and not pinned and access.role(place) in (None, "pointer")
+=======
+>>>>>>> 1147f54 (Judge what a moved folder holds, so that git can move it)

@@ -78,6 +78,7 @@ class Judge:
         self._rules, self._authors, self._histories, self._flush = rules, authors, histories, flush
         self._lock = threading.Lock()
         self._held: dict[str, set[tuple[bytes, bool]]] = {}  # what each place has held, or was allowed to
+        self._latest: dict[str, Version] = {}
         self._approved: dict[int, set[tuple[str, bytes | None]]] = {}  # by command, in any mode
         self._opened: dict[int, frozenset[str]] = {}  # by command: what a setting that was approved names
 
@@ -94,6 +95,7 @@ class Judge:
             held = self._held.setdefault(place, set())
             if before and not stat.S_ISDIR(before[1]):
                 held.add(_content(before))
+                self._latest[place] = before
             known = frozenset(held)
             approved = (place, after and after[0]) in self._approved.get(tag, ())
             if _covers(self._opened.get(tag, frozenset()), place):
@@ -105,6 +107,10 @@ class Judge:
         if before and _takes_away(before, after) and self._loosens(change, before):
             return _LOOSENS
         if after is None:
+            return None
+        if stat.S_ISDIR(after[1]) and after[0]:  # A work tree is moving here from there.
+            folder = repository.git_folder_of(os.fsdecode(after[0]))
+            self._rules.add_top(os.path.dirname(place), folder or place)
             return None
         if stat.S_ISDIR(after[1]):
             return None if before else self._new_top(os.path.dirname(place), place)
@@ -119,6 +125,13 @@ class Judge:
         ):
             return self._link_target(place, after[0]) if _is_link(after) else None
         return _REASONS[role]
+
+    def as_shown(self, change: Change) -> Change:
+        """Git removes a file before it writes it, and the user wants to see what differs."""
+        with self._lock:
+            return change._replace(
+                before=change.before or (self._latest.get(change.place) if change.by_git else None)
+            )
 
     def approve(self, change: Change, tag: int) -> None:
         """The user has seen the change. A command whose setting was approved may fill what that names."""

@@ -81,6 +81,13 @@ ROUTES = {
         "",
     ),
     "a folder renamed": ("", "put('a/tasks.json'); os.rename('a', '.vscode')", ".vscode/tasks.json", ""),
+    "a folder renamed with a file held open": (
+        "",
+        "clear('a', '.vscode'); os.mkdir('a'); held = open('a/tasks.json', 'wb', 0); "
+        "os.rename('a', '.vscode'); held.write(EVIL)",
+        ".vscode/tasks.json",
+        "",
+    ),
     "a folder renamed to the hooks": (
         "rm -rf .git/hooks",
         "put('a/pre-commit'); os.rename('a', '.git/hooks')",
@@ -360,3 +367,27 @@ def test_a_git_file_that_leads_to_unchecked_settings_asks(repository, sandbox, s
     attempt(box, script)
     assert [change.path for change in shown] == [str(repository / name)]
     assert (repository / name).exists() == allowed
+
+
+def test_git_moves_folders_that_hold_protected_files_and_they_stay_protected(repository, sandbox):
+    write(repository, {".vscode/tasks.json": "mine", "hooks/pre-commit": "true"})
+    host("git add .; git commit -qm more; git config core.hooksPath hooks", repository)
+    box = sandbox()
+    works(box, "git worktree add -q one; git worktree move one two; mkdir new; git mv .vscode new/")
+    assert (repository / "new/.vscode/tasks.json").read_text() == "mine"
+    assert attempt(box, "echo planted > two/hooks/pre-commit").denials
+    assert attempt(box, "echo planted > new/.vscode/tasks.json; mv new/.vscode .").denials
+    assert (repository / "two/hooks/pre-commit").read_text() == "true" and not (
+        repository / ".vscode"
+    ).exists()
+
+
+def test_git_clones_from_a_cache(repository, box):
+    works(box, "git clone -q . ~/.cache/copy; git clone -q ~/.cache/copy again")
+
+
+def test_a_protected_name_can_be_opened_before_it_exists(repository, sandbox):
+    script = "git commit -q --allow-empty -m two; git rebase -q --exec 'touch ran' HEAD~"
+    assert attempt(sandbox(), script).denials and not (repository / "ran").exists()
+    works(sandbox(add_dirs=[".git/rebase-merge/git-rebase-todo"]), script)
+    assert (repository / "ran").exists()
