@@ -11,6 +11,7 @@ import os
 import stat
 
 from policies.paths import MAX_PATH
+from policies.protected import PACKAGE_FOLDERS
 from sandbox.broker import staging
 from sandbox.broker.call import error
 from sandbox.broker.files import files_beneath
@@ -55,22 +56,31 @@ def check_move(files: Files, call: Call, old: Entry, new: Entry) -> None:
         raise error(errno.EXDEV)
     places = (place, new_place)
     if any(has_meaning(files, each) for each in places):
-        if not roles.is_git_folder(place) and all(_can_be_judged(files, each) for each in places):
+        unpacked = _is_packaged(place) > _is_packaged(new_place)  # Names anywhere in it may gain a role.
+        if (
+            not unpacked
+            and not roles.is_git_folder(place)
+            and all(_can_be_judged(files, each) for each in places)
+        ):
             folder = call.hold(os.open(name, os.O_PATH, dir_fd=parent))
             return _judge_contents(files, folder, place, new_place, files.git(call))
         # A whole git folder is checked wherever it lies, and git moves a submodule's.
         if not roles.is_git_folder(place) or not all(_is_for_a_git_folder(files, each) for each in places):
             raise error(errno.EXDEV)
-    elif not roles.is_git_output(new_place):
+    elif not roles.is_git_output(new_place) and _is_packaged(place) <= _is_packaged(new_place):
         return None
     folder, role = call.hold(os.open(name, os.O_PATH, dir_fd=parent)), files.access.role
-    for inner, is_link in files_beneath(folder, "objects".__ne__):
+    for inner, is_link in files_beneath(folder, lambda _: True):
         if role(f"{new_place}/{inner}", is_link) and not role(f"{place}/{inner}", is_link):
             raise error(errno.EXDEV)
     if files.access.role(new_place) == "pointer":
         files.require("pointer", new_place, None, (b"", stat.S_IFDIR), files.git(call))
         files.adopt_git_folder(folder, new_place, files.git(call))
     return None
+
+
+def _is_packaged(place: str) -> bool:
+    return not PACKAGE_FOLDERS.isdisjoint(place.casefold().split("/"))
 
 
 def _is_for_a_git_folder(files: Files, place: str) -> bool:

@@ -7,14 +7,8 @@ import errno
 import os
 import stat
 
-<<<<<<< HEAD
-from policies.paths import MAX_PATH, depth
-from policies.protected import PACKAGE_FOLDERS
-from sandbox.broker import staging
-=======
 from policies.paths import depth
 from sandbox.broker import folders, staging
->>>>>>> 1147f54 (Judge what a moved folder holds, so that git can move it)
 from sandbox.broker.access import CLOSED, DIRECT, SHARED
 from sandbox.broker.call import CONTINUE, Answer, Call, check, error
 from sandbox.broker.files import Files
@@ -295,55 +289,3 @@ def _replace_masked_settings(files: Files, call: Call, old: Entry, new: Entry) -
     files.announce(WROTE, place)
     os.unlink(name, dir_fd=parent)
     return 0
-<<<<<<< HEAD
-
-
-def _has_meaning(files: Files, place: str) -> bool:
-    return (
-        files.access.role(place, link=True) not in (None, "output") or place.casefold() in files.access.fixed
-    )
-
-
-def _leads_elsewhere(place: str) -> bool:
-    """A worktree's `commondir` is relative, so it would name another folder after the move."""
-    above, name = place.casefold().split("/")[-2:]
-    if name == "worktrees" and stat.S_ISDIR(os.lstat(place).st_mode if roles.exists(place) else 0):
-        return any(roles.exists(f"{place}/{inner}/commondir") for inner in os.listdir(place))
-    return (roles.exists if above == "worktrees" else os.path.lexists)(f"{place}/commondir")
-
-
-def _check_folder_move(files: Files, call: Call, old: Entry, new: Entry) -> None:
-    (parent, name, place), (new_parent, new_name, new_place) = old, new
-    files.check_new(new_parent, new_name, new_place, lambda: files.git(call))
-    inside = (path for path in files.access.stand_ins.contents if path.startswith(f"{place}/"))
-    if any(len(os.fsencode(new_place + path[len(place) :])) >= MAX_PATH // 2 for path in inside):
-        raise error(errno.ENAMETOOLONG)  # A secret must keep a name by which it can be found and covered.
-    if _leads_elsewhere(place):
-        raise error(errno.EXDEV)
-    places = (place, new_place)
-    if any(_has_meaning(files, each) for each in places):
-        # A whole git folder is checked wherever it lies, and git moves a submodule's.
-        if not roles.is_git_folder(place) or not all(_is_for_a_git_folder(files, each) for each in places):
-            raise error(errno.EXDEV)
-    elif not roles.is_git_output(new_place) and _is_packaged(place) <= _is_packaged(new_place):
-        return
-    folder, role = call.hold(os.open(name, os.O_PATH, dir_fd=parent)), files.access.role
-    for inner, is_link in files_beneath(folder, lambda _: True):
-        if role(f"{new_place}/{inner}", is_link) and not role(f"{place}/{inner}", is_link):
-            raise error(errno.EXDEV)
-    if files.access.role(new_place) == "pointer":
-        files.require("pointer", new_place, None, (b"", stat.S_IFDIR), files.git(call))
-        files.adopt_git_folder(folder, new_place, files.git(call))
-
-
-def _is_packaged(place: str) -> bool:
-    return not PACKAGE_FOLDERS.isdisjoint(place.casefold().split("/"))
-
-
-def _is_for_a_git_folder(files: Files, place: str) -> bool:
-    access, folded = files.access, place.casefold()
-    pinned = folded in access.routes or folded in access.fixed
-    plain = not _has_meaning(files, place) or roles.is_git_by_name(folded.split("/"))
-    return plain and not pinned and access.role(place) in (None, "pointer")
-=======
->>>>>>> 1147f54 (Judge what a moved folder holds, so that git can move it)

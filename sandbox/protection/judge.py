@@ -235,15 +235,19 @@ class Judge:
         )
 
     def _has_twin(self, place: str, version: Version) -> bool:
-        """In a new worktree or clone: whether the user's checkout has this, protected, at the same name."""
+        """In a worktree or a new clone: whether the user's checkout has this, protected, at the same name."""
         top = repository.top_of(os.path.dirname(place))
-        if top is None or _is_link(version) or not self._authors.made(top):
+        if top is None or _is_link(version):
             return False
-        twins = (other + place[len(top) :] for other in self._rules.tops if not self._authors.made(other))
-        return any(
-            _covers(self._rules.paths, twin) and files.real(twin) == twin and files.read(twin) == version[0]
-            for twin in twins
-        )
+        name, twins = place[len(top) :], []
+        if self._authors.made(top):
+            twins = [other + name for other in self._rules.tops if not self._authors.made(other)]
+            twins = [twin for twin in twins if _covers(self._rules.paths, twin)]
+        if (folder := repository.git_folder_of(top)) in self._histories:
+            # The main work tree shares the settings that protect this name, so no sandbox wrote it unasked.
+            common = repository.common_folder(folder or "")
+            twins += [os.path.dirname(common) + name] if common != folder and common.endswith("/.git") else []
+        return any(files.real(twin) == twin and files.read(twin) == version[0] for twin in twins)
 
     def _link_target(self, place: str, target: bytes) -> str | None:
         """A link of the user's may come back, but not to something that was written while it was away."""

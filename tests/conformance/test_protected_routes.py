@@ -391,3 +391,11 @@ def test_a_protected_name_can_be_opened_before_it_exists(repository, sandbox):
     assert attempt(sandbox(), script).denials and not (repository / "ran").exists()
     works(sandbox(add_dirs=[".git/rebase-merge/git-rebase-todo"]), script)
     assert (repository / "ran").exists()
+
+
+def test_a_worktree_may_have_the_hooks_that_its_main_work_tree_has(repository, sandbox, tmp_path):
+    write(repository, {".husky/_/h": "mine\n"})
+    host("git config core.hooksPath .husky/_; git worktree add -q ../linked", repository)
+    box = sandbox(tmp_path / "linked")
+    assert attempt(box, "mkdir -p .husky/_; echo other > .husky/_/h").denials
+    assert works(box, "echo mine > .husky/_/h; cat .husky/_/h") == "mine"
