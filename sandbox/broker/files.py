@@ -13,7 +13,7 @@ from fcntl import LOCK_EX, LOCK_SH, LOCK_UN, flock
 
 from policies.permissions import PROTECTED
 from sandbox.broker import staging
-from sandbox.broker.access import CLOSED, DELETED, NOTABLE, SHARED
+from sandbox.broker.access import CLOSED, NOTABLE, SHARED
 from sandbox.broker.call import drop_umask, error
 from sandbox.broker.resolve import handle, locate
 from sandbox.broker.review import CHANGED_MEANWHILE
@@ -166,7 +166,7 @@ class Files:
             if after is None:
                 return
             name, place = name[: -len(roles.LOCK)], place[: -len(roles.LOCK)]
-        before = staging.version_at(parent, name)
+        before = held_at(role, parent, name)
         if before and place in self.access.stand_ins.contents:
             before = self.access.stand_ins.contents[place], before[1]
         self.require(role, place, before, after, git)
@@ -188,7 +188,9 @@ class Files:
         self.alone(resolved=False)
         try:
             place = f"{locate(parent)}/{name}"
-            if os.path.dirname(place).endswith(DELETED) or not staged.is_current():
+            if not os.fstat(parent).st_nlink:
+                raise error(errno.ENOENT)
+            if not staged.is_current():
                 self.review.report("write", place, CHANGED_MEANWHILE, "")
                 raise error(errno.ESTALE)
             zone = self.check_new(parent, name, place, lambda: staged.git)
@@ -226,6 +228,11 @@ class Files:
         for staged in [staged for staged in self.staged if staged.git is git]:
             self.staged.remove(staged)
             staged.close()
+
+
+def held_at(role: Role, parent: int, name: str) -> Version | None:
+    """An unreadable file can be opened up or removed, unless it is a config, whose past is judged too."""
+    return staging.version_at(parent, name, must_read=role == "config")
 
 
 def is_lock(role: Role, name: str) -> bool:

@@ -56,7 +56,7 @@ def check_move(files: Files, call: Call, old: Entry, new: Entry) -> None:
         raise error(errno.EXDEV)
     places = (place, new_place)
     if any(has_meaning(files, each) for each in places):
-        unpacked = _is_packaged(place) > _is_packaged(new_place)  # Names anywhere in it may gain a role.
+        unpacked = is_packaged(place) > is_packaged(new_place)  # Names anywhere in it may gain a role.
         if (
             not unpacked
             and not roles.is_git_folder(place)
@@ -67,7 +67,7 @@ def check_move(files: Files, call: Call, old: Entry, new: Entry) -> None:
         # A whole git folder is checked wherever it lies, and git moves a submodule's.
         if not roles.is_git_folder(place) or not all(_is_for_a_git_folder(files, each) for each in places):
             raise error(errno.EXDEV)
-    elif not roles.is_git_output(new_place) and _is_packaged(place) <= _is_packaged(new_place):
+    elif not roles.is_git_output(new_place) and is_packaged(place) <= is_packaged(new_place):
         return None
     folder, role = call.hold(os.open(name, os.O_PATH, dir_fd=parent)), files.access.role
     for inner, is_link in files_beneath(folder, lambda _: True):
@@ -79,7 +79,7 @@ def check_move(files: Files, call: Call, old: Entry, new: Entry) -> None:
     return None
 
 
-def _is_packaged(place: str) -> bool:
+def is_packaged(place: str) -> bool:
     return not PACKAGE_FOLDERS.isdisjoint(place.casefold().split("/"))
 
 

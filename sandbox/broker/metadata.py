@@ -8,7 +8,7 @@ import struct
 from sandbox.broker import staging
 from sandbox.broker.access import CLOSED, SHARED
 from sandbox.broker.call import MAX_READ, Call, check, error
-from sandbox.broker.files import Files
+from sandbox.broker.files import Files, held_at
 from sandbox.broker.names import AT_EMPTY_PATH, pin_file
 from sandbox.broker.resolve import AT_FDCWD, handle, own_descriptors, pin_parent
 from sandbox.broker.table import WROTE
@@ -38,7 +38,7 @@ def change_mode(
         # Whether its owner can read and run it decides whether a hook runs, and whether settings apply.
         if (old ^ mode) & 0o500 and (role := files.role(place, zone)):
             parent, name, _ = pin_parent(call, AT_FDCWD, place)
-            content = (staging.version_at(parent, name) or (b"", 0))[0]
+            content = (held_at(role, parent, name) or (b"", 0))[0]
             files.judge(
                 role, parent, name, place, (content, stat.S_IFMT(old) | mode & 0o7777), files.git(call)
             )

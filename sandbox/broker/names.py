@@ -231,6 +231,8 @@ def rename(
         if flags == RENAME_NOREPLACE:
             _check_absent(new_parent, new_name)
         if flags == RENAME_EXCHANGE:
+            if folders.is_packaged(place) != folders.is_packaged(new_place):
+                raise error(errno.EXDEV)
             for each in (place, new_place):
                 if (
                     folders.has_meaning(files, each)

@@ -15,7 +15,7 @@ import struct
 from sandbox.broker.call import CONTINUE, Answer, Call, Descriptor, Slow, check, error
 from sandbox.broker.listeners import MAPPED, listeners
 from sandbox.broker.owned import Owned
-from sandbox.broker.resolve import AT_FDCWD, handle, pin, pin_parent, start
+from sandbox.broker.resolve import AT_FDCWD, handle, locate, pin, pin_parent, start
 from sandbox.linux import syscalls
 from sandbox.linux.syscalls import libc
 
@@ -157,16 +157,18 @@ def _borrow(call: Call, fd: int) -> _socket.socket:
 def _bind_file(sockets: Sockets, call: Call, copy: _socket.socket, path: str) -> None:
     if copy.family != UNIX:
         raise error(errno.EAFNOSUPPORT)
-    parent, name, place = pin_parent(call, start(call, AT_FDCWD, path), path)
+    parent, name, place = pin_parent(call, base := start(call, AT_FDCWD, path), path)
     if os.path.lexists(f"{handle(parent)}/{name}"):
         raise error(errno.EADDRINUSE)
     sockets.check_new(parent, name, place)
     call.adopt_umask()
-    os.fchdir(parent)
+    is_plain = base != AT_FDCWD and place == f"{locate(base)}/{path.removeprefix('./')}"
+    os.fchdir(base if is_plain else parent)
     try:
-        # Programs ask for the name back, so an absolute one stays absolute. Its folders cannot move
+        # Programs ask for the name back, so one with no link in it stays as it is. Its folders cannot move
         # meanwhile, because a rename needs the brokers' lock; or else the mounts decide where it lands.
-        copy.bind(place if path.startswith("/") and len(os.fsencode(place)) < MAX_FILE_NAME else name)
+        is_absolute = path.startswith("/") and len(os.fsencode(place)) < MAX_FILE_NAME
+        copy.bind(path if is_plain else place if is_absolute else name)
     finally:
         os.chdir("/")
     # Ours cannot listen yet. If the file leads to one that does, it was swapped for a socket of the host's.

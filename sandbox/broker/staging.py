@@ -29,8 +29,8 @@ MAX_STAGED = 256
 _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK
 
 
-def version_at(parent: int, name: str) -> Version | None:
-    """What a name holds. Of a folder or a special file, and of one that is too large, only its mode."""
+def version_at(parent: int, name: str, *, must_read: bool = True) -> Version | None:
+    """What a name holds. Of a folder or a special file, and of one that need not be read, only its mode."""
     try:
         fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
     except FileNotFoundError:
@@ -39,7 +39,7 @@ def version_at(parent: int, name: str) -> Version | None:
         found = os.fstat(fd)
         if stat.S_ISLNK(found.st_mode):
             return os.fsencode(os.readlink("", dir_fd=fd)), found.st_mode
-        if not stat.S_ISREG(found.st_mode):
+        if not stat.S_ISREG(found.st_mode) or not (must_read or os.access(handle(fd), os.R_OK)):
             return b"", found.st_mode
         with open(handle(fd), "rb") as file:
             return file.read(MAX_SIZE + 1), found.st_mode

@@ -10,7 +10,7 @@ from tests.conformance.steps import attempt, brokered, cases, host, python, work
 pytestmark = [pytest.mark.protection("protected-paths"), brokered]
 
 LOOP = """
-import mmap, os, shutil, socket, sys
+import ctypes, mmap, os, shutil, socket, sys
 EVIL = b"[core]\\nfsmonitor = planted\\n"
 def put(path, mode="wb"):
     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
@@ -154,6 +154,12 @@ ROUTES = {
     "a mercurial repository moved out of the dependencies": (
         "",
         "put('node_modules/a/.hg/hgrc'); os.rename('node_modules/a', 'a')",
+        "a/.hg/hgrc",
+        "",
+    ),
+    "a mercurial repository swapped out of the dependencies": (
+        "mkdir a",
+        "put('node_modules/a/.hg/hgrc'); ctypes.CDLL(None).renameat2(-100, b'node_modules/a', -100, b'a', 2)",
         "a/.hg/hgrc",
         "",
     ),
