@@ -87,7 +87,7 @@ def diff(
     try:
         which = find(settings := given.load(), thread)
         history = history_of(settings, *([which] if isinstance(which, str) else [which.id, which.workspace]))
-        patch = history.diff(whole)
+        patch = history.diff(whole, on_notice=complain)
         if as_json:
             print(
                 json.dumps({"paths": history.changed_paths(whole), "patch": patch.decode(errors="replace")})

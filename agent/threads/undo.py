@@ -9,10 +9,11 @@ from agent.context.items import note
 from agent.events import Emit, FilesChanged
 from agent.threads.audit import Audit
 from agent.threads.journal import StorageError
-from agent.threads.log import Thread, ThreadInfo, ThreadInUse, find_thread
+from agent.threads.log import Thread, ThreadInfo, ThreadInUse, find_thread, log_path
 from agent.threads.resume import restore
 from agent.threads.runs import RUNS
 from policies import PolicyError
+from policies.paths import beneath
 from sandbox import History, UndoError, UndoResult
 
 Revert = Callable[[History], UndoResult]
@@ -33,23 +34,41 @@ def history_of(settings: Settings, name: str, workspace: str = "") -> History:
 
 def find(settings: Settings, name: str, *, redo: bool = False) -> ThreadInfo | str:
     """A thread, or the name of a history that has none. "last" is the one with the latest turn to undo."""
-    if name != "last":
-        known = (
-            name.replace("-", "").replace("_", "").isalnum() and history_of(settings, name).store.numbers()
-        )
-        if name == RUNS or (known and not os.path.exists(f"{settings.home}/threads/{name}.jsonl")):
-            return name
-    runs = history_of(settings, RUNS)
+    if name == "last":
+        return _latest(settings, redo)
+    known = name.replace("-", "").replace("_", "").isalnum() and history_of(settings, name).store.numbers()
+    if name == RUNS or (known and not os.path.exists(log_path(settings.home, name))):
+        return name
+    return find_thread(settings.home, settings.permissions.workspace, name)
+
+
+def _latest(settings: Settings, redo: bool) -> ThreadInfo | str:
+    workspace, runs = settings.permissions.workspace, history_of(settings, RUNS)
+    candidates: list[tuple[ThreadInfo | str, History]] = [(RUNS, runs)] if runs.store.numbers() else []
     try:
-        info = find_thread(settings.home, settings.permissions.workspace, name)
+        info = find_thread(settings.home, workspace, "last")
+        candidates.insert(0, (info, history_of(settings, info.id)))
     except PolicyError:
-        if name == "last" and runs.store.numbers():
-            return RUNS
-        raise
-    newer = (
-        name == "last" and runs.store.numbers() and runs.due(redo) > history_of(settings, info.id).due(redo)
+        if not candidates:
+            raise
+    nested = [
+        history_of(settings, name, other)
+        for other, name in runs.store.others()
+        if beneath(other, workspace) or (beneath(workspace, other) and beneath(other, settings.project))
+    ]
+    if len(candidates) == 1 and not nested:
+        return candidates[0][0]
+    due, which = max(
+        ((history.due(redo), which) for which, history in candidates), key=lambda found: found[0]
     )
-    return RUNS if newer else info
+    for history in nested:
+        if os.path.getmtime(history.store.folder) > due and history.due(redo) > due:
+            own = which if isinstance(which, str) else which.id[:8]
+            raise UndoError(
+                f"A later turn ran in {history.permissions.workspace}. For that, pass -C with its folder. "
+                f"For this folder's, pass the ID {own}."
+            )
+    return which
 
 
 def revert_stored(which: ThreadInfo | str, given: Settings, revert: Revert, *, redo: bool) -> UndoResult:

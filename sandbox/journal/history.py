@@ -112,12 +112,12 @@ class History:
         """Undoes the last undo, and so brings back whatever that overwrote."""
         return self._revert(True, resolve, confirm, dry_run)
 
-    def diff(self, whole: bool = False) -> bytes:
-        """The last turn that changed files, or all turns, as a patch that `git apply` takes."""
+    def diff(self, whole: bool = False, *, on_notice: Callable[[str], None] = lambda _: None) -> bytes:
+        """The last turn that has anything to show, or all turns, as a patch that `git apply` takes."""
         from sandbox.journal import summary
 
         with self._reading():
-            return summary.diff(self, whole)
+            return summary.diff(self, whole, on_notice)
 
     def changed_paths(self, whole: bool = False) -> list[str]:
         """The paths in `diff`, relative to the workspace."""
@@ -211,12 +211,12 @@ class History:
             os.close(fd)
 
     def due(self, redo: bool) -> float:
-        """When the turn that is next to undo began, or the one to redo was undone. 0 if there is none."""
+        """When the turn that is next to undo or redo last changed its state. 0 if there is none."""
         from sandbox.journal.undo import next_turn
 
         with self._reading():
             found = next_turn(self, redo)
-            return (found[0].last if redo else found[0].first).time if found else 0
+            return found[0].last.time if found else 0
 
     def switch(self, number: int) -> None:
         """Sends the brokers' records to that segment."""

@@ -6,7 +6,7 @@ import time
 
 from policies.paths import entries
 from sandbox.journal.results import UndoError
-from sandbox.journal.store import ALIASES, SIZE, Part, lock, read_part
+from sandbox.journal.store import ALIASES, SIZE, WORKSPACE, Part, lock, read_part
 
 DAY = 86_400
 KEEP_DAYS = 30
@@ -79,7 +79,7 @@ def _tidy(workspace: str, oldest: float) -> None:
         try:
             for left in (inner for inner in entries(entry.path) if inner.name.endswith(".old")):
                 shutil.rmtree(left)
-            if entry.stat().st_mtime < oldest and not entry.name.endswith(".lock"):
+            if entry.stat().st_mtime < oldest and not entry.name.endswith((".lock", WORKSPACE)):
                 os.rmdir(entry) if entry.is_dir() else os.unlink(entry)
             elif entry.name == ALIASES and entry.stat().st_size > 64 << 20:
                 os.unlink(entry)  # at worst, undo asks about a file that it need not

@@ -126,8 +126,7 @@ class Recorder:
         if not status or (os.path.samestat(status, target) if target else exchange):
             return  # it will fail, or do nothing
         if stat.S_ISDIR(status.st_mode) or (target and stat.S_ISDIR(target.st_mode)):
-            for each in self._entries.values():
-                self._stamp(each)  # while the paths beneath still lead there
+            self._before_folder_moves(place, new_place)
         own, moved, content = self._owners.get(place) is entry, NONE, NONE
         # Git renames each file into place when it is complete, so this is how the command leaves it.
         final = own and self._scope == EVERYTHING and is_git_state(new_place) and "/logs/" not in new_place
@@ -218,6 +217,14 @@ class Recorder:
             if keeper:
                 keeper.segment.close()
         self._keeper, self._entries = None, {}
+
+    def _before_folder_moves(self, place: str, new_place: str) -> None:
+        """Stamps what can be, while the paths still lead there. What is still being written moves along."""
+        self.catch_up()
+        for entry in self._entries.values():
+            for path in [path for path in entry.unstamped if path.startswith(f"{place}/")]:
+                self._owners.pop(path, None)
+                entry.unstamped[new_place + path[len(place) :]] = entry.unstamped.pop(path)
 
     def _enter(self, tag: int) -> _Entry | None:
         self._last = None

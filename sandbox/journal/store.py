@@ -1,18 +1,20 @@
 """Where a history lies in our home.
 
 journal/WORKSPACE/aliases     the stamps of files that were put back, each with its original's
+journal/WORKSPACE/workspace.path
 journal/WORKSPACE/NAME/N/     a segment: one turn, undo or redo, with its `notes`, `log` and kept files
 """
 
 import fcntl
 import os
 from _blake2 import blake2b  # hashlib would load OpenSSL
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing
 from typing import TYPE_CHECKING, NamedTuple
 
 from policies.paths import entries
 from policies.permissions import Permissions
+from sandbox import files
 from sandbox.journal import records as r
 from sandbox.journal.journal import UNLIMITED
 from sandbox.journal.recorder import EVERYTHING, Recorder
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
     from sandbox.journal.plan import Plan
     from sandbox.journal.replay import Replay
 
-FOLDER, NOTES, ALIASES = "journal", "notes", "aliases"
+FOLDER, NOTES, ALIASES, WORKSPACE = "journal", "notes", "aliases", "workspace.path"
 TURN, UNDO, REDO = "turn", "undo", "redo"
 # The kinds of note, each with its fields.
 HEAD = "head"  # version, role, the number of the turn that it is or belongs to, title
@@ -62,7 +64,7 @@ class Store:
     def __init__(self, home: str, workspace: str, name: str) -> None:
         self.root = os.path.join(home, FOLDER)
         self.shared = os.path.join(self.root, blake2b(os.fsencode(workspace), digest_size=10).hexdigest())
-        self.folder = os.path.join(self.shared, name)
+        self.folder, self._workspace = os.path.join(self.shared, name), workspace
 
     def segment(self, number: int) -> str:
         return f"{self.folder}/{number}"
@@ -75,12 +77,20 @@ class Store:
             os.close(folder)
 
     def make(self) -> None:
-        for path in (
-            ()
-            if os.path.isdir(self.folder)
-            else (os.path.dirname(self.root), self.root, self.shared, self.folder)
-        ):
-            os.makedirs(path, 0o700, exist_ok=True)
+        if not os.path.isdir(self.folder):
+            for path in os.path.dirname(self.root), self.root, self.shared, self.folder:
+                os.makedirs(path, 0o700, exist_ok=True)
+            with open(f"{self.shared}/{WORKSPACE}", "wb") as file:
+                file.write(os.fsencode(self._workspace))
+
+    def others(self) -> Iterator[tuple[str, str]]:
+        """The workspace and name of each history of another workspace."""
+        for shared in entries(self.root):
+            if shared.path != self.shared and (workspace := files.read(f"{shared.path}/{WORKSPACE}")):
+                names = (
+                    entry.name for entry in entries(shared.path) if entry.is_dir() and "." not in entry.name
+                )
+                yield from ((os.fsdecode(workspace), name) for name in names)
 
     def numbers(self) -> list[int]:
         try:

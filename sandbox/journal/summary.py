@@ -1,8 +1,9 @@
 """What a turn changed, for the record and as a patch."""
 
 import os
+import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -69,7 +70,7 @@ def paths(history: "History", whole: bool) -> list[str]:
     return [shown(difference.path, history.permissions.workspace) for difference in found]
 
 
-def diff(history: "History", whole: bool) -> bytes:
+def diff(history: "History", whole: bool, tell: Callable[[str], None]) -> bytes:
     from sandbox.journal.patch import Side, render
 
     def side(source: State | str | None) -> Side | None:
@@ -87,7 +88,7 @@ def diff(history: "History", whole: bool) -> bytes:
     pieces: list[bytes] = []
     with closing(Folders()) as folders:
         git = Shown(history.permissions.workspace, folders)
-        for path, old, new in _differences(history, whole, folders, git):
+        for path, old, new in _differences(history, whole, folders, git, tell):
             if old and old.content == NONE:  # only its mode or its place has changed
                 before = side(old.seen)
                 before = before and before._replace(mode=old.mode)
@@ -97,10 +98,17 @@ def diff(history: "History", whole: bool) -> bytes:
     return b"".join(pieces)
 
 
-def _differences(history: "History", whole: bool, folders: Folders, git: Shown) -> list[Difference]:
+def _differences(
+    history: "History",
+    whole: bool,
+    folders: Folders,
+    git: Shown,
+    tell: Callable[[str], None] = lambda _: None,
+) -> list[Difference]:
     from sandbox.journal.undo import changes_of, turns_of
 
     permissions, aliases = history.permissions, history.store.aliases()
+    passed = False
     standing = [turn for turn in turns_of(history) if turn.stands]
     for turns in [standing] if whole else ([turn] for turn in reversed(standing)):
         changes = changes_of(history, turns)
@@ -119,7 +127,10 @@ def _differences(history: "History", whole: bool, folders: Folders, git: Shown) 
             if git.hidden_by(path) is None and permissions.blocks_read(path) != HIDDEN
         ]
         if found:
+            if passed:
+                tell(f'This is "{turns[-1].first.title}". A later turn changed only what a patch leaves out.')
             return found
+        passed |= any(not re.search("/(__pycache__|.git/index)", change.path) for change in changes.changes)
     return []
 
 

@@ -48,7 +48,7 @@ def turns_of(history: "History") -> list[Turn]:
             turns[part.turn] = Turn(part, part, None)
         elif turn := turns.get(part.turn):
             turns[part.turn] = Turn(turn.first, *((part, None) if part.ended else (turn.last, part)))
-    return list(turns.values())
+    return sorted(turns.values(), key=lambda turn: turn.last.number)
 
 
 def changes_of(history: "History", turns: Sequence[Turn]) -> Changes:
@@ -90,21 +90,19 @@ def draft(history: "History", turn: Turn, keep: Collection[str] = ()) -> Draft:
 
 
 def next_turn(history: "History", redo: bool) -> tuple[Turn, Draft, int] | None:
-    """The newest turn that stands and changed something, or the last to be undone of those after it."""
-    undone: Turn | None = None
+    """The last turn to be undone, or the last that stands and changed something, with how many did not."""
     passed = 0
     for turn in reversed(turns_of(history)):
-        if not turn.stands and not (turn.unfinished and not redo):
-            undone = max(turn, undone or turn, key=lambda turn: turn.last.number)
-        elif not turn.stands:
-            raise UndoError(f'The redo of "{turn.first.title}" was cut short. Redo it again first.')
-        elif (found := draft(history, turn)).matters and not (redo and turn.first.title == UNTITLED):
-            if not redo:
-                return turn, found, passed
-            break
-        else:
-            passed += not undone and turn.first.title != UNTITLED
-    return (undone, draft(history, undone), 0) if redo and undone else None
+        if turn.unfinished and turn.stands == redo:
+            raise UndoError(
+                f'The {turn.unfinished.role} of "{turn.first.title}" was cut short. Run it again first.'
+            )
+        if turn.stands == redo:
+            continue
+        if (found := draft(history, turn)).matters or redo:
+            return turn, found, passed
+        passed += turn.first.title != UNTITLED
+    return None
 
 
 def revert(
@@ -196,10 +194,11 @@ def _result(blank: UndoResult, plan: Plan, failed: Mapping[str, str], workspace:
     whole = {s.path for s in plan.steps if s.state and not s.source and is_folder(s.state.stamp)}
     skipped = {shown(path, workspace): why for path, why in sorted({**plan.skipped, **failed}.items())}
     whole |= removed
-    named = {path: _git_name(path) for path in restored | removed if not _inside(path, whole)}
-    gone = {path for path in removed if named.get(path) == path}
-    back = set(named.values()) - gone
-    back -= {name.partition("/.git/")[0] + "/.git" for name in back | gone if "/.git/" in name}
+    outermost = {path for path in restored | removed if not _inside(path, whole)}
+    # Reflogs, objects and the like are listed only where nothing else in their git folder has changed.
+    named = {path.partition("/.git/")[0] for path in outermost if _is_named(path) and "/.git/" in path}
+    outermost = {path for path in outermost if _is_named(path) or path.partition("/.git/")[0] not in named}
+    back, gone = outermost & restored, outermost & removed
     return blank._replace(
         restored=tuple(sorted(shown(path, workspace) for path in back)),
         removed=tuple(sorted(shown(path, workspace) for path in gone)),
@@ -215,11 +214,9 @@ def _inside(path: str, folders: Collection[str]) -> bool:
     return False
 
 
-def _git_name(path: str) -> str:
-    """Of a git folder, only what a person would name."""
-    git, found, inside = path.partition("/.git/")
-    named = inside.startswith(("refs/", "hooks/")) or inside in ("HEAD", "index", "config")
-    return f"{git}/.git" if found and not named else path
+def _is_named(path: str) -> bool:
+    _, found, inside = path.partition("/.git/")
+    return not found or inside.startswith(("refs/", "hooks/")) or inside in ("HEAD", "index", "config")
 
 
 def _is_noise(path: str) -> bool:

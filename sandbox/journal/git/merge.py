@@ -119,13 +119,17 @@ class Repositories:
             path: kept for path, kept in self._returning.items() if beneath(path, f"{common}/objects")
         }
         with stores.opened(common, returning) as objects:
-            staying = self._merge_refs(edits, objects)
+            # If the user keeps their commit on this branch, HEAD and what is staged stay with it.
+            branch = os.fsdecode(self._read("HEAD") or b"").removeprefix("ref: ").strip()
+            pinned = f"{git}/HEAD" in self._keep or f"{common}/{branch}" in self._keep
+            staying = self._merge_refs(edits, objects, pinned)
             for name, steps in edits.logs.items():
                 if name.removeprefix("logs/") not in staying:
                     self._merge_log(name, steps, objects)
             self._write_refs()
             try:
-                self._merge_index(edits, objects)
+                if not pinned:
+                    self._merge_index(edits, objects)
                 merged = {PACKED, "index"}
             except Unreadable:
                 merged = {PACKED}
@@ -177,12 +181,12 @@ class Repositories:
             for path, status in self._folders.walk(folder)
         )
 
-    def _merge_refs(self, edits: Edits, objects: Objects) -> set[str]:
+    def _merge_refs(self, edits: Edits, objects: Objects, pinned: bool) -> set[str]:
         """Returns the refs that stay as they are."""
+        staying = {"HEAD"} if pinned else set()
         if not edits.refs:
-            return set()
+            return staying
         packed = states.packed(self._read(PACKED))
-        staying = set()
         for name, edit in sorted(edits.refs.items()):  # HEAD comes first
             loose = self._read(name)
             if name == STASH or (name in edits.packed_only and loose is not None and loose == edit.after):
@@ -191,18 +195,24 @@ class Repositories:
             now, path = packed.get(name) if loose is None else loose, f"{self._git}/{name}"
             if now == edit.before:
                 continue
-            if now != edit.after or edit.disturbed:
+            if now != edit.after or edit.disturbed or (name == "HEAD" and self._has_gone_on(edits)):
                 self.conflicts[path] = CHANGED
             elif not edit.before and self._is_checked_out(name, edits):
                 self.conflicts[path] = CHECKED_OUT
             if not objects.is_whole(ids_in(edit.before, self._size)):
                 self.skipped[path] = PRUNED
                 self.conflicts.pop(path, None)
-            if path in self._keep or path in self.skipped:
+            if name in staying or path in self._keep or path in self.skipped:
                 staying.add(name)
             else:
                 self._refs[name] = edit.before
         return staying
+
+    def _has_gone_on(self, edits: Edits) -> bool:
+        """Whether the user has committed on the branch that the turn checked out."""
+        ours = [line for edit in edits.logs.get("logs/HEAD", ()) for line in edit.added][-1:]
+        lines = (self._read("logs/HEAD") or b"").splitlines(True)
+        return bool(ours) and not without(ours, lines) and bool(without(ours, lines[-1:]))
 
     def _is_checked_out(self, name: str, edits: Edits) -> bool:
         """Not if the branch had no commit yet, and HEAD named it all along."""

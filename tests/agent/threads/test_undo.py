@@ -36,6 +36,19 @@ def test_a_run_of_agent_sandbox_has_a_record_a_diff_and_an_undo(workspace, outsi
     assert (os.listdir(workspace), (workspace / "a").read_text()) == (["a"], "old\n")
 
 
+@linux
+def test_undo_and_diff_say_when_a_later_turn_is_not_the_one_that_they_take(repository):  # noqa: F811
+    sh(repository, "mkdir src; echo dist >.gitignore")
+    agent("sandbox", "--", "echo 1 >>a", cwd=repository)
+    agent("sandbox", "--", "touch dist", cwd=repository)
+    assert 'This is "echo 1 >>a"' in agent("diff", cwd=repository).stderr
+    agent("sandbox", "--", "touch new", cwd=repository / "src")
+    stopped = agent("undo", cwd=repository)
+    assert stopped.returncode and f"A later turn ran in {repository}/src" in stopped.stderr
+    assert "Removed: new" in agent("undo", "-C", "src", cwd=repository).stdout
+    assert "Removed: dist" in agent("undo", cwd=repository).stdout
+
+
 def test_an_ephemeral_run_keeps_nothing(workspace, home):
     assert agent("sandbox", "--ephemeral", "--", "touch a", cwd=workspace).returncode == 0
     assert not (home / ".agent/journal").exists()

@@ -79,6 +79,25 @@ def test_a_branch_that_both_moved_is_asked_about(work, repository):
     assert work.user("git log --format=%s; git branch") == "mine\nagent\nfirst\n* main\n  side\n"
 
 
+@pytest.mark.parametrize("script", ["git mv d e", "git mv d e; git commit -qm moved"])
+def test_git_mv_of_a_folder_is_undone(work, repository, script):
+    work.user("mkdir d; touch d/f; git add d; git commit -qm d")
+    before = work.user(STATE)
+    work.turn(script)
+    assert (work.undo().moved, work.user(f"git add -A; {STATE}")) == ((("e", "d"),), before)
+
+
+@pytest.mark.parametrize(
+    "script", ["echo 1 >>a; git commit -qam agent", "git switch -qc new", "git switch -q side"]
+)
+def test_head_and_the_index_stay_with_a_commit_that_the_user_keeps(work, repository, script):
+    work.turn(script)
+    state = work.user("echo mine >>a; git commit -qam mine; git status -sb")
+    with pytest.raises(Conflict):
+        work.undo()
+    assert (work.undo(False).restored, work.user("git status -sb")) == ((), state)
+
+
 def test_stash_entries_are_undone_one_by_one(work, repository):
     work.user("for n in 1 2; do echo $n >>a; git stash -qm old$n; done")
     work.turn("git stash drop -q stash@{1}; echo agent >>b; git stash -qm agent")

@@ -167,7 +167,21 @@ def test_redo_takes_the_last_undo_and_not_an_abandoned_one(work):
     work.undo()
     work.turn("touch wanted")
     work.undo()
-    assert (work.undo(redo=True).restored, work.undo(redo=True).title) == (("wanted",), None)
+    assert work.undo(redo=True).restored == ("wanted",)
+
+
+def test_what_an_undo_overwrote_can_be_redone_after_a_later_turn(work):
+    work.turn("echo agent >f")
+    work.user("echo mine >>f")
+    work.undo(True)
+    work.turn("touch later")
+    assert (work.undo(redo=True).restored, work.user("cat f later")) == (("f",), "agent\nmine\n")
+    assert (work.undo().removed, work.undo().removed) == (("f",), ("later",))
+
+
+def test_a_file_that_is_open_while_a_folder_moves_stays_the_commands(work, workspace):
+    work.turn("mkdir d; exec 3>d/inside 4>beside; mv d e; echo 1 >&3; echo 2 >&4")
+    assert (work.undo().removed, os.listdir(workspace)) == (("beside", "e"), [])
 
 
 def test_a_command_that_was_left_running_is_undone_with_the_last_turn(work, workspace):
