@@ -31,7 +31,7 @@ _TELLING_ENDINGS = (".env", *_KEY_ENDINGS, *_SETTINGS_ENDINGS, *(n for n in _SET
 
 def is_env_file(name: str) -> bool:
     """Whether a file of this name holds a project's secrets. Templates such as `.env.example` do not."""
-    name = name.lower()
+    name = name.lower().strip("#")
     dotted = name.startswith(".env") and (name[4:5] in ("", ".", "-", "_", "~") or name.startswith(".envrc"))
     return (dotted or name.endswith(".env") or name in _ENV_NAMES) and _TEMPLATES.isdisjoint(words(name))
 
@@ -42,7 +42,7 @@ def file_kind(name: str) -> Kind | None:
     "env" and "key": its name alone. "settings": any setting that looks like one. "other": only a private
     key, a well-known token or an address with a password. None: it is not looked into.
     """
-    name = name.lower()
+    name = name.lower().strip("#~")  # as editors name their copies
     ending = name.rpartition(".")[2] if "." in name[1:] else ""
     if ending not in _TEXT_ENDINGS and name[0:1] != "." and not name.endswith(_TELLING_ENDINGS):
         return None  # the usual answer

@@ -38,8 +38,10 @@ def environment(
         masked, permissions.workspace, permissions.home, permissions.writable
     )
     if attributes and (path := _put(launcher, "gitattributes", attributes)):
-        for key, value in {"core.attributesFile": path, **ignoring.FILTER}.items():
-            _set_for_git(variables, key, value)
+        variables["STAND_IN_FILTER"] = _put(launcher, "filter", ignoring.FILTER) or ""
+        _set_for_git(variables, "core.attributesFile", path)
+        for key, value in {"clean": 'sh "$STAND_IN_FILTER" %f', "smudge": "cat", "required": "true"}.items():
+            _set_for_git(variables, f"filter.stand-in.{key}", value)
     if _cannot_sign(permissions):
         for key in repository.SIGNING:
             _set_for_git(variables, key, "false")

@@ -107,6 +107,8 @@ def _check(name: str, line: ErrorLine, command: _Command) -> Denial | None:
         return None
     if line.cause in ("forbidden", "missing"):
         for path in paths:
+            if path in dict(command.permissions.stand_ins):
+                break  # It can be read, so this was a write.
             if (rule := _closed(path, line, command)) and os.access(path, os.R_OK):
                 if rule != HIDDEN and _is_written(name, line, command):
                     break

@@ -237,7 +237,8 @@ class Access:
 
     def refuse_name(self, parent: int, place: str) -> OSError:
         rule = self.blocks_write(place) or NOT_WRITABLE
-        door = self.locked.get(place.casefold()) or (place if rule == PROTECTED else os.path.dirname(place))
+        by_name = rule == PROTECTED or place in self.permissions.hidden
+        door = self.locked.get(place.casefold()) or (place if by_name else os.path.dirname(place))
         return self._refusal("write", place, rule, handle(parent), door)
 
     def check_not_fixed(self, parent: int, place: str) -> None:

@@ -14,6 +14,7 @@ from sandbox.journal.folders import Folders
 from sandbox.journal.ignores import Shown
 from sandbox.journal.records import NONE, stamp_of
 from sandbox.journal.results import Changed, shown
+from sandbox.secrets.record import Records
 
 if TYPE_CHECKING:
     from sandbox.journal.history import History
@@ -115,7 +116,10 @@ def _differences(
         changes = changes._replace(changes=[c for c in changes.changes if not is_void(c, folders, aliases)])
         old: dict[str, State] = {}
         new: set[str] = set()
-        for path, state, at in _files(changes, folders):
+        listed = list(_files(changes, folders))
+        moved = {name for path, _, at in listed if at and at != path for name in (path, at)}
+        secrets = Records(permissions.agent_home).doubted_among(moved)  # They went along with their folder.
+        for path, state, at in (entry for entry in listed if entry[0] not in secrets):
             if state:
                 old[path] = state
             if at:

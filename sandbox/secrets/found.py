@@ -107,7 +107,7 @@ class Secrets:
         """Without the tracked ones, where these would use up the budgets."""
         searched = [path for path, kind in candidates.items() if kind in BUDGETS and path not in self.found]
         tracked = self.origins.tracked(searched) if len(searched) > _FEW else {}
-        doubted = self.origins.doubted_among(tracked)
+        doubted = self.origins.records.doubted_among(tracked)
         rest = (path for path in candidates if path not in tracked or path in doubted)
         return sorted(rest, key=lambda path: path.count("/"))
 

@@ -16,13 +16,12 @@ DEPENDENCY_FOLDERS = PACKAGE_FOLDERS | {
 
 # Git's filter for the names of masked files. A stand-in counts as unchanged if its file is tracked, and
 # cannot be added if not. A file of the same name in another repository passes.
-FILTER = {
-    "filter.stand-in.clean": f"if ! grep -qs -e {MASK} -- %f; then cat; "
-    "elif ! git cat-file blob :./%f 2>/dev/null; "
-    "then echo %f is a stand-in for a secret file, so it cannot be committed. >&2; false; fi",
-    "filter.stand-in.smudge": "cat",
-    "filter.stand-in.required": "true",
-}
+FILTER = f"""\
+grep -qs -e {MASK} -- "$1" || exec cat
+git cat-file blob ":./$1" 2>/dev/null && exit
+echo "$1 is a stand-in for a secret file, so it cannot be committed or stashed. Leave it out." >&2
+exit 1
+""".encode()
 
 
 def is_skipped(folder: str, home: str) -> bool:

@@ -7,7 +7,7 @@ from sandbox import files
 from sandbox.secrets import record
 
 WORTH_SAVING = 500  # folders that had to be read
-_RULE = "2"  # raise it when `notable` or `file_kind` changes: a listing made under another rule is of no use
+_RULE = "3"  # raise it when `notable` or `file_kind` changes: a listing made under another rule is of no use
 
 
 def notable(folder: str) -> tuple[list[str], list[str]]:

@@ -9,7 +9,7 @@ import _signal  # type: ignore[import-not-found]
 import fcntl
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 
 from sandbox import files
 from sandbox.git import gitindex, repository
@@ -20,27 +20,31 @@ _MAX_DOUBTED = 1000  # names from one index; past that, its whole work tree is d
 
 class Origins:
     def __init__(self, agent_home: str, workspace_of: Callable[[str], str]) -> None:
-        self._records, self._workspace_of = Records(agent_home), workspace_of
+        self.records, self._workspace_of = Records(agent_home), workspace_of
         self.linked: set[str] = set()
         self._tracked: set[str] = set()  # since before any of our commands could write their index
 
     def note_written(self, path: str) -> None:
         if fact := _content_fact(path):
-            self._records.add(self._workspace_of(path), [fact])
+            self.records.add(self._workspace_of(path), [fact])
 
     def doubt(self, path: str) -> None:
         self._tracked.discard(path)
-        self._records.add(self._workspace_of(path), [f"doubted {path}"])
+        self.records.add(self._workspace_of(path), [f"doubted {path}"])
 
     def note_linked(self, path: str) -> None:
         """A `.env` led to it, so it counts as one even if a command removes the link."""
         self.linked.add(path)
-        self._records.add(self._workspace_of(path), [f"linked {path}"])
+        self.records.add(self._workspace_of(path), [f"linked {path}"])
+
+    def note_locked(self, folder: str) -> None:
+        """It was locked while a sandbox was open, as test suites do, so it hides nothing from the survey."""
+        self.records.add(self._workspace_of(folder), [f"locked {folder}"])
 
     def recall(self, workspace: str) -> list[str]:
         """The files that were secrets there, or are doubted for another reason."""
-        self.linked.update(self._paths(workspace, "linked "))
-        return self._paths(workspace, "doubted ")
+        self.linked.update(self.records.paths(workspace, "linked "))
+        return self.records.paths(workspace, "doubted ")
 
     def doubt_new_names(self, top: str) -> None:
         """After the index of this work tree has changed."""
@@ -48,14 +52,7 @@ class Origins:
         names = gitindex.env_files(folder, repository.common_folder(folder)) if folder else ()
         paths = [path for name in names if (path := f"{top}/{name}") not in self._tracked]
         facts = [f"doubted {path}" for path in (paths if len(paths) <= _MAX_DOUBTED else [top])]
-        self._records.add(self._workspace_of(top), facts)
-
-    def _paths(self, workspace: str, kind: str) -> list[str]:
-        return [fact.removeprefix(kind) for fact in self._records.facts(workspace) if fact.startswith(kind)]
-
-    def doubted_among(self, paths: Collection[str]) -> set[str]:
-        folders = {step for folder in set(map(os.path.dirname, paths)) for step in files.lineage(folder)}
-        return {path for folder in folders for path in self._paths(folder, "doubted ") if path in paths}
+        self.records.add(self._workspace_of(top), facts)
 
     def tracked(self, paths: Iterable[str]) -> dict[str, bytes]:
         """Those that an index lists, with their object ids."""
@@ -77,7 +74,7 @@ class Origins:
         """`trusting`: the index's word is enough for a name that is not doubted."""
         if object_id is None:
             return self._was_written(path)
-        doubted = (self._records.has(path, f"doubted {step}") for step in files.lineage(path))
+        doubted = (self.records.has(path, f"doubted {step}") for step in files.lineage(path))
         if path in self._tracked or (trusting and not any(doubted)):
             self._tracked.add(path)
             return True
@@ -85,11 +82,11 @@ class Origins:
         return (data is not None and gitindex.holds(object_id, data)) or self._was_written(path)
 
     def _was_written(self, path: str) -> bool:
-        recorded = (fact for step in files.lineage(path) for fact in self._records.facts(step))
+        recorded = (fact for step in files.lineage(path) for fact in self.records.facts(step))
         if not any(fact.startswith("written ") for fact in recorded):
             return False  # the usual answer, without loading hashlib
         fact = _content_fact(path)
-        return fact is not None and self._records.has(path, fact)
+        return fact is not None and self.records.has(path, fact)
 
 
 def _content_fact(path: str) -> str | None:

@@ -6,7 +6,7 @@ sandboxes share it without a lock. A workspace with nothing to remember has no r
 
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from policies.errors import PolicyError
 from sandbox import files
@@ -54,6 +54,13 @@ class Records:
 
     def has(self, path: str, fact: str) -> bool:
         return any(fact in self.facts(folder) for folder in files.lineage(os.path.dirname(path)))
+
+    def paths(self, workspace: str, kind: str) -> list[str]:
+        return [fact.removeprefix(kind) for fact in self.facts(workspace) if fact.startswith(kind)]
+
+    def doubted_among(self, paths: Collection[str]) -> set[str]:
+        folders = {step for folder in set(map(os.path.dirname, paths)) for step in files.lineage(folder)}
+        return {path for folder in folders for path in self.paths(folder, "doubted ") if path in paths}
 
     def add(self, workspace: str, facts: Iterable[str]) -> None:
         if new := [fact for fact in facts if fact not in self.facts(workspace)]:

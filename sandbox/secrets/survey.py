@@ -40,7 +40,14 @@ class Survey:
         self._candidates: dict[str, Kind] = {}  # files that may have changed, and may hold a secret
         self._surveyed: list[str] = []  # the roots, and the repository around each
         self._secrets = Secrets(permissions, self._monitor, self._surveyed, self._workspace_of)
-        self._unreadable: set[str] = set()  # folders that their owner could open from inside
+        self._locked: set[str] = set()  # folders that cannot be listed, until their owner opens them
+        self._unreadable: set[str] = set()  # those of them that hold a secret, or may
+        self._starting = False  # a root's first walk is under way
+        # The user's tool settings that commands read in place, and what each was when last looked at.
+        readable = (files.real(path) for _, path in permissions.settings if permissions.readable is None)
+        self._settings: dict[str, files.Stamp | None] = dict.fromkeys(
+            path for path in readable if not permissions.blocks_read(path)
+        )
         self._indexes: dict[str, str] = {}  # each index file's work tree
         self._staged: set[str] = set()  # work trees whose index may have changed
         self._configs: set[str] = set()  # the repositories' settings, and the files that they include
@@ -121,12 +128,14 @@ class Survey:
         self._surveyed.append(root)
         waiting, self._candidates, self._staged = (self._candidates, self._staged), {}, set()
         home, top = self._permissions.home, repository.top_of(root)
+        self._starting = True
         self._walk_from(root, MAX_WIDE_FOLDERS if beneath(home, root) else -1)
         if top:
             self._add_top(top)
         if top and top != root and not beneath(home, top):  # its other projects are readable too
             self._surveyed.append(top)
             self._walk_from(top, MAX_WIDE_FOLDERS)
+        self._starting = False
         # An earlier secret may lie where no walk goes, as a command can move its folder.
         for path in self._secrets.origins.recall(self._workspace_of(root)):
             if depth(path, self._surveyed) and not os.path.isdir(path):
@@ -150,7 +159,15 @@ class Survey:
             if listing:
                 self._queue.append(path)
                 self._visit_known(path)
+        for folder in [folder for folder in self._locked if not _is_locked(folder)]:
+            self._locked.remove(folder)
+            self._changed |= folder in self._unreadable
+            self._unreadable.discard(folder)
+            self._queue.append(folder)
         self._walk()
+        for path, before in self._settings.items():
+            if os.access(path, os.R_OK) and (status := files.look(path)) and files.stamp(status) != before:
+                self._settings[path], self._candidates[path] = files.settled(status), "settings"
         self._changed |= self._secrets.follow_moves()
         while self._staged:
             self._secrets.origins.doubt_new_names(self._staged.pop())
@@ -159,7 +176,7 @@ class Survey:
         name = path.rpartition("/")[2]
         if path in self._secrets.origins.linked:
             return "env"
-        if path in self._secrets.included:
+        if path in self._secrets.included or path in self._settings:
             return "settings"
         return file_kind(name) if "/.git/" not in path or name in repository.CONFIGS else None
 
@@ -190,7 +207,7 @@ class Survey:
                 self._monitor.add(folder, status, folder=True)
                 names, plain = remembered.notable(folder, status) if remembered else listings.notable(folder)
             except PermissionError:
-                self._close_unreadable(folder)
+                self._note_locked(folder)
                 continue
             except OSError:
                 continue  # it changed as we looked, and the monitor reports that
@@ -206,7 +223,7 @@ class Survey:
         try:
             status = files.look(path)
         except PermissionError:
-            self._close_unreadable(folder)
+            self._note_locked(folder)
             return
         mode, lower = status.st_mode if status else 0, name.lower()
         if path in self._folders and (gone_or_new or not status or status.st_ino != self._inodes[path]):
@@ -289,10 +306,27 @@ class Survey:
             if status and not status.st_mode & stat.S_IXUSR:
                 self._close_unreadable(folder)
 
+    def _note_locked(self, folder: str) -> None:
+        """One that was locked before any command ran may hold a secret, and a command could unlock it."""
+        self._locked.add(folder)
+        origins = self._secrets.origins
+        if not self._starting:
+            origins.note_locked(folder)
+        elif not origins.records.has(folder, f"locked {folder}"):
+            self._close_unreadable(folder)
+
     def _close_unreadable(self, folder: str) -> None:
+        self._locked.add(folder)
         try:
             if os.lstat(folder).st_uid == os.geteuid() and folder not in self._unreadable:
                 self._unreadable.add(folder)
                 self._changed = True
         except OSError:
             pass
+
+
+def _is_locked(folder: str) -> bool:
+    try:
+        return not os.lstat(folder).st_mode & stat.S_IXUSR or not os.access(folder, os.R_OK | os.X_OK)
+    except OSError as error:
+        return isinstance(error, PermissionError)

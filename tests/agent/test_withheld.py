@@ -47,3 +47,12 @@ def test_no_grant_opens_the_models_key_or_a_variable_that_is_not_set(name, why, 
     monkeypatch.setenv("OPENAI_API_KEY", VALUE[::-1])
     (output,) = driver.turn(call("shell", command="true", permissions={"env": [name]}))
     assert why in output and not driver.questions
+
+
+def test_a_diff_does_not_show_a_secret_whose_folder_was_moved(workspace):
+    (workspace / "app").mkdir()
+    (workspace / ".env").rename(workspace / "app/.env")
+    (workspace / "app/main.py").write_text("print()\n")
+    assert agent("sandbox", "--", "mv", "app", "web", cwd=workspace).returncode == 0
+    patch = agent("diff", cwd=workspace).stdout
+    assert "web/main.py" in patch and VALUE not in patch

@@ -174,3 +174,24 @@ def test_a_watcher_that_reloads_at_once_reads_the_new_stand_in(save, project, bo
     else:
         seen = read_until(process, b"loaded").decode()
         assert "PORT=4000" in seen and SECRET not in seen
+
+
+@cases("script", {"appending": "echo A=1 >> .env", "editing": "sed -i s/3000/1/ .env", "removing": "rm .env"})
+def test_a_change_comes_with_the_one_grant_that_allows_it(script, project, box):
+    grant = Grant("write", str(project / ".env"))
+    assert {denial.grant for denial in attempt(box, script).denials} == {grant}
+    works(box, script, grants=[grant])
+    assert SECRET not in attempt(box, "cat .env").stdout
+
+
+def test_a_folder_that_a_command_locks_is_its_to_unlock(box, sandbox):
+    works(box, "mkdir p q; chmod 0 p q")
+    works(box, "chmod 755 p")
+    works(sandbox(), "chmod 755 q")
+
+
+def test_a_login_in_mid_session_is_masked_even_when_all_is_readable(home, sandbox):
+    box = sandbox(read="all")
+    write(home, {".npmrc": f"_authToken={SECRET}\n"})
+    seen = attempt(box, f"cat ~/.npmrc {home}/.npmrc").stdout
+    assert MASK in seen and SECRET not in seen

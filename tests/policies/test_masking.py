@@ -100,9 +100,9 @@ def test_an_edited_stand_in_gets_its_secrets_back_only_where_they_stay_masked():
 
 def test_files_are_sorted_by_name():
     kinds = {
-        "env": ".env .ENV.local prod.env .flaskenv",
+        "env": ".env .ENV.local prod.env .flaskenv #.env#",
         "key": "cert.p12 master.key",
-        "settings": ".npmrc secrets.yml prod.tfvars id_ed25519 server.pem",
+        "settings": ".npmrc .npmrc~ #secrets.yml# secrets.yml prod.tfvars id_ed25519 server.pem",
         "other": "deploy notes.txt config.example.json",
         None: "main.py logo.png example.env .env.example debug.keystore",
     }
