@@ -228,6 +228,9 @@ class SharedFolders:
             return None
         if reason:
             log(f"refused a change to {change.place}, in the role {change.role}")
+            from policies import masking
+
+            reason = masking.replace(reason, masking.inside(reason))  # It quotes settings, for the model too.
         return reason
 
     def roll_back(self, link: "Link", tag: int, savepoint: int) -> None:

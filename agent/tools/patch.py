@@ -18,6 +18,8 @@ from sandbox import Denial, FileWrite
 from sandbox.denials import describe, path_denial
 
 MAX_FILE_BYTES = 64 << 20
+# A patch that was made on a stand-in would put the masks in the real file.
+_MASKED = "Change single lines with a command such as `sed -i`, asking to `write` it, or tell the user."
 _HEREDOC = r"""(?s)apply_patch *<< *(['"]?)(\w+)\1 *\n(.*)\n\2"""
 
 _DESCRIPTION = """Edit files; all of a patch applies or none. The format:
@@ -194,7 +196,7 @@ class _Draft:
                 path, limit=MAX_FILE_BYTES + 1, truncate=True, grants=self._ask_to_read(path)
             )
             if path in dict(box.permissions.stand_ins):
-                raise PermissionError  # A patch made on a stand-in would put the masks in the real file.
+                raise PatchError(f"{path} is hidden behind a stand-in. {_MASKED}")
         except FileNotFoundError:
             pass
         except OSError as error:

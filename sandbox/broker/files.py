@@ -52,6 +52,7 @@ class Files:
         self.recorder = recorder
         self.owned = owned
         self.reparent = reparent  # runs a link or rename
+        self.watchers: dict[tuple[int, int], int] = {}  # our copy of each inotify instance, by pid and fd
         self.staged: list[staging.Staged] = []
         self.catch_up: Callable[[], object] = lambda: None  # reads any new rules from the agent
         self.tag = 0

@@ -7,7 +7,7 @@ import stat
 import struct
 
 from sandbox.broker import protected, staging
-from sandbox.broker.access import CLOSED, DIRECT, SHARED
+from sandbox.broker.access import CLOSED, DELETED, DIRECT, SHARED
 from sandbox.broker.call import CONTINUE, Answer, Call, Descriptor, Slow, check, error, field, read_whole
 from sandbox.broker.files import Files
 from sandbox.broker.resolve import (
@@ -38,12 +38,35 @@ def open_file(files: Files, call: Call, path: int, flags: int, mode: int, folder
         raise error(errno.ENOENT)
     if name == "/dev/null" and _may_continue(files, flags):
         return CONTINUE
+    if not access.host and not flags & (os.O_ACCMODE | os.O_CREAT | os.O_TRUNC | TMPFILE):
+        return _read_past_mounts(files, call, folder, name, flags)
     if flags & os.O_CREAT:
         return _create(files, call, entry(call, folder, name), flags, mode)
     if flags & TMPFILE and name == "/tmp" and access.zone("/tmp/\0") == CLOSED:
         name = access.private[0]  # C's `tmpfile` ignores TMPDIR. The file has no name, so any folder will do.
     fd, place = pin(call, start(call, folder, name), name, follow=not flags & os.O_NOFOLLOW)
     return _open_existing(files, call, fd, place, flags, mode)
+
+
+def _read_past_mounts(files: Files, call: Call, folder: int, name: str, flags: int) -> Answer:
+    """Git saves its settings by rename, which drops the stand-in's mount until the agent has restored it.
+
+    May continue: where mounts confine, a read needs no broker.
+    """
+    stand_ins = files.access.stand_ins
+    if any(place.endswith("/" + name.rpartition("/")[2]) for place in stand_ins.contents):
+        try:
+            fd, place = pin(call, start(call, folder, name), name, follow=not flags & os.O_NOFOLLOW)
+        except OSError:
+            return CONTINUE
+        if (place := place.removesuffix(DELETED)) in stand_ins.contents and not flags & os.O_DIRECTORY:
+            return _hand_out_stand_in(files, call, place, os.fstat(fd), flags)
+    return CONTINUE
+
+
+def _hand_out_stand_in(files: Files, call: Call, place: str, real: os.stat_result, flags: int) -> Descriptor:
+    copy = call.hold(files.access.stand_ins.open(place, real))
+    return Descriptor(copy, bool(flags & os.O_CLOEXEC), number=staging.free_number(call))
 
 
 def _may_continue(files: Files, flags: int) -> bool:
@@ -125,9 +148,8 @@ def _open_existing(files: Files, call: Call, fd: int, place: str, flags: int, mo
     elif not writes:
         if (found.st_dev, found.st_ino) in access.stand_ins.pins:
             access.follow_moves()
-        if access.host and place in access.stand_ins.contents and kind == stat.S_IFREG:
-            copy = call.hold(access.stand_ins.open(place, found))
-            return Descriptor(copy, bool(flags & os.O_CLOEXEC), number=staging.free_number(call))
+        if (masked := place.removesuffix(DELETED)) in access.stand_ins.contents and kind == stat.S_IFREG:
+            return _hand_out_stand_in(files, call, masked, found, flags)
         access.check_read(fd, place)
     else:
         zone = access.zone_of_pinned(fd, f"{place}/\0" if flags & TMPFILE else place)

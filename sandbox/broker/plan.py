@@ -85,6 +85,7 @@ def confining(
         rights,
         unique(private),
         files=files,
+        every_open=any("/.git/" in path for path, _ in permissions.stand_ins),
         sockets=sockets,
         for_broker=for_broker if files else (),
     )

@@ -195,6 +195,8 @@ class Broker:
             self.answer(call)
         if tag in self.ending and tag not in review.waiting:
             self.ending.remove(tag)
+            if self.files:
+                watchers.forget_closed(self.files)
             review.ended(tag)
 
     def start(self, call: Call, slow: Slow) -> None:

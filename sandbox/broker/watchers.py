@@ -13,7 +13,7 @@ import os
 
 from sandbox.broker import staging, table
 from sandbox.broker.call import CONTINUE, Descriptor, check
-from sandbox.linux import syscalls
+from sandbox.linux.syscalls import libc
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,20 +27,27 @@ _FIONREAD = 0x541B
 def make(files: Files, call: Call, flags: int = 0) -> Answer:
     if not (number := staging.free_number(call, table.WATCHING)):
         return CONTINUE
-    return Descriptor(
-        call.hold(check(syscalls.libc.inotify_init1(flags))), bool(flags & os.O_CLOEXEC), number=number
-    )
+    forget_closed(files)
+    owner = call.status(b"Tgid"), number
+    if owner in files.watchers:
+        os.close(files.watchers.pop(owner))
+    files.watchers[owner] = check(libc.inotify_init1(flags))
+    return Descriptor(files.watchers[owner], bool(flags & os.O_CLOEXEC), number=number)
+
+
+def forget_closed(files: Files) -> None:
+    """Our copy of an instance would keep its watches, of which the user has a limited number."""
+    for owner in [owner for owner in files.watchers if not _is_inotify(*owner)]:
+        os.close(files.watchers.pop(owner))
 
 
 def read(files: Files, call: Call, fd: int) -> Answer:
     """May continue, as reading changes no file. The call is handled afresh after each answer."""
-    try:
-        if os.readlink(f"/proc/{call.thread}/fd/{fd}") != "anon_inode:inotify":
-            return CONTINUE
-    except OSError:
+    if not _is_inotify(call.thread, fd):
         return CONTINUE
-    queued, blocking = _look_into(call, fd)
-    if not queued and not blocking:
+    copy = files.watchers.get((call.status(b"Tgid"), fd))  # None after a fork
+    queued = 0 if copy is None else int.from_bytes(fcntl.ioctl(copy, _FIONREAD, bytes(4)), "little")
+    if copy is not None and not queued and not os.get_blocking(copy):
         return -errno.EAGAIN
     # The answer covers only the events that were queued before the question, so it is asked for each length.
     review = files.review
@@ -49,11 +56,8 @@ def read(files: Files, call: Call, fd: int) -> Answer:
     return CONTINUE
 
 
-def _look_into(call: Call, fd: int) -> tuple[int, bool]:
-    """The bytes that are queued, and whether a read would wait for some."""
+def _is_inotify(process: int, fd: int) -> bool:
     try:
-        process = call.hold(syscalls.pidfd_open(call.status(b"Tgid")))
-        copy = call.hold(syscalls.call("pidfd_getfd", process, fd, 0))
-        return int.from_bytes(fcntl.ioctl(copy, _FIONREAD, bytes(4)), "little"), os.get_blocking(copy)
-    except OSError:  # A default container refuses that call.
-        return 0, True
+        return os.readlink(f"/proc/{process}/fd/{fd}") == "anon_inode:inotify"
+    except OSError:
+        return False

@@ -195,3 +195,11 @@ def test_a_login_in_mid_session_is_masked_even_when_all_is_readable(home, sandbo
     write(home, {".npmrc": f"_authToken={SECRET}\n"})
     seen = attempt(box, f"cat ~/.npmrc {home}/.npmrc").stdout
     assert MASK in seen and SECRET not in seen
+
+
+def test_the_users_own_git_config_does_not_unmask_a_token_for_a_running_git(repository, sandbox):
+    host(f"git remote add origin https://ci:{SECRET}@forge.example/a", repository)
+    process = sandbox().spawn("until test -e stop; do git remote get-url origin; done")
+    seen = read_until(process, MASK.encode())
+    host("for n in 1 2 3 4 5; do git config me.n $n; sleep 0.05; done; touch stop", repository)
+    assert SECRET.encode() not in seen + process.collect(timeout=PATIENCE).stdout
