@@ -102,7 +102,7 @@ def _judge_contents(files: Files, folder: int, place: str, new_place: str, git: 
     arriving = []
     for inner, was, will in _changing_roles(files, folder, place, new_place, git):
         version = staging.version_at(folder, inner)
-        if was and not will:
+        if was:
             files.require(was, f"{place}/{inner}", version, None, git)
         if will and version:
             files.require(will, f"{new_place}/{inner}", None, version, git)

@@ -14,7 +14,7 @@ from sandbox.journal.changes import Change
 from sandbox.journal.folders import Folders
 
 UNSAFE = "it runs outside the sandbox, and may have been written inside it"
-_GIT_SHAPE = frozenset({"HEAD", "objects", "refs", *GIT_NAMES})
+_GIT_SHAPE = frozenset({"HEAD", "objects", "refs", "worktrees", *GIT_NAMES})
 # What a folder's name can make protected. The others are protected in a folder of any name.
 _PROBES = (
     *GIT_NAMES,
@@ -69,8 +69,11 @@ class Guard:
                     return False
         return True
 
-    def mixed_git_folders(self, paths: set[str]) -> set[str]:
-        """Those of `paths` that would make a repository together with what was put beside them since."""
+    def mixed_git_folders(self, paths: set[str], removed: set[str]) -> set[str]:
+        """Those of `paths` that would make a repository together with what was put beside them since.
+
+        `removed` are those that are to go. A folder stays all the same if something else was put in it.
+        """
         touched: dict[str, set[str]] = {}
         for path in paths:
             folder, _, name = path.rpartition("/")
@@ -80,16 +83,25 @@ class Guard:
                 touched.setdefault(folder, set()).add(path)
         mixed: set[str] = set()
         for folder, own in touched.items():
-            if f"{folder}/HEAD" not in own and not self._folders.status(f"{folder}/HEAD"):
+            head = f"{folder}/HEAD"
+            if not any(path in own or self._folders.status(path) for path in (head, f"{folder}/worktrees")):
                 continue
             parts = {path: self._folders.status(path) for path in (f"{folder}/{n}" for n in _GIT_SHAPE)}
             if (hooks := parts[f"{folder}/hooks"]) and stat.S_ISDIR(hooks.st_mode):
                 parts |= dict(self._folders.walk(f"{folder}/hooks"))
-            if f"{folder}/HEAD" in own:  # then only what git would obey matters
-                del parts[f"{folder}/objects"], parts[f"{folder}/refs"]
-            if any(s and s.st_ctime_ns >= self._began and p not in paths for p, s in parts.items()):
+            signs = {f"{folder}/{name}" for name in ("objects", "refs", "worktrees")}
+            if own == {head} and parts[head]:  # then only what git would obey matters
+                parts = {path: status for path, status in parts.items() if path not in signs}
+            fresh = {path for path, status in parts.items() if status and status.st_ctime_ns >= self._began}
+            if fresh - paths or any(self._is_kept(path, paths) for path in fresh & signs & removed):
                 mixed |= own
         return mixed
+
+    def _is_kept(self, folder: str, paths: set[str]) -> bool:
+        try:
+            return any(inner not in paths for inner, _ in self._folders.walk(folder))
+        except OSError as error:
+            return not isinstance(error, NotADirectoryError)
 
     def _gains_protection(self, at: str, path: str) -> bool:
         return self.is_protected(path) and not self.is_protected(at)

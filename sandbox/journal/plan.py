@@ -164,7 +164,8 @@ class Planner:
         """Drops the steps that are kept, and then those whose way is blocked by what stays."""
         skipped = self._plan.skipped
         steps = [step for step in self._plan.steps if self._unit_of(step.source or step.path) not in keep]
-        mixed = self._guard.mixed_git_folders({step.path for step in steps})
+        removed = {step.path for step in steps if not step.state}
+        mixed = self._guard.mixed_git_folders({step.path for step in steps}, removed)
         skipped |= dict.fromkeys(mixed, UNSAFE)
         steps = [step for step in steps if step.path not in mixed or not step.state]
         while True:

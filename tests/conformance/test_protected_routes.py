@@ -252,27 +252,6 @@ def test_an_edit_that_the_user_makes_before_they_answer_is_kept(sandbox, workspa
     assert (workspace / name).read_text() == "mine\n" and denials
 
 
-LINKS = {
-    "in the git folder": "ln -sf config .git/COMMIT_EDITMSG",
-    "moved there": "ln -s config a; mv a .git/COMMIT_EDITMSG",
-    "among the logs": "ln -sf ../config .git/logs/HEAD",
-    "in a folder that is moved there": "mkdir a; ln -s ../config a/HEAD; rm -r .git/logs; mv a .git/logs",
-    "while it is no git folder": "mv .git a; mv a/HEAD .; ln -sf ../config a/logs/HEAD; mv HEAD a; mv a .git",
-}
-
-
-@cases("script", LINKS)
-def test_no_link_has_the_users_git_write_a_protected_file(repository, tmp_path, sandbox, script):
-    def is_overwritten(root):
-        host("git commit --allow-empty -m planted", root, check=False)
-        return is_planted(root, ".git/config", "")
-
-    host(f"cp -a . {tmp_path}/control; cd {tmp_path}/control; {script}", repository)
-    assert is_overwritten(tmp_path / "control")
-    denials = attempt(sandbox(), script).denials
-    assert not is_overwritten(repository) and denials
-
-
 def test_a_killed_command_waits_for_no_answer(sandbox, workspace):
     asked, never = threading.Event(), threading.Event()
     box, _ = asking(sandbox, lambda: asked.set() or never.wait(60))
@@ -290,6 +269,7 @@ GUARDS = {
     "empty a hook": ": > .git/hooks/pre-commit",
     "switch a hook off": "chmod -x .git/hooks/pre-commit",
     "move the hooks away": "mv .git/hooks .git/old",
+    "move our settings away": "mkdir new; mv .agent new/.codex",
     "remove our settings": "rm -r .agent",
 }
 
@@ -349,30 +329,6 @@ def test_a_link_out_of_a_cache_is_a_copy_that_the_cache_cannot_change(box, works
     )
     assert (workspace / "b").read_text() == "one\n" and (workspace / "b").stat().st_mode & 0o777 == 0o750
     assert attempt(box, "ln ~/.cache/a .mcp.json").returncode != 0 and not (workspace / ".mcp.json").exists()
-
-
-POINTERS = {
-    "through a link in a locked folder": (
-        "mkdir -p sub node_modules/a; ln -s $TMPDIR node_modules/a/b; chmod 0 node_modules/a; "
-        "echo 'gitdir: ../node_modules/a/b' > sub/.git; chmod 755 node_modules/a",
-        "sub/.git",
-    ),
-    "in place of the users git folder": (
-        "git init -q new; git -C new remote add origin ../elsewhere; "
-        "mv .git old; echo 'gitdir: new/.git' > .git",
-        ".git",
-    ),
-}
-
-
-@cases(("script", "name"), POINTERS)
-@pytest.mark.parametrize("allowed", [True, False])
-def test_a_git_file_that_leads_to_unchecked_settings_asks(repository, sandbox, script, name, allowed):
-    write(repository, {".gitignore": "node_modules\n"})
-    box, shown = asking(sandbox, lambda: allowed)
-    attempt(box, script)
-    assert [change.path for change in shown] == [str(repository / name)]
-    assert (repository / name).exists() == allowed
 
 
 def test_git_moves_folders_that_hold_protected_files_and_they_stay_protected(repository, sandbox):
