@@ -157,7 +157,7 @@ class Sandbox:
             result = process.collect(timeout, on_output)
         finally:
             if process.returncode is None:
-                process.kill()
+                process.interrupt()
                 process.collect(KILL_SECONDS)
         if text:
             out, err = (output.decode(errors="replace") for output in (result.stdout, result.stderr))

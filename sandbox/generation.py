@@ -3,11 +3,13 @@
 import _signal  # type: ignore[import-not-found]
 import os
 import sys
+from collections.abc import Sequence
 
 from policies.permissions import Permissions
 from sandbox.backend import Launcher, LauncherLost
 from sandbox.launcher import trees
 
+_SHELLS = ("bash", "sh", "dash", "zsh")
 KILL_SECONDS = 5  # for a launcher to confirm a kill, before it counts as hung
 
 
@@ -58,6 +60,16 @@ class Generation:
         if number == _signal.SIGKILL:
             trees.kill(tag, trees.COMMAND)  # from out here first: that works whatever became of the launcher
         self._ask("signal", tag, int(number))
+
+    def interrupt(self, tag: int, argv: Sequence[str]) -> None:
+        """A shell goes on with its script if a program handles SIGINT, so that is killed first."""
+        pids = trees.find(tag, trees.COMMAND)
+        if os.path.basename(argv[0]) in _SHELLS:
+            trees.kill_script(tag, [*map(os.fsencode, argv)])
+        for pid in pids:
+            trees.signal_tagged(pid, tag, _signal.SIGINT)
+        if not pids:
+            self.signal(tag, _signal.SIGINT)
 
     def stop_all(self) -> None:
         trees.kill(self.tag, trees.LAUNCHER)

@@ -110,9 +110,10 @@ def _run(
             break
         later = collect(left)
         result = later._replace(denials=result.denials + later.denials)
-    process.kill()  # what it left behind would hold our pipes open
     if result.returncode is None:
+        process.interrupt()
         collect(KILL_SECONDS)
+    process.kill()  # what it left behind would hold our pipes open
     return result
 
 

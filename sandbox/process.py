@@ -5,6 +5,7 @@ import _socket
 import errno
 import os
 import select
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING
 from sandbox import streams
 from sandbox.backend import LauncherLost
 from sandbox.denials import explain
-from sandbox.launcher import wire
+from sandbox.launcher import trees, wire
 from sandbox.output import Output
 from sandbox.pool import Lease, Pool
 from sandbox.values import Denial, Result
@@ -49,6 +50,8 @@ class Process:
         self.tag = lease.tag
         self.awaited = False  # someone is in `collect`
         self._piped = False
+        self._argv: tuple[str, ...] = ()
+        self._deadline = 0.0  # once it is interrupted
         self._born = time.monotonic()
         self._cwd, self._pool, self._lease = cwd, pool, lease
         self._outputs = Output(limit), Output(limit)
@@ -78,6 +81,7 @@ class Process:
 
     def _spawn(self, argv: tuple[str, ...], env: dict[str, str]) -> None:
         launcher, ends = self._lease.generation.launcher, self._streams
+        self._argv = argv
         request = ("spawn", self.tag, [*map(streams.neutral, argv)], env, streams.neutral(self._cwd))
         self._channel = launcher.send((*request, ends.stdio, ends.size), ends.theirs)
         try:
@@ -143,6 +147,27 @@ class Process:
         self.send_signal(_signal.SIGKILL)
         if self._pool.shared:
             self._pool.shared.withdraw(self.tag)
+
+    def interrupt(self) -> None:
+        """Stops it as Ctrl-C would, so that git and its hooks clean up. Within two seconds, kills the rest.
+
+        It does not wait. The rest of a script never runs.
+        """
+        if self._deadline or self.returncode is not None:
+            return self.kill()
+        self._deadline = time.monotonic() + trees.CLEAN_UP_SECONDS
+        if self._pool.shared:
+            self._pool.shared.withdraw(self.tag)
+        self._lease.generation.interrupt(self.tag, self._argv)
+        threading.Thread(target=self._kill_after_clean_up, name="interrupt", daemon=True).start()
+        return None
+
+    def _kill_after_clean_up(self) -> None:
+        if sys.platform == "linux":
+            trees.await_clean_up(self.tag, self._deadline)
+        else:  # There are no tags by which to find its processes.
+            self._ended.wait(trees.CLEAN_UP_SECONDS)
+        self.kill()
 
     def fresh(self) -> bool:
         """Whether it has only just started, and has output to collect: the first call is about to come."""
@@ -229,6 +254,10 @@ class Process:
                 wire.close_all(fds)
             except (LauncherLost, OSError):
                 self.kill()  # nobody is left to say how it ends
+            if self._deadline or code in (-_signal.SIGINT, 128 + _signal.SIGINT):
+                trees.await_clean_up(self.tag, self._deadline or time.monotonic() + trees.CLEAN_UP_SECONDS)
+            if self._deadline:
+                self.kill()
             grace, reads = time.monotonic() + _GRACE, 0
             while ends.readers and ((left := grace - time.monotonic()) > 0 or reads < _LAST_READS):
                 if not self._move(max(left, 0), sinks):

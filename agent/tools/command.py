@@ -39,12 +39,12 @@ class Command:
         context.emit(ItemStarted(self.item))
         self._output, self.denials = "", []
         deadline = context.approvals.clock() + seconds
-        with context.interrupt.stopping(self.process.kill):
+        with context.interrupt.stopping(self.process.interrupt):
             code = self._collect(seconds)
             while code is None and (left := deadline - context.approvals.clock()) > 0:
                 code = self._collect(max(left, 0.05))
         if code is None and session is None:
-            self.process.kill()
+            self.process.interrupt()
             self._collect(_REAP_SECONDS)
             code, ending = TIMED_OUT, f"Killed after {seconds:g} s. Raise timeout_ms, or use background."
         elif code is None:

@@ -246,7 +246,7 @@ class WriteStdin:
         command, seconds = sessions[number], wait_seconds(arguments, SESSION_WAIT_MS)
         self._context.before_change()
         if arguments.get("stop"):
-            command.process.kill()
+            command.process.interrupt()
         elif arguments.get("chars"):
             self._type(command, arguments["chars"])
         if arguments.get("eof"):

@@ -6,8 +6,17 @@ import _signal  # type: ignore[import-not-found]
 import errno
 import fcntl
 import os
+import resource
 import termios
+import time
 
+from sandbox.launcher import trees
+
+INTERRUPTED = (
+    -_signal.SIGINT,
+    128 + _signal.SIGINT,
+    -_signal.SIGKILL,
+)  # the last: a script that was cut short
 _IGNORED_BY_PYTHON = (_signal.SIGPIPE, _signal.SIGXFSZ)
 
 
@@ -70,4 +79,23 @@ def _become_session(stdio: list[int], terminal: int | None) -> None:
         os.dup2(fd, number)
     for number in _IGNORED_BY_PYTHON:
         _signal.signal(number, _signal.SIG_DFL)
+    if terminal is not None and (command := os.fork()):
+        _lead_session(command)
     _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+
+
+def _lead_session(command: int) -> None:
+    """When a session's leader ends, the kernel hangs up on the rest. After Ctrl-C, git ends at once, and its
+    hook has yet to put the user's files back. So the leader is this process, which waits as a shell would."""
+    _signal.set_wakeup_fd(-1)
+    os.closerange(0, 1 << 16)
+    code = os.waitstatus_to_exitcode(os.waitpid(command, 0)[1])
+    if code in INTERRUPTED:
+        trees.await_clean_up(trees.tag_of(0), time.monotonic() + trees.CLEAN_UP_SECONDS)
+    if code < 0 and code != -_signal.SIGKILL:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        _signal.signal(-code, _signal.SIG_DFL)
+        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, {-code})
+    if code < 0:
+        os.kill(os.getpid(), -code)
+    os._exit(code)

@@ -10,11 +10,13 @@ import _signal  # type: ignore[import-not-found]
 import os
 import resource
 import sys
+import time
 
 RLIMIT_LOCKS = 10
 UNTAGGED = resource.RLIM_INFINITY
 COMMAND, LAUNCHER, SANDBOX = 0, 20, 32  # how many low bits a search at that level ignores
 PASSWORD_PLACEHOLDER = 0x5AFE_C0DE_7A65_D00D  # see sandbox.linux.seccomp
+CLEAN_UP_SECONDS = 2.0  # for interrupted programs, before they are killed
 _MAX_PASSES = 200
 
 
@@ -61,12 +63,36 @@ def kill(tag: int, level: int) -> None:
         signal_tagged(pid, own, _signal.SIGKILL)
 
 
-def _is_alive(pid: int) -> bool:
+def await_clean_up(tag: int, deadline: float) -> None:
+    """Returns once no other process of that command handles SIGINT. Such a one may be putting files back."""
+    while time.monotonic() < deadline and any(
+        map(_handles_sigint, find(tag, COMMAND).keys() - {os.getpid()})
+    ):
+        time.sleep(0.01)
+
+
+def kill_script(tag: int, argv: list[bytes]) -> None:
+    """Kills the shell that was started with `argv`, and its subshells, but not the programs that they run."""
+    for pid in find(tag, COMMAND):
+        if _read(pid, "cmdline").split(b"\0")[:-1] == argv:
+            signal_tagged(pid, tag, _signal.SIGKILL)
+
+
+def _handles_sigint(pid: int) -> bool:
+    caught = _read(pid, "status").partition(b"\nSigCgt:")[2].split()[:1]
+    return any(int(mask, 16) >> _signal.SIGINT - 1 & 1 for mask in caught)
+
+
+def _read(pid: int, name: str) -> bytes:
     try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-            fields = file.read(1024).rpartition(b")")[2].split()
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
     except OSError:
-        return False
+        return b""  # It has ended.
+
+
+def _is_alive(pid: int) -> bool:
+    fields = _read(pid, "stat").rpartition(b")")[2].split()
     # A main thread that has exited shows as a zombie while the other threads run on.
     return bool(fields) and (fields[0] != b"Z" or int(fields[17]) > 1)
 

@@ -203,3 +203,34 @@ def test_commands_can_start_from_an_empty_environment(workspace, monkeypatch, in
 def test_output_is_bounded_by_default(box):
     result = box.run(["head", "-c", "17M", "/dev/zero"])
     assert result.omitted == 1 << 20 and len(result.stdout) < (16 << 20) + 100
+
+
+SETS_ASIDE = """#!/usr/bin/env python3
+import os, time
+os.rename("mine", "aside")
+try:
+    print("ready", flush=True), time.sleep(60)
+finally:
+    time.sleep(0.2), os.rename("aside", "mine")
+"""
+
+
+@pytest.mark.parametrize("how", ["interrupt", "interrupt on a terminal", "Ctrl-C"])
+def test_an_interrupted_git_and_its_hook_clean_up(start, workspace, how):
+    subprocess.run("git init -q; echo 1 > mine; git add mine", shell=True, cwd=workspace, check=True)
+    (workspace / ".git/hooks/pre-commit").write_text(SETS_ASIDE)
+    (workspace / ".git/hooks/pre-commit").chmod(0o755)
+    command = ["git", "commit", "-am", "x"] if how == "Ctrl-C" else "git commit -am x; touch went-on"
+    process = start().spawn(command, stderr=STDOUT, tty=how != "interrupt")
+    eventually(lambda: b"ready" in process.collect(0.02).stdout)
+    process.write(b"\x03") if how == "Ctrl-C" else process.interrupt()
+    assert process.wait(30) < 0
+    assert sorted(os.listdir(workspace)) == [".git", "mine"] and not (workspace / ".git/index.lock").exists()
+
+
+def test_a_command_that_will_not_be_interrupted_is_killed(box):
+    stubborn = "import signal, time; signal.signal(2, print); print(flush=True); time.sleep(60)"
+    process = box.spawn(python(stubborn))
+    eventually(lambda: process.collect(0.02).stdout)
+    process.interrupt()
+    assert process.wait(30) == -9
