@@ -35,7 +35,10 @@ def excess(members: Mapping[int, int], limits: Limits) -> tuple[int, Denial] | N
 
 
 def describe(members: Mapping[int, int]) -> list[ProcessInfo]:
-    def info(process: "Process") -> ProcessInfo:
+    def info(process: "Process") -> ProcessInfo | None:
+        parent = process.parent()
+        if parent and parent.pid not in members and parent.cmdline() == process.cmdline():
+            return None  # the launcher's fork that leads a terminal's session
         command = " ".join(process.cmdline()) or process.name()
         seconds = sum(process.cpu_times()[:2])
         return ProcessInfo(process.pid, command, process.memory_info().rss, seconds, process.create_time())

@@ -244,9 +244,14 @@ class Judge:
             twins = [other + name for other in self._rules.tops if not self._authors.made(other)]
             twins = [twin for twin in twins if _covers(self._rules.paths, twin)]
         if (folder := repository.git_folder_of(top)) in self._histories:
-            # The main work tree shares the settings that protect this name, so no sandbox wrote it unasked.
             common = repository.common_folder(folder or "")
-            twins += [os.path.dirname(common) + name] if common != folder and common.endswith("/.git") else []
+            main = os.path.dirname(common)
+            if (
+                common != folder
+                and common.endswith("/.git")
+                and _covers(self._rules.named_in(main), main + name)
+            ):
+                twins.append(main + name)
         return any(files.real(twin) == twin and files.read(twin) == version[0] for twin in twins)
 
     def _link_target(self, place: str, target: bytes) -> str | None:

@@ -72,6 +72,10 @@ class Rules:
             inside = frozenset(path for path in paths if depth(path, self.roots))
             self._add([named.Named(inside, frozenset(), frozenset())], routes)
 
+    def named_in(self, top: str) -> frozenset[str]:
+        """What git's settings name in a work tree, and so what any sandbox there protects."""
+        return named.of_repository(top, self._home, [top]).paths
+
     def routes_of(self, top: str, target: str | None) -> list[str]:
         """What must stay in place for the `.git` file in `top` to keep leading to `target`."""
         if target is None:

@@ -188,7 +188,7 @@ def test_the_manuals_examples_run(start, workspace, monkeypatch):
     monkeypatch.chdir(workspace)
     for example in examples:
         exec(example, {})
-    assert len(examples) == 3 and (workspace / "report.txt").exists()
+    assert len(examples) == 4 and (workspace / "report.txt").exists()
 
 
 @pytest.mark.parametrize(("inherit", "printed"), [("all", "1 C 2 3"), ("core", "C 2 3"), ("none", "2 3")])
