@@ -22,12 +22,13 @@ from agent.threads import resume as resuming
 from agent.threads.audit import Audit, read_audit
 from agent.threads.journal import StorageError
 from agent.threads.log import Thread, find_thread
+from agent.threads.recording import Recording
 from agent.threads.undo import report
 from agent.tools.tool import Context, ToolError, new_item_id
 from agent.tools.toolbox import Toolbox, definitions
 from agent.wire import from_json
 from policies import ApprovalPolicy, Grant, Mode, Permissions, PolicyError, paths
-from sandbox import Denial, History, Sandbox, SandboxError, UndoError, UndoResult
+from sandbox import Denial, History, Sandbox, SandboxError, UndoResult
 from sandbox.denials import describe
 from sandbox.redaction import Redactor, passwords
 
@@ -115,7 +116,7 @@ class Session:
                 parts = [attachment(self.box, path, self.settings.cwd) for path in images]
                 conversation.brief()
                 self._thread.append("user", message("user", text, *parts))
-                with self._undoable(text):
+                with self.recording.turn(text):
                     answer = run_turn(
                         conversation, self._toolbox, self._interrupt, self._take_news, terms or Terms()
                     )
@@ -149,7 +150,7 @@ class Session:
 
     def run_command(self, script: str) -> None:
         """The user's own command: sandboxed, never questioned, and shown to the model."""
-        with self._errand(), self._undoable(f"!{script}"):
+        with self._errand(), self.recording.turn(f"!{script}"):
             self._thread.begin(f"!{script}")
             self._drop_revoked_grants()
             self._before_change()
@@ -162,11 +163,6 @@ class Session:
     ) -> UndoResult:
         revert = self.history.redo if redo else self.history.undo
         return report(revert(resolve, confirm=confirm), self.tell, self._emit)
-
-    def warm_up(self) -> None:
-        """Without a broker, a turn's first change waits for a scan. This starts on one."""
-        if not self._ephemeral and not self.box.records_changes and self.box.permissions.mode != "read-only":
-            self.history.scanner.prepare()
 
     def compact(self) -> None:
         with self._errand():
@@ -239,13 +235,14 @@ class Session:
         self.history = History(
             settings.permissions, self.thread_id, limit=settings.undo_max_size, on_unkept=self._unkept
         )
-        self.history.scans = False
+        self.history.managed = True
+        kept = None if self._ephemeral else self.history
         self._closers.enter_context(self.history)
         self.box: Sandbox = Sandbox(
             self._approvals.permissions(),
             backend=settings.backend,
             image=settings.container_image,
-            history=None if self._ephemeral else self.history,
+            history=kept,
             ask_host=self._approvals.ask_host,
             ask_change=self._approvals.ask_change,
             on_host=lambda host, port: self._emit(e.HostReached(host, port)),
@@ -254,15 +251,21 @@ class Session:
             redact=self.redact,
         )
         self._closers.enter_context(self.box)
+        self.recording = Recording(kept, self.box, self._emit, self._interrupt)
         self.mcp: McpServers | None = None
         if settings.mcp_servers:
             from agent import mcp
 
-            self.mcp = mcp.McpServers(settings, notice=self._warn, redact=self.redact)
+            self.mcp = mcp.McpServers(settings, notice=self._warn, redact=self.redact, history=kept)
             self._closers.callback(self.mcp.close)
             self.mcp.start()
         context = Context(
-            self.box, self._approvals, self._emit, self._interrupt, self._before_change, self._outside_sandbox
+            self.box,
+            self._approvals,
+            self._emit,
+            self._interrupt,
+            self._before_change,
+            self.recording.outside_sandbox,
         )
         self._toolbox = Toolbox(
             context, self.mcp, keep_plan=lambda p: self._thread.remember(plan=p), redact=self.redact
@@ -340,44 +343,10 @@ class Session:
         except Stopped as stop:
             self._emit(e.Notice(str(stop)))
 
-    @contextmanager
-    def _undoable(self, title: str) -> Iterator[None]:
-        if self._ephemeral:
-            yield
-            return
-        try:
-            self.history.permissions = self.box.permissions
-            self.history.begin_turn(title)
-            self.warm_up()
-        except UndoError as error:
-            self._emit(e.Notice(f"This turn cannot be undone. {error}"))
-        try:
-            yield
-        finally:
-            try:
-                if any(changed := self.history.end_turn()):
-                    self._emit(e.FilesChanged(changed.paths, "turn", changed.unseen, changed.commands))
-            except UndoError as error:
-                self._emit(e.Notice(str(error)))
-
-    @contextmanager
-    def _outside_sandbox(self) -> Iterator[None]:
-        """No broker sees what an unsandboxed command changes."""
-        self.history.begin_scan(lambda: bool(self._interrupt.reason))
-        try:
-            yield
-        finally:
-            try:
-                if self.box.records_changes:
-                    self.history.end_scan()
-            except UndoError as error:
-                self._emit(e.Notice(f"This command cannot be undone. {error}"))
-
     def _before_change(self) -> None:
         """Nothing is changed off the record."""
         self._audit.save()
-        if not self.box.records_changes:
-            self.history.begin_scan(lambda: bool(self._interrupt.reason))
+        self.recording.before_change()
 
     def _unkept(self, text: str) -> bool:
         self._emit(e.Notice(text))

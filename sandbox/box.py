@@ -280,7 +280,9 @@ class Sandbox:
         if not (self._history and pool.shared and _is_brokered(pool)):
             return [NO_RECORD]
         with pool.shared.hold():
-            return pool.shared.journal.roll_back(process.tag, 0, pool.current.enforced)
+            return pool.shared.journal.roll_back(
+                process.tag, 0, pool.shared.with_named(pool.current.enforced)
+            )
 
     def processes(self) -> list[ProcessInfo]:
         """Every sandboxed process that lives, oldest first."""
@@ -330,8 +332,8 @@ class Sandbox:
 
     def _announce(self, pool: Pool, lease: Lease, text: str) -> None:
         if self._history:
-            self._history.permissions = pool.current.enforced
-            self._history.before_command(lease.tag, text, brokered=_is_brokered(pool))
+            enforced = pool.shared.with_named(pool.current.enforced) if pool.shared else pool.permissions
+            self._history.before_command(lease.tag, text, enforced, brokered=_is_brokered(pool))
 
     def _absolute(self, path: StrPath) -> str:
         if "\0" in (text := os.fspath(path)):

@@ -233,9 +233,13 @@ class SharedFolders:
             reason = masking.replace(reason, masking.inside(reason))  # It quotes settings, for the model too.
         return reason
 
+    def with_named(self, permissions: Permissions) -> Permissions:
+        """For what writes unconfined: with the paths that only the judge would otherwise know to protect."""
+        return permissions._replace(protected=(*permissions.protected, *self._rules.paths))
+
     def roll_back(self, link: "Link", tag: int, savepoint: int) -> None:
         with self.hold():
-            left = self.journal.roll_back(tag, savepoint, link.permissions)
+            left = self.journal.roll_back(tag, savepoint, self.with_named(link.permissions))
         for path in left:
             self._report(
                 Denial(

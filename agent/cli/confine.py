@@ -64,7 +64,7 @@ def _begin_run(settings: config.Settings, title: str) -> History | None:
         return True
 
     history = History(settings.permissions, RUNS, limit=settings.undo_max_size, on_unkept=tell)
-    history.scans = False  # A scan would make each start cost as much as the workspace is large.
+    history.managed = True  # A scan would make each start cost as much as the workspace is large.
     try:
         history.begin_turn(title)
     except UndoError as error:

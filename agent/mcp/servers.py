@@ -12,7 +12,8 @@ from agent.mcp import spec, tools
 from agent.mcp.tools import McpResult, McpTool
 from agent.model.errors import redact
 from policies import PolicyError
-from sandbox import Denial
+from policies.paths import depth
+from sandbox import Denial, History
 from sandbox.log import log
 from sandbox.redaction import Redactor
 
@@ -49,6 +50,7 @@ class _Server:
         self.listed: list[Json] = []
         self.target: spec.Local | spec.Remote | None = None
         self.connection: Connection | None = None
+        self.history: History | None = None
         self.failure = ""
         self.secrets = spec.secrets(table)
         self.lock = threading.Lock()  # parallel calls share one restart
@@ -64,6 +66,10 @@ class _Server:
 
         log(f"mcp {self.name}: starting")
         self.target = self.target or spec.target(self.table, self._settings)
+        if isinstance(self.target, spec.Local) and depth(
+            self._settings.permissions.workspace, self.target.permissions.writable
+        ):
+            self.target = self.target._replace(history=self.history)
         self.connection = Connection(
             self.target, on_tools=self._keep, on_denial=self._denied, redact=self._redact
         )
@@ -144,11 +150,18 @@ class _Server:
 
 class McpServers:
     def __init__(
-        self, settings: "Settings", *, notice: Callable[[str], None], redact: Redactor | None = None
+        self,
+        settings: "Settings",
+        *,
+        notice: Callable[[str], None],
+        redact: Redactor | None = None,
+        history: History | None = None,
     ) -> None:
         self._redact = redact = redact or Redactor()
         tables = sorted(settings.mcp_servers.items())
         self._servers = {name: _Server(name, table, settings, notice, redact) for name, table in tables}
+        for server in self._servers.values():
+            server.history = history
         self._notice = notice
         self._aborted: Future[None] = Future()
         self._lock = threading.Lock()

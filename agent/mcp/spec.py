@@ -14,6 +14,7 @@ from policies.toolchains import AllowList
 
 if TYPE_CHECKING:
     from agent.config import Settings
+    from sandbox import History
 
 Table = Mapping[str, Any]
 
@@ -24,6 +25,7 @@ class Local(NamedTuple):
     permissions: Permissions
     backend: str
     image: str | None
+    history: "History | None" = None  # the thread's, if it may write the workspace
 
     @property
     def reaches_out(self) -> bool:

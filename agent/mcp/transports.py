@@ -39,7 +39,13 @@ class Pipes(NamedTuple):
 def sandboxed(local: Local, on_denial: Callable[[Denial], None]) -> Iterator[Pipes]:
     """Our ends of the running server's pipes. Leaving ends its whole tree."""
     with ExitStack() as stack:
-        box = Sandbox(local.permissions, backend=local.backend, image=local.image, on_denial=on_denial)
+        box = Sandbox(
+            local.permissions,
+            backend=local.backend,
+            image=local.image,
+            history=local.history,
+            on_denial=on_denial,
+        )
         stack.enter_context(box)
         with ExitStack() as lent:
             ours, theirs = [], []

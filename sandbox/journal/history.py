@@ -43,14 +43,15 @@ class History:
         if not name.replace("-", "").replace("_", "").isalnum() or name == notes.ALIASES:
             raise ValueError(f"A history's name is made of letters, digits, - and _, which {name!r} is not.")
         self.name, self.limit = name, limit
-        self.permissions = permissions  # as enforced: the sandbox keeps this up to date
+        self.permissions = permissions  # as enforced
         self.store = Store(permissions.agent_home, permissions.workspace, name)
-        self.scans = True  # False leaves `begin_scan` to the caller, who knows which commands only read
+        self.managed = False  # True leaves turns, scans and `permissions` to the caller
         self.turn = 0  # the number of the segment that takes changes
         self.commands: dict[int, str] = {}  # by tag
         self._on_unkept, self._told = on_unkept, set[str]()
         self._began = time.time_ns()
         self._open = False
+        self._protected = set(permissions.protected)  # undo must know, whichever process runs it
         self._clock: int | None = None
         self._held: int | None = None
         self._scanner: Scanner | None = None
@@ -67,10 +68,13 @@ class History:
         with self._lock:
             self.end_turn(describe=False)
             title, now = " ".join(title[:400].split())[:80], (notes.TIME, str(time.time()))
-            protected = ((notes.PROTECTED, path) for path in self.permissions.protected)
             try:
                 with self._reading():
-                    self.switch(self.store.add(notes.TURN, title, more=(now, *protected)))
+                    self.switch(
+                        self.store.add(
+                            notes.TURN, title, more=(now, *((notes.PROTECTED, p) for p in self._protected))
+                        )
+                    )
             except UndoError:
                 self.switch(max(self.turn, *self.store.numbers(), 0) + 1)  # so that it joins no other turn
                 raise
@@ -140,15 +144,19 @@ class History:
                     os.close(fd)
             self._clock = self._held = None
 
-    def before_command(self, tag: int, text: str, *, brokered: bool) -> None:
+    def before_command(self, tag: int, text: str, enforced: Permissions, *, brokered: bool) -> None:
         """For the sandbox. Without a broker, the turn's first command waits for a scan."""
         with self._lock:
-            scans = self.scans and not brokered
-            if not self.turn or (scans and not self._open):
-                self.begin_turn(text)
             self.commands[tag] = text[:2000]
-            if scans:
-                self.begin_scan()
+            if not self.managed:
+                self.permissions = enforced
+                if not self.turn or not (brokered or self._open):
+                    self.begin_turn(text)
+                if not brokered:
+                    self.begin_scan()
+            if self.turn and (fresh := set(enforced.protected) - self._protected):
+                self._protected |= fresh
+                self._note(*((notes.PROTECTED, path) for path in fresh))
 
     @property
     def scanner(self) -> "Scanner":
@@ -169,10 +177,7 @@ class History:
 
     def not_recorded(self, why: str) -> None:
         """So that undo does not take this turn for one that changed nothing."""
-        try:
-            self.store.note(self.turn, (notes.UNRECORDED, why))
-        except OSError:
-            pass
+        self._note((notes.UNRECORDED, why))
 
     def end_scan(self) -> None:
         if self._scanner:
@@ -262,6 +267,12 @@ class History:
                 yield
         except OSError as error:
             raise failure(error, self.store.root) from None
+
+    def _note(self, *found: tuple[str, str]) -> None:
+        try:
+            self.store.note(self.turn, *found)
+        except OSError:
+            pass  # Then the log cannot be written either, and changes are refused.
 
     def _migrate(self) -> None:
         if not os.path.isdir(self.store.folder) and os.path.isdir(

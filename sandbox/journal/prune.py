@@ -18,7 +18,11 @@ def size_of(segment: str) -> int:
 
 
 def prune(root: str, limit: int) -> int:
-    """The turn that was last worked on stays, and so does any in use. Returns the bytes that are left."""
+    """Returns the bytes that are left. A turn in use stays.
+
+    A turn that has removed more than the limit would take all others with it, so it is not counted. The
+    latest such turn stays for a day.
+    """
     oldest = time.time() - KEEP_DAYS * DAY
     turns: list[tuple[float, bool, list[Part]]] = []
     for workspace in entries(root):
@@ -26,12 +30,15 @@ def prune(root: str, limit: int) -> int:
             turns += _turns_in(history.path)
     turns.sort(key=lambda turn: turn[0])
     sizes = [sum(map(_size, parts)) for *_, parts in turns]
-    total = sum(sizes)
-    latest = max((part.time for *_, parts in turns for part in parts), default=0)
+    total = sum(size for size in sizes if size <= limit)
+    large = [turn for turn, size in zip(turns, sizes, strict=True) if size > limit]
+    expired = large[:-1] if large and large[-1][2][-1].time > time.time() - DAY else large
+    # A history loses its turns in order, so that undo never passes over one.
+    until = {os.path.dirname(parts[0].path): began for began, _, parts in expired}
     for (began, surplus, parts), size in zip(turns, sizes, strict=True):
-        too_large = total > limit and parts[-1].time < latest
-        if (began < oldest or surplus or too_large) and _remove(parts):
-            total -= size
+        history_end = until.get(os.path.dirname(parts[0].path), oldest)
+        if (began <= history_end or surplus or (total > limit and size <= limit)) and _remove(parts):
+            total -= size if size <= limit else 0
     for folder in (*(entry.path for entry in entries(root)), f"{os.path.dirname(root)}/checkpoints"):
         _tidy(folder, oldest)  # The last is format 1's.
     return total

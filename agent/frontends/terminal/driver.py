@@ -172,7 +172,7 @@ class Driver:
             for event in past[-REPLAYED_EVENTS:]:
                 self.channel.post(event)
             self.channel.post(session.usage)
-        session.warm_up()
+        session.recording.warm_up()
 
     def _emit(self, event: e.Event) -> None:
         if isinstance(event, e.MessageTaken) and event.text in self.queued:

@@ -61,11 +61,16 @@ class Repositories:
             for change in changes.changes
             if change.before and change.before.content[0] == "/" and OBJECT.fullmatch(change.path)
         }
+        self._places = {change.at for change in changes.changes}
+        self._made = {change.at for change in changes.changes if not change.before}
+        self._trees = {
+            git: tree for git in inside if git in self._made and (tree := self._tree_of(git)) in self._made
+        }
         versions = states.by_folder(changes.git)
         for git, found in sorted(inside.items()):
             count = len(self.changes)
             try:
-                if self.unit_of(git) in self.whole or not self._stands(git, found):
+                if self._whole_of(git) or not self._stands(git, found):
                     raise Unreadable
                 self._merge(git, found, versions.get(git, []))
             except Unreadable:
@@ -73,8 +78,21 @@ class Repositories:
                 self._take_whole(git, found)
 
     def unit_of(self, path: str) -> str:
-        place = locate(path) if self.whole else None
-        return next((git for git in sorted(self.whole) if place and f"{path}/".startswith(f"{git}/")), path)
+        """A clone or worktree that the turn made is one with its git folder."""
+        git = self._whole_of(path)
+        inner = self._trees.get(git, git) if git else path
+        return min((tree for tree in self._trees.values() if beneath(inner, tree)), default=inner)
+
+    def _whole_of(self, path: str) -> str | None:
+        return min((git for git in self.whole if beneath(path, git)), default=None)
+
+    def _tree_of(self, git: str) -> str:
+        if git.endswith("/.git"):
+            return os.path.dirname(git)
+        try:
+            return os.path.dirname(os.fsdecode(self._folders.read(f"{git}/gitdir")).strip())
+        except OSError:
+            return ""
 
     def _stands(self, git: str, changes: list[Change]) -> bool:
         """Whether it was a repository before, and still is, at the same place."""
@@ -91,7 +109,6 @@ class Repositories:
     def _take_whole(self, git: str, changes: list[Change]) -> None:
         self.whole.add(git)
         self.meant = True
-        known = {change.at for change in changes}
         for change in changes:
             # Git rewrites the index, and renews the times of objects, with nothing changed.
             if (
@@ -101,10 +118,15 @@ class Repositories:
             ):
                 change = change._replace(after=self._stamp(change.at), disturbed=False)
             self.changes.append(change)
-        if any(change.at == git and not change.before for change in changes) and is_folder(self._stamp(git)):
-            # What the user has done in a repository that the turn made goes with it, if they agree.
-            for path, _ in self._folders.walk(git):
-                if path not in known and (locate(path) or (git,))[0] == git:
+        # What the user has done in a repository that the turn made goes with it, if they agree.
+        for top in {git, self._trees.get(git, git)} & self._made:
+            for path, _ in (
+                self._folders.walk(top, lambda inner: inner.endswith("/.git"))
+                if is_folder(self._stamp(top))
+                else ()
+            ):
+                if path not in self._made and path not in self._places and (locate(path) or (git,))[0] == git:
+                    self._made.add(path)
                     self.changes.append(Change(path, None, path, LOST))
 
     def _merge(self, git: str, changes: list[Change], versions: list[Versions]) -> None:
@@ -184,6 +206,11 @@ class Repositories:
     def _merge_refs(self, edits: Edits, objects: Objects, pinned: bool) -> set[str]:
         """Returns the refs that stay as they are."""
         staying = {"HEAD"} if pinned else set()
+        for git in (
+            git for git, tree in self._trees.items() if tree in self._keep and common_of(git) == self._git
+        ):
+            head = self._read(os.path.relpath(f"{git}/HEAD", self._git)) or b""
+            staying.add(os.fsdecode(head).removeprefix("ref: ").strip())  # a kept worktree's branch
         if not edits.refs:
             return staying
         packed = states.packed(self._read(PACKED))

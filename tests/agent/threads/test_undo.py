@@ -76,6 +76,14 @@ def test_on_failure_rolls_a_command_back_before_it_runs_again(driver, workspace,
     assert output.startswith("Exit code: 0") and (workspace / "log").read_text() == "ran\n"
 
 
+@linux
+def test_what_an_mcp_server_writes_in_the_workspace_is_undone(driver, workspace):
+    server = {"command": sys.executable, "args": ["-ISc", (ROOT / "tests/support/mcp_server.py").read_text()]}
+    driver.open(mcp_servers={"files": server | {"sandbox_mode": "workspace-write"}})
+    assert driver.turn(call("mcp__files__run", code="os.mkdir('made')"), answers=["once"]) == ["None"]
+    assert (driver.session.undo(None).removed, os.listdir(workspace)) == (("made",), [])
+
+
 def test_what_an_unsandboxed_command_changed_is_scanned_and_asked_about(driver, workspace):
     unsandboxed = call("shell", command="touch outer", permissions={"unsandboxed": True})
     driver.turn(call("shell", command="touch inner"), unsandboxed, answers=["once"])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sandbox import Conflict
+from sandbox import Conflict, Sandbox
 from tests.support.histories import sh
 
 STATE = """git fsck --no-dangling 2>&1; git for-each-ref; git stash list; git ls-files -s; git status -sb
@@ -119,6 +119,40 @@ def test_a_repository_that_the_turn_made_goes_unless_the_user_has_used_it(either
         either.undo()
     either.undo(False)
     assert either.user("git fsck; git log --format=%s") == "mine\n"
+
+
+@pytest.mark.parametrize("script", ["git worktree add -q trees/a -b a", "git clone -q . trees/a"])
+def test_a_work_tree_that_the_user_has_worked_in_is_kept_or_removed_whole(work, repository, script):
+    before = work.user(STATE)
+    work.turn(script)
+    theirs = work.user("cd trees/a; touch new; git add new; git status -sb; git rev-parse HEAD")
+    assert work.undo(False).kept == ("trees/a",)
+    assert work.user("cd trees/a; git status -sb; git rev-parse HEAD") == theirs
+    work.user("git worktree remove -f trees/a && git branch -D a || true; rm -rf trees")
+    work.turn(script)
+    work.user("touch trees/a/new")
+    assert ("trees" in work.undo(True).removed, work.user(STATE)) == (True, before)
+
+
+@pytest.mark.parametrize("planted", [False, True])
+def test_a_program_that_git_names_is_not_moved_back_altered(begin, repository, planted):
+    sh(repository, "mkdir tools; echo users >tools/watch; git config core.fsmonitor tools/watch")
+    (work := begin()).history.begin_turn("a task")
+    process = work.box.spawn("mv tools aside")
+    assert process.collect(30).returncode == 0
+    work.run("echo planted >aside/watch" if planted else "true")
+    assert bool(work.box.roll_back(process)) == planted
+    assert [path.read_text() for path in repository.glob("tools/*")] == ["users\n"] * (not planted)
+
+
+def test_a_git_that_is_refused_is_rolled_back_within_its_turn(work, repository):
+    work.box.close()
+    work.box = Sandbox(work.history.permissions, history=work.history)
+    before = work.user(STATE)
+    work.turn("echo 1 >>a; git commit -qam agent")
+    middle = work.user(STATE)
+    work.turn("git remote add -f elsewhere . || true")
+    assert (work.user(STATE), work.undo().passed, work.user(STATE)) == (middle, 1, before)
 
 
 def test_a_first_commit_is_undone(work, workspace):

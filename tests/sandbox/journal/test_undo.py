@@ -314,6 +314,18 @@ def test_the_store_stays_within_its_limit_and_the_latest_turns_remain(begin, wor
     assert (workspace / "f").read_bytes().endswith(b"5\n" * 4)
 
 
+def test_a_turn_that_removed_more_than_the_limit_outlasts_later_ones(begin, workspace):
+    (workspace / "f").write_bytes(os.urandom(300_000))
+    work = begin(limit=200_000)
+    for script in "touch before", "rm f", "touch after", "true":
+        work.turn(script)
+    assert [work.undo().summary.split("\n")[1] for _ in range(3)] == [
+        "Removed: after",
+        "Restored: f",
+        "Removed: before",
+    ]
+
+
 def test_old_turns_are_pruned(work, monkeypatch):
     work.turn("touch a")
     work.turn("touch b")
