@@ -10,9 +10,8 @@ from contextlib import contextmanager
 
 from policies.permissions import Permissions
 from sandbox.broker.link import Link, Listener
+from sandbox.journal.journal import BROKERS_LOCK
 from sandbox.launcher import wire
-
-LOCK = "broker.lock"  # in our home, where no command can take it
 
 
 class Brokers:
@@ -78,7 +77,7 @@ def _open_lock(agent_home: str) -> int:
     """One for all of the user's sandboxes, as they may share a folder."""
     try:
         os.makedirs(agent_home, 0o700, exist_ok=True)
-        return os.open(os.path.join(agent_home, LOCK), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        return os.open(os.path.join(agent_home, BROKERS_LOCK), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     except OSError:  # Our home is read-only.
         from sandbox.linux.syscalls import memfd_create
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from policies.permissions import Permissions
 from sandbox.journal import store as notes
-from sandbox.journal.journal import open_roots
+from sandbox.journal.journal import BROKERS_LOCK, open_roots
 from sandbox.journal.recorder import EVERYTHING, YES
 from sandbox.journal.results import Changed, UndoError, UndoResult, shown
 from sandbox.journal.segment import READ_FOLDER
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from sandbox.journal.undo import Confirm, Resolve
 
 LIMIT = 1 << 30  # bytes, for all histories together
-BROKERS_LOCK = "broker.lock"  # in our home
 _PRUNED = "pruned"  # a file that holds the time of the last pruning, and the bytes now stored
 
 

@@ -16,6 +16,7 @@ from sandbox.journal.segment import READ_FOLDER
 if TYPE_CHECKING:
     from sandbox.journal.history import History
 
+BROKERS_LOCK = "broker.lock"  # in our home, where no command can take it; whoever holds it stops all changes
 SCRATCH = "savepoints"  # in our home: stores that last only as long as their sandbox
 MAX_ROOTS = 60  # in further writable roots, a removed file is kept by a copy
 NO_RECORD = "(all of it: no record of its changes could be kept)"
