@@ -89,6 +89,8 @@ class Broker:
             recorder = self.review.recorder
             if not (ready := poll.poll(recorder.idle if recorder and due is None else due)) and recorder:
                 recorder.catch_up()
+            elif recorder and recorder.idle:
+                recorder.keep_up()
             for fd, state in ready:
                 if fd != listener:
                     if not events[fd]():

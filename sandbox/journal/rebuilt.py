@@ -8,8 +8,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Collection
 
-NAMES = ("node_modules", "__pycache__")
-MARKS = ("CACHEDIR.TAG", "pyvenv.cfg")
+INSTALLED = (".package-lock.json", ".modules.yaml", ".yarn-integrity", ".yarn-state.yml")  # npm, pnpm, Yarn
+BUILT = ("target", ".tox", ".nox")
+VIRTUALENV = {
+    *("bin", "etc", "include", "lib", "lib64", "man", "share"),
+    *(".gitignore", ".lock", "CACHEDIR.TAG", "pyvenv.cfg"),
+}
 
 
 class Rebuilt:
@@ -34,13 +38,25 @@ class Rebuilt:
         return found
 
     def _is_rebuilt(self, folder: str) -> bool:
-        if not self._began or "/.git/" in f"{folder}/":
-            return False
-        if folder.rpartition("/")[2] in NAMES:
-            return True
-        for mark in MARKS:
-            try:
-                return os.lstat(f"{folder}/{mark}").st_ctime_ns < self._began
-            except OSError:
-                continue
+        return bool(self._began) and "/.git/" not in f"{folder}/" and is_rebuilt(folder, self._began)
+
+
+def is_rebuilt(folder: str, began: int) -> bool:
+    """A name or a mark alone is not enough: people write code in a `node_modules` or beside a `pyvenv.cfg`,
+    and put a `CACHEDIR.TAG` among data to keep it out of backups.
+    """
+    name = folder.rpartition("/")[2]
+    if name == "__pycache__":
+        return True
+    if name == "node_modules":
+        return any(os.path.lexists(f"{folder}/{mark}") for mark in INSTALLED)
+    try:
+        if name.endswith("cache") or name in BUILT:
+            return os.lstat(f"{folder}/CACHEDIR.TAG").st_ctime_ns < began
+        return (
+            os.lstat(f"{folder}/pyvenv.cfg").st_ctime_ns < began
+            and os.path.lexists(f"{folder}/bin/python")
+            and VIRTUALENV.issuperset(os.listdir(folder))
+        )
+    except OSError:
         return False

@@ -9,6 +9,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
+import time
 
 from sandbox.journal import records as r
 from sandbox.journal import segment as segments
@@ -26,6 +27,7 @@ SMALL = 64 << 10  # a file of this size is copied even if it only moves, so that
 OFF, FROM_SAVEPOINTS, EVERYTHING = 0, 1, 2
 YES = b"y"
 IDLE_MS, STILL_OPEN_MS = 20, 500
+BUSY_SECONDS = 0.5
 
 
 class _Entry:
@@ -35,6 +37,7 @@ class _Entry:
         self.tag, self.keeper, self.segment, self.savepoint = tag, keeper, keeper.segment, savepoint
         self.begun = False
         self.unstamped: dict[str, int] = {}  # each with its inode, or 0 for a new file
+        self.waiting: list[str] = []  # those of them that `keep_up` saw last time
         self.noted: set[str] = set()  # paths that need only one record
 
 
@@ -56,6 +59,7 @@ class Recorder:
         # Where folders such as `.git` were moved to. Only a copy may go back to a protected name from there.
         self._set_aside: tuple[str, ...] = ()
         self.idle: int | None = None  # milliseconds without a call, after which the broker calls `catch_up`
+        self._due = 0.0  # of `keep_up`
         self._owners: dict[str, _Entry] = {}  # paths whose present content that entry need not keep
         self._last: tuple[_Entry, int, str, str, int | None] | None = None  # what `failed` takes back
 
@@ -203,12 +207,17 @@ class Recorder:
 
     def catch_up(self) -> None:
         """Stamps what is no longer open to write, so that a long command absorbs no edit of the user's."""
-        self._last = None
         for entry in self._entries.values():
-            self._stamp(
-                entry, [path for path in entry.unstamped if not segments.is_open(path, to_write=True)]
-            )
+            self._stamp_closed(entry, list(entry.unstamped))
         self.idle = STILL_OPEN_MS if any(entry.unstamped for entry in self._entries.values()) else None
+
+    def keep_up(self) -> None:
+        """The same while commands never pause. It spares the newest files, whose times may yet be set."""
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + BUSY_SECONDS
+            for entry in self._entries.values():
+                self._stamp_closed(entry, [path for path in entry.waiting if path in entry.unstamped])
+                entry.waiting = list(entry.unstamped)
 
     def close(self) -> None:
         for tag in list(self._entries):
@@ -286,18 +295,25 @@ class Recorder:
         entry.noted.add(place)
         return encode(r.AFTER, entry.tag, place, stamp_of(status), entry.keeper.git_state(place, status))
 
+    def _stamp_closed(self, entry: _Entry, places: list[str]) -> None:
+        self._last = None
+        self._stamp(entry, [place for place in places if not segments.is_open(place, to_write=True)])
+
     def _stamp(self, entry: _Entry, places: list[str] | None = None) -> None:
         log = []
         for place in list(entry.unstamped) if places is None else places:
             inode = entry.unstamped.pop(place, 0)
-            if self._owners.get(place) is entry:
+            if own := self._owners.get(place) is entry:
                 del self._owners[place]
             try:
                 status, content = os.lstat(place), NONE
             except OSError:
                 continue
             if inode and inode != status.st_ino:
-                continue  # someone else has replaced it
+                # Someone else has replaced it. No file matches a stamp that holds only the mode.
+                if own and not is_git_state(place):
+                    log.append(encode(r.AFTER, entry.tag, place, f"{status.st_mode:o}"))
+                continue
             if ".git/" in place and self._scope == EVERYTHING and is_git_state(place):
                 content = entry.keeper.git_state(place, status)
             log.append(encode(r.AFTER, entry.tag, place, stamp_of(status), content))

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from sandbox.journal import store as notes
 from sandbox.journal.changes import Changes, is_folder
-from sandbox.journal.databases import Databases
+from sandbox.journal.databases import NOT_WHOLE, Databases
 from sandbox.journal.folders import Folders
-from sandbox.journal.plan import TEMPORARY, Plan, Planner, Step
+from sandbox.journal.plan import NOT_KEPT, TEMPORARY, Plan, Planner, Step
 from sandbox.journal.results import Conflict, UndoError, UndoResult, shown
 from sandbox.journal.store import REDO, TURN, UNDO, UNTITLED, Part
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Resolve = Callable[[dict[str, str]], bool]
 Confirm = Callable[[UndoResult], bool]
 SCANNED = "found by comparing two scans, so perhaps your own"
+ONLY_COPY = "perhaps the only copy of what was not kept"
 
 
 class Turn(NamedTuple):
@@ -80,10 +81,16 @@ def draft(history: "History", turn: Turn, keep: Collection[str] = ()) -> Draft:
             conflicts, skipped = conflicts | git.conflicts, skipped | git.skipped
     protected = (*history.permissions.protected, *turn.first.noted(notes.PROTECTED))
     permissions = history.permissions._replace(protected=protected)
-    plan = Planner(
-        changes, permissions, aliases, lambda path: databases.units.get(path) or git_unit(path)
-    ).plan(keep)
+
+    def unit_of(path: str) -> str:
+        return databases.units.get(path) or git_unit(path)
+
+    plan = Planner(changes, permissions, aliases, unit_of).plan(keep)
     skipped = {path: why for path, why in (plan.skipped | skipped).items() if not _is_noise(path)}
+    if not {NOT_KEPT, NOT_WHOLE}.isdisjoint(skipped.values()):  # as after `gzip` of a very large file
+        made = (c.at for c in changes.changes if c.at and not c.before and not c.is_folder)
+        going = {step.source for step in plan.steps if not step.state}.intersection(made)
+        conflicts = {unit_of(path): ONLY_COPY for path in going if path} | conflicts
     matters = any(not _is_noise(change.at or change.path) for change in changes.changes)
     plan = plan._replace(conflicts=plan.conflicts | conflicts, skipped=skipped)
     return Draft(plan, matters or meant or bool(skipped or turn.unfinished), changes.scanned)

@@ -29,12 +29,13 @@ from sandbox.journal.plan import CHANGED, OBJECT, UNKNOWN
 from sandbox.journal.records import LOST, stamp_of
 
 PRUNED = "git has since pruned what it needs"
+SHALLOW = "the commits that were fetched stay, and lack their parents"
 CHECKED_OUT = "you have checked this branch out since"
 STASH = "refs/stash"
 # Git rewrites these as it goes. They are put back if nobody else has, and never asked about.
-_NOTES = re.compile(
-    r".*/(\w+_(HEAD|EDITMSG)|AUTO_MERGE|gc\.\w+|info/(refs|packs|commit-graph.*)|multi-pack-index.*)"
-)
+_NOTES = re.compile(r".*/(\w+_(HEAD|EDITMSG)|AUTO_MERGE|gc\.\w+|info/(refs|packs))")
+# These describe the objects as they are now. An old one may name a pack that git has since removed.
+_CATALOGUES = ("objects/info/commit-graph", "objects/pack/multi-pack-index")
 _PACKED_REF = re.compile(rb"(?m)^\w+ (\S+)\n(\^.*\n)?")
 _IN_PROGRESS = re.compile(r".*/(MERGE|CHERRY_PICK|REVERT|REBASE)_HEAD")
 
@@ -155,12 +156,26 @@ class Repositories:
                 merged = {PACKED, "index"}
             except Unreadable:
                 merged = {PACKED}
+            changes = [
+                c for c in changes if c.path != f"{git}/shallow" or not self._stays_shallow(c, objects)
+            ]
         for change in changes:
             name = (locate(change.path) or (git, ""))[1]
-            done = name in merged or states.is_ref(name) or name.startswith("logs/")
+            done = name in merged or states.is_ref(name) or name.startswith(("logs/", *_CATALOGUES))
             if not done or name.endswith(".lock") or change.is_folder:
                 self._take_file(change, name)
         self._take_pruned()
+
+    def _stays_shallow(self, change: Change, objects: Objects) -> bool:
+        """Fetched commits stay, and the user may have built on them. So must the marks where they end."""
+        old = (states.read(change.before.content if change.before else None) or b"").splitlines(True)
+        now = (self._read("shallow") or b"").splitlines(True)
+        cut = [line for line in now if line not in old and objects.lacks_parents(ids_in(line, self._size))]
+        if cut:
+            self.skipped[change.path] = SHALLOW
+            if set(old + cut) != set(now):
+                self._write("shallow", b"".join(old + cut))
+        return bool(cut)
 
     def _take_pruned(self) -> None:
         spare = {path: kept for path, kept in self._spare.items() if beneath(path, f"{self._git}/objects")}
@@ -283,6 +298,7 @@ class Repositories:
         differing = {
             name: edit for name, edit in changed.items() if meaning(entries.get(name)) != meaning(edit.before)
         }
+        before = dict(entries)
         for name, edit in differing.items():
             if edit.disturbed or meaning(entries.get(name)) != meaning(edit.after):
                 self.conflicts[path] = CHANGED
@@ -293,7 +309,7 @@ class Repositories:
                 continue
             # With no times and no size, git compares the content.
             entries[name] = [bytes(24) + entry[24:28] + bytes(12) + entry[40:] for entry in edit.before or ()]
-        if differing:
+        if entries != before:
             status = self._folders.status(path)
             self._write("index", _index(entries, self._size, int(status.st_mtime) if status else 0))
 

@@ -62,6 +62,10 @@ class Objects:
             return False
         return True
 
+    def lacks_parents(self, names: Iterable[bytes]) -> bool:
+        parents = (parent for name in names for parent in (self._commit(name) or (0, None, []))[2])
+        return not all(map(self.store.has, parents))
+
     def _commit(self, name: bytes) -> tuple[int, bytes | None, list[bytes]] | None:
         """Its time, tree and parents; or a tag's time and target."""
         if name not in self._commits:

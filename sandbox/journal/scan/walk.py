@@ -91,18 +91,10 @@ class Scan:
             if frozen and self._settled(status.st_ctime_ns):
                 self._found[path] = [str(stamp_of(status)), digest]
         owner = (0, 0, 0, 0, status.st_mode, status.st_uid, status.st_gid)
-        return (
-            Entry(FOLDER, stat.S_IMODE(status.st_mode), bytes.fromhex(digest), owner) if digest else UNKNOWN
-        )
+        return Entry(FOLDER, stat.S_IMODE(status.st_mode), bytes.fromhex(digest), owner)
 
     def _tree(self, folder: int, path: str) -> str:
         listing = self._list(folder)
-        if (
-            any(mark in listing for mark in rebuilt.MARKS)
-            and self._may_leave_out(path)
-            and not self._git.tracks(path)
-        ):
-            return ""
         tree = (
             {name: UNKNOWN for name in listing if f"{path}/{name}" in self._hidden}
             if path in self._hiding
@@ -168,7 +160,7 @@ class Scan:
             return UNKNOWN
         if self._may_leave_out(path) and (
             self._git.hidden_by(path, is_folder=True)
-            or (name in rebuilt.NAMES and not self._git.tracks(path))
+            or (rebuilt.is_rebuilt(path, time.time_ns()) and not self._git.tracks(path))
         ):
             return UNKNOWN
         return self._folder(folder, name, status, path)

@@ -180,3 +180,27 @@ def test_undo_runs_nothing(either, repository, monkeypatch):
     monkeypatch.setenv("PATH", "")
     either.undo()
     assert (repository / "a").read_text() == "one\n" and not (repository / "ran").exists()
+
+
+def test_a_branch_on_a_shallow_fetch_stays_sound(work, repository):
+    work.user("git clone -q . up; cd up; for n in 1 2; do git commit -q --allow-empty -m $n; done")
+    work.turn("git fetch -q --depth 1 file://$PWD/up HEAD:fetched")
+    work.user("git branch mine fetched")
+    assert [path for path, _ in work.undo().skipped] == [".git/shallow"]
+    assert work.user("git fsck --no-dangling; git branch --list fetched") == ""
+
+
+def test_no_list_of_packs_comes_back_after_they_are_gone(work, repository):
+    work.turn("git commit -q --allow-empty -m 2; git repack -adq --write-midx")
+    work.undo()
+    work.user(GC)
+    work.undo(redo=True)
+    assert work.user("git fsck --no-dangling; git log -1 --format=%s") == "2\n"
+
+
+def test_an_index_that_cannot_come_back_is_not_called_restored(work, repository):
+    work.user("echo staged >>a; git add a")
+    work.turn("git reset -q --hard")
+    work.user(GC)
+    result = work.undo()
+    assert ".git/index" in dict(result.skipped) and ".git/index" not in result.restored

@@ -101,13 +101,14 @@ def test_a_turn_in_an_ignored_folder_is_the_one_that_is_undone(work, repository)
 def test_a_folder_that_can_be_made_again_is_named_and_not_kept(begin, repository, home):
     (repository / ".venv/bin").mkdir(parents=True)
     (repository / ".venv/pyvenv.cfg").touch()
-    (repository / ".venv/big").write_bytes(os.urandom(500_000))
+    (repository / ".venv/bin/python").touch()
+    (repository / ".venv/bin/big").write_bytes(os.urandom(500_000))
     work = begin()
     changed = work.turn(
-        "rm .venv/big", "echo evil >.venv/bin/pytest; mkdir -p node_modules/p; touch node_modules/p/x"
+        "rm .venv/bin/big", "echo evil >.venv/bin/pytest; mkdir -p node_modules/p; touch node_modules/p/x"
     )
     assert ".venv/bin/pytest" in changed.unseen
-    assert changed.commands[0] == ("bash -ec rm .venv/big", (".venv/big",))
+    assert changed.commands[0] == ("bash -ec rm .venv/bin/big", (".venv/bin/big",))
     assert stored(home) < 20_000
     result = work.undo()
     assert (result.removed, [path for path, _ in result.skipped]) == (("node_modules",), [".venv"])
@@ -121,6 +122,47 @@ def test_a_command_cannot_make_a_folder_count_as_rebuilt(work, workspace):
     work.undo()
     work.undo()
     assert tree(workspace) == before
+
+
+def test_the_users_files_are_kept_whatever_mark_or_name_their_folder_has(begin, either, workspace):
+    either.user("mkdir -p data app/bin t/node_modules; touch data/CACHEDIR.TAG app/{pyvenv.cfg,bin/python}")
+    either.user("echo mine | tee data/set app/main.py t/node_modules/fixture.js")
+    before = tree(workspace)
+    (later := begin(scan=not either.box.records_changes)).turn("rm -r data app t")
+    assert (later.undo().skipped, tree(workspace)) == ((), before)
+
+
+def test_an_edit_is_asked_about_though_the_command_never_pauses(work):
+    work.user("touch f")
+    work.history.begin_turn("a build")
+    process = work.box.spawn("echo agent >>f; until [ -e stop ]; do : >busy; done")
+    stamped = b"\0A\0%d\0%b/f\0" % (process.tag, bytes(work.folder))
+    eventually(lambda: stamped in work.history.store.log(1))
+    work.user("echo mine >>f; touch stop")
+    process.collect(30)
+    assert work.history.undo(dry_run=True).conflicts == (("f", "changed again since"),)
+
+
+def test_a_save_by_rename_over_a_file_that_a_command_holds_is_asked_about(workspace):
+    (workspace / "f").write_text("old")
+    with History(Permissions.workspace_write(workspace)) as history:
+        command = Recorded(workspace, *history.for_broker((str(workspace),)))
+        history.begin_turn("a task")
+        command.write("f", "agent")
+        (workspace / "saved").write_text("mine")
+        (workspace / "saved").rename(workspace / "f")
+        command.recorder.catch_up()
+        command.write("f", "more", "a")
+        command.close()
+        assert history.undo(dry_run=True).conflicts == (("f", "changed again since"),)
+
+
+def test_what_may_be_the_only_copy_is_not_removed_unasked(begin, workspace):
+    (workspace / "f").write_bytes(content := os.urandom(50_000))
+    (work := begin(limit=10_000)).turn("cp f copy; : >f")
+    with pytest.raises(Conflict, match="only copy of what was not kept: copy"):
+        work.undo()
+    assert (work.undo(False).kept, (workspace / "copy").read_bytes()) == (("copy",), content)
 
 
 def test_what_the_user_writes_during_the_turn_stays(work, workspace):
