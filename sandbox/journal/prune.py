@@ -1,4 +1,4 @@
-"""Keeps all histories together within their limit, by dropping whole turns, oldest first."""
+"""Keeps all histories together within their limit, by dropping whole turns, least recently used first."""
 
 import os
 import shutil
@@ -32,12 +32,12 @@ def prune(root: str, limit: int) -> int:
     sizes = [sum(map(_size, parts)) for *_, parts in turns]
     total = sum(size for size in sizes if size <= limit)
     large = [turn for turn, size in zip(turns, sizes, strict=True) if size > limit]
-    expired = large[:-1] if large and large[-1][2][-1].time > time.time() - DAY else large
+    expired = large[:-1] if large and large[-1][0] > time.time() - DAY else large
     # A history loses its turns in order, so that undo never passes over one.
-    until = {os.path.dirname(parts[0].path): began for began, _, parts in expired}
-    for (began, surplus, parts), size in zip(turns, sizes, strict=True):
+    until = {os.path.dirname(parts[0].path): used for used, _, parts in expired}
+    for (used, surplus, parts), size in zip(turns, sizes, strict=True):
         history_end = until.get(os.path.dirname(parts[0].path), oldest)
-        if (began <= history_end or surplus or (total > limit and size <= limit)) and _remove(parts):
+        if (used <= history_end or surplus or (total > limit and size <= limit)) and _remove(parts):
             total -= size if size <= limit else 0
     for folder in (*(entry.path for entry in entries(root)), f"{os.path.dirname(root)}/checkpoints"):
         _tidy(folder, oldest)  # The last is format 1's.
@@ -57,7 +57,7 @@ def _turns_in(history: str) -> list[tuple[float, bool, list[Part]]]:
         counts, found = {True: 0, False: 0}, []
         for parts in reversed(turns.values()):
             counts[kind := os.path.exists(f"{parts[0].path}/log")] += 1
-            found.append((parts[0].time, counts[kind] > KEEP_TURNS, parts))
+            found.append((parts[-1].time, counts[kind] > KEEP_TURNS, parts))
     except (UndoError, OSError):
         return []  # a later version's, or another process is pruning it
     return found

@@ -408,3 +408,15 @@ def test_a_newer_store_is_refused_with_the_fix(work):
         file.write(data)
     with pytest.raises(UndoError, match="Upgrade agent"):
         work.undo()
+
+
+def test_the_undo_that_fills_the_store_can_be_redone(begin, workspace):
+    (workspace / "f").write_bytes(os.urandom(300_000))
+    work = begin(limit=1_100_000)
+    work.turn("echo 1 >>f")
+    work.turn("echo 2 >>f")
+    work.undo()
+    work.user("echo mine >>f")
+    work.undo(True)
+    work.undo(True, redo=True)
+    assert (workspace / "f").read_bytes().endswith(b"1\nmine\n")
