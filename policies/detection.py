@@ -165,5 +165,5 @@ def may_hold_secret(text: str) -> bool:
     lower = text.lower()
     if any(map(lower.__contains__, _SIGNS)) or any(map(text.__contains__, TOKEN_PREFIXES)):
         return True
-    addresses = (word for word in text.split() if "://" in word or "@tcp(" in word)
+    addresses = (word for word in text.split() if "://" in word or ":" in word.rpartition("@")[0])
     return any("@" in address or is_random(address, 16) for address in addresses)

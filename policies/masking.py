@@ -5,6 +5,7 @@ Each syntax has a function that yields the places of the secrets. All else stays
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from policies.detection import MASK, TOKEN_PREFIXES, is_literal, is_random, is_secret, is_token, name_kind
@@ -13,6 +14,7 @@ from policies.secretfiles import is_env_file
 _QUOTED = r""""(?:[^"\\]|\\.)*+"|'[^']*+'"""
 _ADDRESS = re.compile(r"://([^\s\"'<>`]++)")
 _BARE_LOGIN = re.compile(r"(?<![^\s\"'=])[\w.-]++:([^\s\"'@]++)@(?:tcp|unix)\(")  # Go's database drivers
+_PROXY = re.compile(r"(?<![^\s\"'=])[\w.%-]++:([^\s\"'@/]{1,256}+)@[\w.-]++:\d")  # it needs no scheme
 _WORD = re.compile(rf"(?<![\w-])(?:{'|'.join(map(re.escape, TOKEN_PREFIXES))})[\w.-]{{12,}}+", re.ASCII)
 _KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(.+?)(?:-----END |\Z)", re.DOTALL)
 _HEADER = re.compile(
@@ -22,11 +24,14 @@ _NAME = re.compile(r"""(?<![\w.-])([\w.-]++)["']?(?:[ \t]*+(?:=>|=|:(?!//))[ \t]
 _SPACED = re.compile(
     r"(?m)(?:^[ \t]*(?:set(?:env)? +(?:-\w+ +)*(?=\w)|(?=[\"']?[\w/.:]*_))|(?<= )--)(\S+) +(?![=:-])"
 )
+_CALLED = re.compile(r"""(?m)(?:^|[{;])[ \t]*+(\w++)[ (]++(?=["'])""")  # Groovy's `password 'x'`
 _VALUE = re.compile(rf"{_QUOTED}|[^\s;&,\"']*+")
 _REST = re.compile(rf"{_QUOTED}|[^\r\n]*+")
 _BLOCK = re.compile(r"[|>][+-]?[ \t\r]*\n(([ \t]++)[^\r\n]*+(?:\r?\n\2[^\r\n]*+)*+)")  # YAML's
 _ELEMENT = re.compile(r"<([\w.:-]++)[^<>]*+>\s*+(<!\[CDATA\[[^\n]*?\]\]>|[^<]++)")
 _ATTRIBUTE = re.compile(r'(?:key|name)="([^"]*+)"\s++value="([^"]*+)"')
+_PROPERTY = re.compile(r"<name>([^<]*+)</name>\s*+<value>([^<]++)")
+_OPAQUE = re.compile(r"""(?:[=>]|: )[ \t]*+["']?([\w+][\w+/-]{15,}+=*+)(?![^\s"'<,;])""")  # a whole value
 _ENTRY = re.compile(
     rf"[ \t\ufeff]*+(?:export[ \t]++)?([\w.-]++)[ \t]*+(?:=|: )[ \t]*+"
     rf"((?:{_QUOTED}|`[^`]*+`)(?=[ \t\r]*+(?:#|\n|\Z))|[^\r\n]*+)([^\r\n]*+)|([^\r\n]++)",
@@ -43,10 +48,13 @@ class Span(NamedTuple):
     name: str  # of the setting, or the kind of secret
 
 
-def mask(name: str, data: bytes) -> bytes:
-    """The stand-in for a file of this name or path. The same bytes if nothing in it is secret."""
+def mask(name: str, data: bytes, *, wary: bool = False) -> bytes:
+    """The stand-in for a file of this name or path. The same bytes if nothing in it is secret.
+
+    `wary` is for the user's own settings: a random value is masked whatever it is called.
+    """
     text, encoding = _decode(data)
-    found = _in_file(name, text)
+    found = [*_in_file(name, text), *(_opaque(text) if wary else ())]
     return replace(text, found).encode(encoding, _errors(encoding)) if found else data
 
 
@@ -114,7 +122,9 @@ def logins(text: str) -> Iterator[Span]:
                 yield Span(start, start + len(user), "password")
             if is_literal(password):
                 yield Span(start + len(user) + 1, start + len(login), "password")
-    yield from (Span(*found.span(1), "password") for found in _BARE_LOGIN.finditer(text))
+    for found in (*_BARE_LOGIN.finditer(text), *_PROXY.finditer(text)):
+        if is_literal(found[1]) and not text.startswith("@sha256:", found.end(1)):  # an image's digest
+            yield Span(*found.span(1), "password")
 
 
 def _pieces(text: str, separator: str, start: int) -> Iterator[tuple[int, str]]:
@@ -140,7 +150,7 @@ def inside(text: str, *, lines: bool = False, quoted_only: bool = False) -> Iter
         for start, piece in list(_pieces(found[1].partition("?")[0], "/", found.start(1)))[1:]:
             if piece not in (piece.lower(), piece.upper()) and "." not in piece and is_random(piece, 18):
                 yield Span(start, start + len(piece), "token")
-    for pattern in (_NAME, _SPACED):
+    for pattern in (_NAME, _SPACED, _CALLED):
         at = 0
         while setting := pattern.search(text, at):
             name, at = setting[1].strip("\"'").rpartition(":")[2], setting.end()
@@ -189,10 +199,21 @@ def _in_file(path: str, text: str) -> list[Span]:
     elif "pgpass" in name:
         found += (Span(*entry.span(1), "password") for entry in _PGPASS.finditer(text))
     elif text.lstrip("\ufeff \r\n").startswith("<"):
-        for entry in (*_ELEMENT.finditer(text), *_ATTRIBUTE.finditer(text)):
+        for entry in (*_ELEMENT.finditer(text), *_ATTRIBUTE.finditer(text), *_PROPERTY.finditer(text)):
             if name_kind(entry[1]) and is_secret(entry[1], entry[2]):
                 found.append(Span(entry.start(2), entry.start(2) + len(entry[2].rstrip()), entry[1]))
     return found
+
+
+def _opaque(text: str) -> Iterator[Span]:
+    yield from (Span(*found.span(1), "") for found in _OPAQUE.finditer(text) if is_random(found[1], 16))
+    for found in _ADDRESS.finditer(text):
+        pieces = list(_pieces(found[1], "/", found.start(1)))
+        for (_, before), (start, piece) in pairwise(pieces):
+            # Conda's token follows `/t/`. Other folders in one case are ids, as of Azure's feeds.
+            mixed = piece not in (piece.lower(), piece.upper()) and "." not in piece
+            if (mixed or before == "t") and is_random(piece, 16):
+                yield Span(start, start + len(piece), "token")
 
 
 def _in_env_file(text: str) -> Iterator[Span]:

@@ -118,13 +118,14 @@ class Settings:
 
 def _masked(name: str, data: bytes, agent_home: str) -> bytes:
     """The result is kept, since the code that masks takes milliseconds to load."""
-    if b"\0" not in data and not detection.may_hold_secret(data.decode(errors="replace")):
+    text = data.decode(errors="replace")
+    if "\0" not in text and not detection.may_hold_secret(text) and not detection.is_random(text, 16):
         return data
 
     def compute() -> bytes:
         from policies.masking import mask
 
-        return mask(name, data)
+        return mask(name, data, wary=True)
 
     code = [_stamp(os.fsencode(f"{os.path.dirname(detection.__file__)}/{file}")) for file in _MASKING_CODE]
     return cached((name, digest(data), code), agent_home, compute)

@@ -139,3 +139,45 @@ def test_an_address_is_kept_without_its_password(workspace):
     assert shown == f"https://me:{MASK}@index.example/simple"
     assert secret_names(permissions, environ) == ([], ["PIP_INDEX_URL"])
     assert secret_values(environ | {"GH_TOKEN": "abc", "HOME": "/h"}) == {"hunter2", "abc"}
+
+
+@pytest.mark.parametrize(
+    ("name", "secret", "text"),
+    [
+        ("init.gradle", "hunter2", "credentials {\n  username 'me'\n  password '@@'\n}\n"),
+        ("init.gradle", RANDOM, 'name = "Job"\nvalue = "@@"\n'),
+        ("settings.xml", "hunter2", "<property><name>Private-Token</name>\n<value>@@</value></property>"),
+        ("gradle.properties", "0a8d93f0" * 5, "systemProp.sonar.login=@@\n"),
+        ("config", RANDOM, 'BUNDLE_GEMS__EXAMPLE__COM: "@@"\n'),
+        ("NuGet.Config", RANDOM, '<add key="https://n.example/v3" value="@@" />'),
+        (".gitconfig", "hunter2", "[http]\n\tproxy = me:@@@proxy.example:8080\n"),
+        (
+            ".condarc",
+            "ab-fa4e0a8d-93f0-4a8d-93f0-2a8d93f0fa4e",
+            "channels:\n - https://c.example/t/@@/ours\n",
+        ),
+        ("pip.conf", RANDOM[:16], "index-url = https://p.example/@@/ours/simple/\n"),
+    ],
+)
+def test_the_users_settings_keep_no_secret(name, secret, text):
+    shown = mask(name, text.replace("@@", secret, 1).encode(), wary=True).decode()
+    before, _, after = text.partition("@@")
+    assert shown == before + MASK.ljust(len(secret), "x") + after
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"email = {RANDOM}@relay.example\nhelper = /nix/store/{RANDOM.lower()}-git/bin/git\n",
+        "registry=https://feeds.example/org/fa4e0a8d-93f0-4a8d-93f0-2a8d93f0fa4e/_packaging/npm/\n",
+        f"GOSUMDB=sum.example+033de0ae+{RANDOM}\ntarget = 'x86_64-unknown-linux-gnu'\n",
+        "image = python:3.12@sha256:0a8d93f0\nurl = git@forge.example:22/a.git\n",
+    ],
+)
+def test_the_users_harmless_settings_stay(text):
+    assert mask("config", text.encode(), wary=True) == text.encode()
+
+
+def test_a_proxy_with_no_scheme_loses_its_password(tmp_path):
+    given = command_environment(Permissions.read_only(tmp_path), {"http_proxy": "me:hunter2@proxy:8080"})
+    assert given["http_proxy"] == f"me:{MASK}@proxy:8080"
