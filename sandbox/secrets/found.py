@@ -142,6 +142,8 @@ class Secrets:
         tracked = self.origins.tracked({*suspects, *(found.file for _, found in suspects.values())})
         for path, (kind, found) in suspects.items():
             names, trusting = {path, found.file}, first_survey or kind != "env"
+            if kind == "env" and found.file in tracked:
+                self.origins.doubt_if_filled_in(found.file, tracked[found.file], found.stand_in or b"")
             if not any(self.origins.is_known(name, tracked.get(name), trusting=trusting) for name in names):
                 self.found[path] = found
                 for name in names:

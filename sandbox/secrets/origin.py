@@ -3,6 +3,7 @@
 It does not if a command wrote these very bytes, or if git tracks it. But commands can write git's index. So
 a name that was ever a secret, or a `.env` that entered an index while a sandbox was open, is doubted: it
 counts as tracked only while the file equals the blob, which nobody can stage without knowing its content.
+So is a `.env` with a secret that its blob lacks.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -80,6 +81,20 @@ class Origins:
             return True
         data = None if os.path.islink(path) else files.read(path)
         return (data is not None and gitindex.holds(object_id, data)) or self._was_written(path)
+
+    def doubt_if_filled_in(self, path: str, object_id: bytes, stand_in: bytes) -> None:
+        """A tracked `.env` may hold secrets that git does not: the user's own, or decrypted by a filter."""
+        data = files.read(path) or b""
+        masked = set(data.splitlines()).difference(stand_in.splitlines())
+        if not masked or gitindex.holds(object_id, data):
+            return
+        from sandbox.git.objects import Store
+
+        git = repository.git_folder_of(repository.top_of(os.path.dirname(path)) or "") or ""
+        with Store(f"{repository.common_folder(git)}/objects", len(object_id)) as store:
+            blob = store.read(object_id)
+        if not blob or not masked.issubset(blob.data.splitlines()):
+            self.doubt(path)
 
     def _was_written(self, path: str) -> bool:
         recorded = (fact for step in files.lineage(path) for fact in self.records.facts(step))

@@ -22,7 +22,7 @@ def test_untracked_env_files_are_hidden_at_any_depth_and_tracked_ones_are_not(re
     [
         "git init -q; git add -A; git update-index --index-version 4",
         "git init -q; git add -A; git update-index --split-index",
-        "git init -q; git add -N .",
+        "git init -q; git add -A; touch new; git add -N new",
         "git init -q --object-format=sha256; git add -A",
     ],
 )
@@ -310,3 +310,13 @@ def test_no_move_or_removal_around_a_secret_reveals_it(script, secret, either_mo
 def test_a_link_to_a_tracked_template_hides_nothing(repository, sh, start):
     sh("echo KEY=fill-me > .env.example; git add .; ln -s .env.example .env")
     assert not start().hides(".env.example")
+
+
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_a_tracked_env_file_is_hidden_once_it_has_a_secret_that_git_lacks(when, repository, sh, start):
+    sh("printf 'PORT=1\\nAPP_SECRET=shared\\nTOKEN=\\n' | tee .env .env.test")
+    sh("git add -f .; git commit -qm env")
+    session = start() if when == "during" else None
+    sh("sed -i s/TOKEN=/TOKEN=mine/ .env; sed -i s/PORT=1/PORT=2/ .env.test")
+    session = session or start()
+    assert session.hides(".env") and not session.hides(".env.test")
