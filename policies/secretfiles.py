@@ -11,6 +11,7 @@ _ENV_NAMES = frozenset({".flaskenv", ".dev.vars", ".secrets"})
 # Binary or bare keys, which have no mark inside to know them by.
 _KEY_ENDINGS = (".p12", ".pfx", ".jks", ".keystore", ".kdbx", ".ppk", ".keytab")
 _KEY_NAMES = frozenset({"master.key", ".vault_pass", ".vault-pass", ".vault-token", ".htpasswd"})
+_LOGIN_NAMES = frozenset({".npmrc", ".pypirc", ".netrc", ".pgpass", ".git-credentials"})
 _SETTINGS_NAMES = frozenset(
     """.npmrc .yarnrc .yarnrc.yml .pypirc .netrc _netrc .authinfo .pgpass .my.cnf .git-credentials .gitconfig
     .s3cfg .boto .dockercfg .terraformrc .sentryclirc .mcp.json auth.json pip.conf nuget.config kubeconfig
@@ -34,6 +35,11 @@ def is_env_file(name: str) -> bool:
     name = name.lower().strip("#")
     dotted = name.startswith(".env") and (name[4:5] in ("", ".", "-", "_", "~") or name.startswith(".envrc"))
     return (dotted or name.endswith(".env") or name in _ENV_NAMES) and _TEMPLATES.isdisjoint(words(name))
+
+
+def is_secret_by_name(name: str) -> bool:
+    """Whether a file of this name is one, whatever it holds."""
+    return ("." in name and file_kind(name) in ("env", "key")) or name in _LOGIN_NAMES
 
 
 def file_kind(name: str) -> Kind | None:

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 
 from policies import editable
 from policies.home import name_in, places
 from policies.paths import beneath, depth, entries, outermost, trail
 from policies.protected import home_entry, installation
+from policies.secretfiles import is_secret_by_name
 
 SYSTEM = (
     *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc", "/dev", "/proc", "/sys"),
@@ -51,6 +53,7 @@ _MANAGED = frozenset({"pyvenv.cfg", "versions", "installs", "Cellar", "conda-met
 _INSTALLED = frozenset({"lib", "libexec", "pkg", "tools"})
 # These hold much else, whatever else they look like.
 _NO_INSTALLS = (".local", "go", ".cargo")
+_MAX_SEARCHED = 100  # folders of one entry of Python's path
 
 
 class AllowList:
@@ -86,6 +89,9 @@ class AllowList:
         self._managed = {name: self.add(path) for name, path in installs(self._home, environ).items()}
         on_path = [entry for entry in _listed(environ, ["PATH"]) if entry not in _SYSTEM_PROGRAMS]
         folders = set(filter(None, map(self._add_program_folder, set(on_path))))
+        for folder in folders:
+            if not depth(folder, (*SYSTEM, *opened)):  # it may be a project, or a folder of scripts
+                self.hidden += secret_files(folder, 1)
         roots = set(self._roots(folders))
         targets = {
             path for folder in folders for path in self._linked(folder, os.path.dirname(folder) in roots)
@@ -98,6 +104,7 @@ class AllowList:
             if (real := self.resolve(folder)) and not depth(real, (*self._paths, *opened)):
                 self._paths.add(real)
                 self.hidden += editable.not_importable(real, self._untrusted)
+                self.hidden += secret_files(real, _MAX_SEARCHED, (*self.hidden, *self._untrusted))
 
     def paths(self) -> tuple[str, ...]:
         return outermost(self._paths)
@@ -138,6 +145,20 @@ class AllowList:
                 names = {entry.name for entry in entries(parent)}
                 if names & _MANAGED or (names & _INSTALLED and ".git" not in names):
                     yield parent
+
+
+def secret_files(top: str, most: int, skipped: Iterable[str] = ()) -> list[str]:
+    """The files that are secrets by their name, in the `most` folders nearest to `top`."""
+    folders, found, skipped = [top], [], {*skipped}
+    for folder in islice(folders, most):
+        for entry in entries(folder):
+            if entry.path in skipped or entry.is_symlink() or entry.name == "__pycache__":
+                continue
+            if entry.is_dir():
+                folders.append(entry.path)
+            elif is_secret_by_name(entry.name):
+                found.append(entry.path)
+    return found
 
 
 def is_untrusted(path: str, home: str, roots: Sequence[str]) -> bool:

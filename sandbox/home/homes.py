@@ -13,6 +13,7 @@ from policies.home import (
     CACHE_VARIABLES,
     CACHES,
     GIT_SETTINGS,
+    SETTINGS,
     SOUGHT_UPWARDS,
     VARIABLES,
     WRITTEN_BY_LOGINS,
@@ -74,14 +75,20 @@ def shown(permissions: Permissions) -> list[str]:
 
 
 def ways(permissions: Permissions) -> set[str]:
-    """The folders at the top of the home that lead to the user's work, such as ~/code.
+    """The folders in the home that lead to the user's work, such as ~/code.
 
     They are not private, or a write beside the workspace would seem to work.
     """
     p = permissions
     tops = {name_in(p.home, path).partition("/")[0] for path in (p.workspace, *p.writable, *p.revealed)}
     tops -= {"", *(name.partition("/")[0] for name in (*CACHES, *dict(p.links)))}
-    return {os.path.join(p.home, top) for top in tops if top[0] != "."}
+    found = {os.path.join(p.home, top) for top in tops if top[0] != "."}
+    if not depth(p.workspace, found):  # It lies among the tools' folders, as in ~/go/src.
+        theirs = (*CACHES, *SETTINGS, *INSTALLS, *dict(p.links))
+        above = (name_in(p.home, path) for path in files.lineage(os.path.dirname(p.workspace)))
+        free = [name for name in above if "/" in name and not any(beneath(each, name) for each in theirs)]
+        found.update(os.path.join(p.home, name) for name in free[-1:] if not depth(name, theirs))
+    return found
 
 
 class Homes:

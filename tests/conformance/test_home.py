@@ -358,8 +358,25 @@ class TestShowingThrough:
     def test_an_editable_install_imports_and_shows_only_its_code(self, sandbox, home, monkeypatch):
         host(f"{sys.executable} -m venv --without-pip envs/main", home)
         write(home / "code/lib", {"demo/__init__.py": "print('ok')", ".env": SECRET, "data/dump.sql": SECRET})
+        write(home / "code/lib/demo", {".env": SECRET, "settings/prod.env": SECRET})
         write(next(home.glob("envs/main/lib/*/site-packages")), {"demo.pth": f"{home}/code/lib\n"})
         monkeypatch.setenv("PATH", f"{home}/envs/main/bin:{os.environ['PATH']}")
         box = sandbox()
         assert works(box, python("import demo")) == "ok"
-        assert SECRET not in attempt(box, "cat ../lib/.env ../lib/data/dump.sql").stdout
+        closed = "cd ../lib; cat .env data/dump.sql demo/.env demo/settings/prod.env"
+        assert SECRET not in attempt(box, closed).stdout
+
+    @sees_the_host
+    def test_a_folder_of_scripts_on_path_keeps_its_env_file(self, sandbox, home, monkeypatch):
+        program(home / "scripts/hello", "echo ok")
+        write(home, {"scripts/.env": SECRET})
+        monkeypatch.setenv("PATH", f"{home}/scripts:{os.environ['PATH']}")
+        assert attempt(sandbox(), f"hello; cat {home}/scripts/.env").stdout == "ok\n"
+
+
+@pytest.mark.parametrize("name", ["go/src/shop", ".local/src/shop"])
+def test_a_write_beside_a_workspace_among_the_tools_folders_is_a_denial(name, sandbox, home):
+    (workspace := home / name).mkdir(parents=True)
+    box = sandbox(path=workspace)
+    assert only_grant(attempt(box, "mkdir ../beside")) == Grant("write", str(workspace.parent))
+    works(box, "touch own; mkdir -p ~/go/bin ~/.local/share/tool")
