@@ -26,6 +26,7 @@ _WORDINGS: dict[bytes, Cause] = {
     b"AccessDeniedException": "forbidden",  # Java
     b"esource busy": "busy",  # a protected path is a mount point
     b"o such file or directory": "missing",  # a closed path can look absent
+    b"nable to normalize alternate object path": "missing",  # a clone made with --shared or --reference
     b"onnection refused": "refused",
     b"ECONNREFUSED": "refused",
     b"ailed to connect to": "refused",  # curl

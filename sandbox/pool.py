@@ -277,7 +277,8 @@ class Pool:
                 return tag
 
     def _fresh(self) -> Generation:
-        if self.current.outdated or self.current.launcher.gone():
+        unseen = self.shared and self.shared.unseen_worktrees(self.current.enforced)
+        if unseen or self.current.outdated or self.current.launcher.gone():
             self.current = self._launch(self.permissions)
             self._retire()
         return self.current

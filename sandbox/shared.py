@@ -78,12 +78,21 @@ class SharedFolders:
             if fresh := tuple(root for root in permissions.writable if root not in self._rules.roots):
                 self._note_histories(fresh)
             self._rules.update(permissions.writable, self._survey.tops, self._survey.links)
+            if unseen := self.unseen_worktrees(permissions):
+                permissions = permissions._replace(revealed=(*permissions.revealed, *unseen))
             if brokered or not permissions.writable:
                 return permissions
             paths = [*self._rules.paths, *self._git_settings(), *self._index_locks(permissions)]
         inside = (p for p in sorted(paths) if depth(p, permissions.writable) > depth(p, permissions.hidden))
         protected = (path for path in inside if path not in permissions.unprotected)
         return permissions._replace(protected=unique((*permissions.protected, *protected)))
+
+    def unseen_worktrees(self, permissions: Permissions) -> list[str]:
+        """What must yet be revealed, so that git prunes none of the user's worktrees."""
+        with self._lock:
+            folders = list(self._histories) if permissions.writable else []
+        found = {path for folder in folders for path in worktrees.pointers_outside(folder, permissions)}
+        return sorted(found.difference(permissions.revealed))
 
     def refresh(self, brokered: bool) -> bool:
         """Catches up with what the user has done. True if running launchers lack a protection."""

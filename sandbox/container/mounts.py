@@ -10,7 +10,7 @@ from policies.permissions import Permissions
 from policies.toolchains import SYSTEM
 from sandbox import layout, narrowing
 from sandbox.container.mountinfo import mount_points
-from sandbox.git.repository import top_of
+from sandbox.git.repository import outer_git_folder, top_of
 from sandbox.home.homes import with_settings
 from sandbox.home.settings import Settings
 from sandbox.linux.view import write_stand_in
@@ -60,7 +60,7 @@ def _conveniences(permissions: Permissions) -> list[str]:
     ]
     # With only part of its work tree in sight, git would take the rest as deleted.
     if (checkout := top_of(p.workspace)) and not beneath(p.home, checkout):
-        wanted.append(checkout)
+        wanted += filter(None, (checkout, outer_git_folder(p.workspace, p.home)))
     # Older engines cannot make a mount inside a shared folder read-only.
     points = mount_points()
     plain = (path for path in wanted if not any(point.startswith(f"{path}/") for point in points))

@@ -2,8 +2,8 @@
 
 import os
 
-from policies.paths import beneath, entries, unique
-from policies.permissions import Permissions
+from policies.paths import beneath, depth, entries, unique
+from policies.permissions import HIDDEN, Permissions
 from sandbox import files
 from sandbox.git import repository
 
@@ -51,3 +51,21 @@ def index_locks(git_folder: str, permissions: Permissions) -> dict[str, str]:
         for folder, top in trees.items()
         if permissions.blocks_write(top) and not permissions.blocks_write(folder, names=False)
     }
+
+
+def pointers_outside(git_folder: str, permissions: Permissions) -> list[str]:
+    """The `.git` file of each linked worktree that commands cannot write.
+
+    They must see it, or git takes that worktree for deleted, and prunes its index and its HEAD. Commands can
+    write `gitdir`, so a file counts only if all that it holds is the way back.
+    """
+    found = []
+    for entry in entries(f"{repository.common_folder(git_folder)}/worktrees"):
+        named = repository.pointer(f"{entry.path}/gitdir")
+        if not named or not (path := files.real(named)).endswith("/.git"):
+            continue
+        if depth(path, permissions.writable) or permissions.blocks_read(path) == HIDDEN:
+            continue
+        if (back := repository.pointer(path, b"gitdir: ")) and files.real(back) == entry.path:
+            found.append(path)
+    return found

@@ -54,6 +54,34 @@ def test_git_works(repository, box, chore, check):
     assert_clean(repository)
 
 
+def test_pruning_keeps_the_users_worktrees_and_drops_a_deleted_one(repository, sandbox, outside):
+    host(f"git worktree add -q {outside}/early; git worktree add -q {outside}/gone", repository)
+    host(f"rm -r {outside}/gone", repository)
+    box = sandbox()
+    works(box, "git worktree prune")
+    host(f"git worktree add -q {outside}/late", repository)
+    works(box, "git worktree prune")
+    assert sorted(path.name for path in (repository / ".git/worktrees").iterdir()) == ["early", "late"]
+    assert attempt(box, f"cat {outside}/late/file").stdout == ""
+
+
+def test_git_reads_from_a_subfolder_of_a_linked_worktree(repository, sandbox, outside):
+    host(f"git worktree add -q {outside}/side; mkdir {outside}/side/app", repository)
+    assert works(sandbox(path=outside / "side/app"), "git status -sb") == "## side"
+
+
+def test_a_clone_that_borrows_objects_is_told_its_grant(repository, sandbox, outside):
+    host(f"git clone -q --shared . {outside}/borrower", repository)
+    denials = attempt(sandbox(path=outside / "borrower"), "git log").denials
+    assert denials and all(d.grant.target.startswith(f"{repository}/.git/objects") for d in denials)
+
+
+def test_a_forged_worktree_reveals_nothing(repository, sandbox, outside):
+    write(outside, {"other/.git": "gitdir: /elsewhere/private"})
+    write(repository, {".git/worktrees/a/gitdir": f"{outside}/other/.git"})
+    assert "private" not in attempt(sandbox(), f"cat {outside}/other/.git").stdout
+
+
 def test_git_works_in_a_linked_worktree(repository, sandbox, tmp_path):
     host("git worktree add -q ../linked -b side", repository)
     works(
