@@ -11,7 +11,8 @@ from typing import NamedTuple
 from policies.detection import MASK, TOKEN_PREFIXES, is_literal, is_random, is_secret, is_token, name_kind
 from policies.secretfiles import is_env_file
 
-_QUOTED = r""""(?:[^"\\]|\\.)*+"|'[^']*+'"""
+# `(?>(...)*)`, because in Python 3.11.2 `(...)*+` keeps what a failed repetition matched.
+_QUOTED = r""""(?>(?:[^"\\]++|\\.)*)"|'[^']*+'"""
 _ADDRESS = re.compile(r"://([^\s\"'<>`]++)")
 _BARE_LOGIN = re.compile(r"(?<![^\s\"'=])[\w.-]++:([^\s\"'@]++)@(?:tcp|unix)\(")  # Go's database drivers
 _PROXY = re.compile(r"(?<![^\s\"'=])[\w.%-]++:([^\s\"'@/]{1,256}+)@[\w.-]++:\d")  # it needs no scheme
@@ -27,7 +28,7 @@ _SPACED = re.compile(
 _CALLED = re.compile(r"""(?m)(?:^|[{;])[ \t]*+(\w++)[ (]++(?=["'])""")  # Groovy's `password 'x'`
 _VALUE = re.compile(rf"{_QUOTED}|[^\s;&,\"']*+")
 _REST = re.compile(rf"{_QUOTED}|[^\r\n]*+")
-_BLOCK = re.compile(r"[|>][+-]?[ \t\r]*\n(([ \t]++)[^\r\n]*+(?:\r?\n\2[^\r\n]*+)*+)")  # YAML's
+_BLOCK = re.compile(r"[|>][+-]?[ \t\r]*\n(([ \t]++)[^\r\n]*+(?>(?:\r?\n\2[^\r\n]*+)*))")  # YAML's
 _ELEMENT = re.compile(r"<([\w.:-]++)[^<>]*+>\s*+(<!\[CDATA\[[^\n]*?\]\]>|[^<]++)")
 _ATTRIBUTE = re.compile(r'(?:key|name)="([^"]*+)"\s++value="([^"]*+)"')
 _PROPERTY = re.compile(r"<name>([^<]*+)</name>\s*+<value>([^<]++)")
@@ -38,7 +39,7 @@ _ENTRY = re.compile(
     re.DOTALL,
 )
 _NETRC = re.compile(rf"(?<!\S)(password|account)\s++({_QUOTED}|\S++)")
-_PGPASS = re.compile(r"(?m)^(?:(?:[^:\\\n]|\\.)*+:){4}([^\r\n]++)")
+_PGPASS = re.compile(r"(?m)^(?:(?>(?:[^:\\\n]++|\\.)*):){4}([^\r\n]++)")
 _SOURCE = (".py", ".php", ".js", ".ts", ".rb")  # where only a quoted value is a literal
 
 
