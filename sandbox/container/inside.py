@@ -27,18 +27,22 @@ def main(control: _socket.socket, plan: dict[str, Any]) -> NoReturn:
     start.confine_and_serve(control, confinement, fds)  # with a broker, this process becomes that
 
 
+def _identity(path: str) -> tuple[int, int] | None:
+    """None if a link is on the way."""
+    try:
+        fd = landlock.open_exactly(path)
+    except OSError:
+        return None
+    found = os.fstat(fd)
+    os.close(fd)
+    return found.st_dev, found.st_ino
+
+
 def _check_mounts(expected: dict[str, tuple[tuple[int, int], bool]]) -> None:
     """An engine mounts by name, and a running command could swap a folder for a link while it does."""
     writable = mount_points()
     for path, (identity, may_write) in expected.items():
-        fd = landlock.open_exactly(path)
-        found = os.fstat(fd)
-        os.close(fd)
-        if (
-            path not in writable
-            or (found.st_dev, found.st_ino) != identity
-            or (writable[path] and not may_write)
-        ):
+        if path not in writable or _identity(path) != identity or (writable[path] and not may_write):
             sys.exit(
                 f"{path!r} changed while the container started, or the engine sees other files than we do"
             )
