@@ -59,7 +59,8 @@ def base_without_password() -> list[Rule]:
 def rules(*, files: bool, sockets: bool, host: bool, abi: int, every_open: bool = False) -> list[Rule]:
     """`host`: there are no namespaces, so the host's files, network and processes are all within reach.
 
-    `every_open`: Landlock cannot hide a path beneath a writable one, so reads go to the broker too.
+    `every_open`: reads go to the broker too. Landlock cannot hide a path beneath a writable one, and a mount
+    hides it only until the host renames another file over it.
     """
     return [
         # The broker could not read such a process's paths, so the call pretends to work.

@@ -49,7 +49,7 @@ def open_file(files: Files, call: Call, path: int, flags: int, mode: int, folder
 
 
 def _read_past_mounts(files: Files, call: Call, folder: int, name: str, flags: int) -> Answer:
-    """Git saves its settings by rename, which drops the stand-in's mount until the agent has restored it.
+    """Git and many editors save by rename, which drops the stand-in's mount until the agent has restored it.
 
     May continue: where mounts confine, a read needs no broker.
     """

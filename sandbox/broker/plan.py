@@ -85,7 +85,8 @@ def confining(
         rights,
         unique(private),
         files=files,
-        every_open=any("/.git/" in path for path, _ in permissions.stand_ins),
+        # When the host renames a new version over a file, the kernel drops the mount that masked it.
+        every_open=bool(permissions.stand_ins),
         sockets=sockets,
         for_broker=for_broker if files else (),
     )

@@ -197,6 +197,15 @@ def test_a_login_in_mid_session_is_masked_even_when_all_is_readable(home, sandbo
     assert MASK in seen and SECRET not in seen
 
 
+def test_saving_by_rename_does_not_unmask_a_secret_for_a_running_command(workspace, sandbox):
+    write(workspace, {".env": f"API_KEY={SECRET}\n"})
+    process = sandbox().spawn("until test -e stop; do cat .env; done")
+    seen = read_until(process, MASK.encode())
+    save = f"echo API_KEY={SECRET} > ../saved; mv ../saved .env"
+    host(f"for n in 1 2 3 4 5; do {save}; sleep 0.05; done; touch stop", workspace)
+    assert SECRET.encode() not in seen + process.collect(timeout=PATIENCE).stdout
+
+
 def test_the_users_own_git_config_does_not_unmask_a_token_for_a_running_git(repository, sandbox):
     host(f"git remote add origin https://ci:{SECRET}@forge.example/a", repository)
     process = sandbox().spawn("until test -e stop; do git remote get-url origin; done")

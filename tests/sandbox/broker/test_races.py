@@ -2,10 +2,12 @@
 
 import os
 import socket
+from subprocess import PIPE
 
 import pytest
 
-from tests.conformance.steps import attempt, cases, python, snapshot, write
+from policies.detection import MASK
+from tests.conformance.steps import attempt, cases, python, read_until, snapshot, write
 
 RACE = """
 import ctypes, os, socket, threading, time
@@ -134,25 +136,18 @@ def test_a_folder_from_temp_is_copied_in_and_checked(box, workspace):
     assert os.listdir(workspace / ".vscode") == ["notes.json"]
 
 
-def test_a_pinned_secret_stays_closed_after_the_host_replaces_it(guarded, workspace):
-    from subprocess import PIPE
-
-    from tests.conformance.steps import read_until
-
+def test_a_pinned_secret_stays_masked_after_the_host_replaces_it(guarded, workspace):
     code = """
         import os
         fd = os.open(".env", os.O_PATH)
         input("pinned")
-        try:
-            print(open(f"/proc/self/fd/{fd}").read(), "done")
-        except PermissionError:
-            print("refused", "done")
+        print(open(f"/proc/self/fd/{fd}").read(), "done")
     """
     process = guarded.spawn(python(code), stdin=PIPE)
     read_until(process, b"pinned")
     write(workspace, {"new": "other"}), (workspace / "new").rename(workspace / ".env")
     process.write(b"\n")
-    assert read_until(process, b"done").split() == [b"refused", b"done"]
+    assert read_until(process, b"done").split() == [MASK.encode(), b"done"]
 
 
 def test_another_letter_case_is_the_same_name(guarded, workspace):
