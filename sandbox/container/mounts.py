@@ -73,7 +73,7 @@ def make_plan(permissions: Permissions) -> Plan:
     roots = outermost(shared)
     if "/" in roots:
         raise SandboxError("a container cannot share the whole of /. Name the folders that commands need")
-    inside = (p for p in (*shared, *layout.boundaries(permissions)) if depth(p, roots))
+    inside = (p for p in (*roots, *layout.boundaries(permissions)) if depth(p, roots))
     snapshot = layout.Snapshot((*inside, *dict(permissions.stand_ins)))
     for path in dict(permissions.stand_ins).keys() - snapshot.existing.keys():
         if not depth(path, [hidden for hidden in permissions.hidden if hidden != path]):

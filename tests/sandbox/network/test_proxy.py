@@ -2,6 +2,7 @@ import http.client
 import socket
 import threading
 import tracemalloc
+from contextlib import suppress
 
 import pytest
 
@@ -285,7 +286,8 @@ def test_a_failure_of_the_acceptor_closes_the_gateway_and_says_why(rig, echoing,
     proxy = rig(echoing.address)
     tunnel = proxy.tunnel(echoing.address)
     monkeypatch.setattr(proxy.gateway, "_accept", lambda descriptor: 1 / 0)
-    proxy.connect()
+    with suppress(ConnectionResetError):  # the gateway may have closed before `connect` returns
+        proxy.connect()
     assert proxy.failures.get(timeout=30) == "the network proxy failed (ZeroDivisionError: division by zero)"
     assert proxy.rest(tunnel) == b""
     with pytest.raises(ConnectionRefusedError):
