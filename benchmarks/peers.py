@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -30,10 +31,14 @@ def row(
 
 
 def both(
-    rig: Rig, steps: Callable[[str], list[Any]], expected: Callable[[int], str], **options: Any
+    rig: Rig,
+    steps: Callable[[str], list[Any]],
+    expected: Callable[[int], str],
+    workspace: Path | None = None,
+    **options: Any,
 ) -> list[Run]:
     """A run counts only if each step really did its work."""
-    runs = [rig.turn(who, rig.repository(), steps(who), **options) for who in BOTH]
+    runs = [rig.turn(who, workspace or rig.repository(), steps(who), **options) for who in BOTH]
     for run in runs:
         assert run.outputs and all(expected(n) in output for n, output in enumerate(run.outputs)), (
             run.outputs[:3]
@@ -82,9 +87,12 @@ def patch_steps(rig: Rig) -> Iterator[Row]:
 
 
 def flood(rig: Rig) -> Iterator[Row]:
-    data = rig.folder() / "output"
+    workspace = rig.repository()
+    data = workspace / "output"
     data.write_text("a line of a build's output, of a usual length ...\n" * 400_000 + "the-end\n")
-    ours, codex = both(rig, lambda who: [shell(who, f"cat {data}") for _ in range(12)], lambda n: "a line of")
+    ours, codex = both(
+        rig, lambda who: [shell(who, "cat output") for _ in range(12)], lambda n: "a line of", workspace
+    )
     yield row("A step with 20 MB of output", median(ours.steps[1:]), median(codex.steps[1:]), 0.5)
 
 
