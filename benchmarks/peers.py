@@ -15,6 +15,7 @@ from tests.support.driver import envelope
 from tests.support.responses import patch
 
 HEADER = "| Work | agent | Peer | Ratio | Goal |"
+STEP_GOAL = 0.06
 BOTH = ("agent", "codex")
 
 
@@ -53,14 +54,14 @@ def echoes(who: str, count: int) -> list[Any]:
 def shell_steps(rig: Rig) -> Iterator[Row]:
     ours, codex = both(rig, lambda who: echoes(who, 205), lambda n: f"step-{1000 + n}", memory=True)
     usual = median(codex.steps[1:40])
-    yield row("A shell step", median(ours.steps[1:40]), usual, 0.1)
+    yield row("A shell step", median(ours.steps[1:40]), usual, STEP_GOAL)
     yield row("A thread's first step, if the model answers at once", ours.steps[0], codex.steps[0], None)
-    yield row("Step 200 of a thread", median(ours.steps[195:]), median(codex.steps[195:]), 1 / 6)
+    yield row("Step 200 of a thread", median(ours.steps[195:]), median(codex.steps[195:]), STEP_GOAL)
     yield row(
-        "Peak memory, largest process", ours.memory, codex.memory, 0.4, unit=lambda n: f"{n / 1e6:.0f} MB"
+        "Peak memory, largest process", ours.memory, codex.memory, 0.2, unit=lambda n: f"{n / 1e6:.0f} MB"
     )
     yield row(
-        "First request", ours.first_request, codex.first_request, 0.25, unit=lambda n: f"{n / 1e3:.1f} kB"
+        "First request", ours.first_request, codex.first_request, 0.2, unit=lambda n: f"{n / 1e3:.1f} kB"
     )
     for backend in "landlock", "docker":
         if backend == "docker" and "DOCKER_HOST" not in os.environ:
@@ -68,7 +69,7 @@ def shell_steps(rig: Rig) -> Iterator[Row]:
             continue
         run = rig.turn("agent", rig.repository(), echoes("agent", 40), "--backend", backend)
         assert "step-1039" in run.outputs[-1], run.outputs[-1]
-        yield row(f"A shell step on `{backend}`", median(run.steps[1:]), usual, 0.2)
+        yield row(f"A shell step on `{backend}`", median(run.steps[1:]), usual, STEP_GOAL)
 
 
 def patch_steps(rig: Rig) -> Iterator[Row]:
@@ -83,7 +84,7 @@ def patch_steps(rig: Rig) -> Iterator[Row]:
         ]
 
     ours, codex = both(rig, steps, lambda n: f"M p0/m0/f{n}.py")
-    yield row("A patch step", median(ours.steps[1:]), median(codex.steps[1:]), 0.1)
+    yield row("A patch step", median(ours.steps[1:]), median(codex.steps[1:]), STEP_GOAL)
 
 
 def flood(rig: Rig) -> Iterator[Row]:
