@@ -15,7 +15,7 @@ def sources(roots: Iterable[str], home: str) -> Iterator[str]:
         for prefix in (root, *(entry.path for entry in entries(f"{root}/versions"))):
             libraries = prefix if prefix == f"{home}/.local/lib" else f"{prefix}/lib"
             for python in (entry.path for entry in entries(libraries) if entry.name.startswith("python3")):
-                for entry in entries(f"{python}/site-packages"):
+                for entry in (*entries(f"{python}/site-packages"), *entries(f"{python}/dist-packages")):
                     if entry.name.endswith((".pth", "_finder.py")) and entry.is_file():
                         yield from _named_in(entry.path)
 

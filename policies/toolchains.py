@@ -100,6 +100,7 @@ class AllowList:
         add_ons = filter(os.path.isdir, (f"{entry.path}/bin" for entry in entries("/opt")))
         roots.update(self._roots({*map(os.path.dirname, targets), *add_ons} - folders))
         found = {*map(self.add, {*roots, *_listed(environ, _NAMED_BY)}), *self._managed.values()}
+        found.add(self.resolve("/usr/local"))  # where pip installs for the system's Python
         for folder in (*_listed(environ, ["PYTHONPATH"]), *editable.sources(filter(None, found), self._home)):
             if (real := self.resolve(folder)) and not depth(real, (*self._paths, *opened)):
                 self._paths.add(real)
