@@ -126,13 +126,16 @@ def test_commands_start_with_default_signals(box):
 
 
 def test_threads_get_their_own_results_and_nothing_leaks(box):
-    box.run(["true"])
-    held = psutil.Process().num_fds()
-    with ThreadPoolExecutor(8) as pool:
-        outputs = list(pool.map(lambda n: box.run(["echo", str(n)]).stdout, range(100)))
-    assert outputs == [b"%d\n" % n for n in range(100)]
-    box.spawn(["true"], tty=True).wait()
-    eventually(lambda: psutil.Process().num_fds() <= held + 1)  # the workspace's watch opens one late
+    def round_leaves_no_descriptor():
+        held = psutil.Process().num_fds()
+        with ThreadPoolExecutor(8) as pool:
+            outputs = list(pool.map(lambda n: box.run(["echo", str(n)]).stdout, range(100)))
+        assert outputs == [b"%d\n" % n for n in range(100)]
+        box.spawn(["true"], tty=True).wait()
+        return psutil.Process().num_fds() <= held
+
+    # A leak fails every round. What opens once, as inotify does, fails one.
+    eventually(round_leaves_no_descriptor)
 
 
 def test_closing_ends_commands_and_refuses_new_ones(box):
