@@ -152,6 +152,7 @@ PROVIDER = {
     "base_url": url,
     "env_key": variable,
     "dialect": line,
+    "edit_tool": choice(("patch", "replace")),
     "wire_api": _responses,
     "http_headers": named(line),
     "env_http_headers": named(variable),

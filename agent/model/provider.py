@@ -1,5 +1,6 @@
 """One endpoint and model, with all that a request to it needs."""
 
+import re
 from typing import NamedTuple
 from urllib.parse import urlencode, urlsplit
 
@@ -25,9 +26,17 @@ class Provider(NamedTuple):
     request_retries: int = 4
     stream_retries: int = 5
     idle_timeout: float = 300.0
+    edit_tool: str = ""  # "patch" or "replace", if the user chose
 
     def __repr__(self) -> str:
         return f"Provider({self.id!r}, {self.base_url!r}, {self.model!r})"  # keeps keys out of tracebacks
+
+    @property
+    def edit_tools(self) -> bool:
+        """Whether the model gets `edit_file` and `write_file`. Only GPT-5 and later are good at patches."""
+        if self.edit_tool:
+            return self.edit_tool == "replace"
+        return not self.dialect.freeform_patch and not re.search(r"gpt-[5-9]", self.model)
 
     def url(self, route: str) -> str:
         """`responses` is under the base URL, and `/props` is beside its `/v1`."""

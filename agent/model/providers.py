@@ -144,6 +144,7 @@ def _build(name: str, table: Table, model: str | None) -> Provider:
     return provider._replace(
         headers=tuple(_header(*field) for field in {"user-agent": "agent", **_lower(headers)}.items()),
         query=tuple(query),
+        edit_tool=table.get("edit_tool", ""),
         secrets=tuple(word for word in words if len(word) >= credentials.MIN_SECRET),
         request_retries=table.get("request_max_retries", provider.request_retries),
         stream_retries=table.get("stream_max_retries", provider.stream_retries),
