@@ -24,8 +24,8 @@ from agent.threads.journal import StorageError
 from agent.threads.log import Thread, find_thread
 from agent.threads.recording import Recording
 from agent.threads.undo import report
-from agent.tools.tool import Context, ToolError, new_item_id
-from agent.tools.toolbox import Toolbox, definitions
+from agent.tools.tool import Context, ToolError
+from agent.tools.toolbox import Toolbox
 from agent.wire import from_json
 from policies import ApprovalPolicy, Grant, Mode, Permissions, PolicyError, paths
 from sandbox import Denial, History, Sandbox, SandboxError, UndoResult
@@ -154,8 +154,7 @@ class Session:
             self._thread.begin(f"!{script}")
             self._drop_revoked_grants()
             self._before_change()
-            item = e.CommandExecution(new_item_id(), script, self.settings.cwd)
-            output = self._toolbox.shell.execute(item, {"command": script})[1]
+            output = self._toolbox.run_for_user(script)
             self._note(self.redact(f"The user ran:\n{script}\n{output}"))
 
     def undo(
@@ -279,7 +278,7 @@ class Session:
             settings,
             client,
             briefing,
-            tools=lambda: definitions(provider, settings.web_search, self.mcp),
+            tools=lambda: self._toolbox.definitions(provider, settings.web_search),
             emit=self._emit,
         )
         self.provider = provider

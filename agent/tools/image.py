@@ -2,23 +2,31 @@
 
 from agent.context.images import ImageError, image_part
 from agent.context.items import Json, Output
-from agent.tools.tool import Context, ToolError, field, function, table
+from agent.model import Provider
+from agent.tools.tool import Action, Context, Tool, ToolError, field, function, table
 from policies.paths import resolve
 
-DEFINITION = function(
-    "view_image", "Look at a PNG, JPEG, GIF or WebP file.", table("path", path=field("string"))
-)
 
+class ViewImage(Tool):
+    definition = function(
+        "view_image", "Look at a PNG, JPEG, GIF or WebP file.", table("path", path=field("string"))
+    )
 
-class ViewImage:
     def __init__(self, context: Context) -> None:
         self._context = context
 
-    def read_only(self, arguments: Json) -> bool:
+    def offer(self, provider: Provider) -> Json | None:
+        return self.definition if provider.dialect.images else None
+
+    def parallel(self, arguments: Json) -> bool:
         return True
 
-    def run(self, arguments: Json) -> Output:
+    def prepare(self, arguments: Json) -> Action:
+        path = resolve(arguments["path"], self._context.cwd)
+        return Action(lambda _: self._read(path), changes=False)
+
+    def _read(self, path: str) -> Output:
         try:
-            return [image_part(self._context.box, resolve(arguments["path"], self._context.cwd))]
+            return [image_part(self._context.box, path)]
         except ImageError as error:
             raise ToolError(str(error)) from None

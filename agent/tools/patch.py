@@ -1,25 +1,13 @@
-"""`apply_patch`: works out every file's new bytes, then has the sandbox write them all or none."""
+"""`apply_patch`: changes to any number of files, in the envelope that OpenAI's models know."""
 
-import os
 import re
 
-from agent.approvals import Refused, one_change
 from agent.context.items import Json
-from agent.events import Change, FileChange, ItemCompleted, ItemStarted, Question, SandboxDenied
-from agent.patch.envelope import PatchError, Section, parse
-from agent.patch.update import encode, update, whole
-from agent.tools.tool import Context, ToolError, field, function, new_item_id, table
-from policies import Grant, PolicyError
-from policies.decision import Decision, decide_patch
-from policies.grants import make_grant
-from policies.paths import beneath, resolve
-from policies.permissions import NOT_READABLE, NOT_WRITABLE, PROTECTED
-from sandbox import Denial, FileWrite
-from sandbox.denials import describe, path_denial
+from agent.model import Provider
+from agent.patch.envelope import parse
+from agent.tools.editing import Draft, Editor
+from agent.tools.tool import field, function, table
 
-MAX_FILE_BYTES = 64 << 20
-# A patch that was made on a stand-in would put the masks in the real file.
-_MASKED = "Change single lines with a command such as `sed -i`, asking to `write` it, or tell the user."
 _HEREDOC = r"""(?s)apply_patch *<< *(['"]?)(\w+)\1 *\n(.*)\n\2"""
 
 _DESCRIPTION = """Edit files; all of a patch applies or none. The format:
@@ -34,8 +22,6 @@ _DESCRIPTION = """Edit files; all of a patch applies or none. The format:
 +added
 *** Delete File: gone.py
 *** End Patch"""
-FREEFORM: Json = {"type": "custom", "name": "apply_patch", "description": _DESCRIPTION}
-DEFINITION = function("apply_patch", _DESCRIPTION, table("input", input=field("string", "The whole patch")))
 
 
 def sent_as_command(arguments: Json) -> Json | None:
@@ -50,162 +36,16 @@ def sent_as_command(arguments: Json) -> Json | None:
     return {"input": text, "workdir": arguments.get("workdir")} if text else None
 
 
-class ApplyPatch:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+class ApplyPatch(Editor):
+    definition = function(
+        "apply_patch", _DESCRIPTION, table("input", input=field("string", "The whole patch"))
+    )
 
-    def read_only(self, arguments: Json) -> bool:
-        return False
+    def offer(self, provider: Provider) -> Json | None:
+        if provider.dialect.freeform_patch:
+            return {"type": "custom", "name": "apply_patch", "description": _DESCRIPTION}
+        return self.definition
 
-    def run(self, arguments: Json) -> str:
-        context = self._context
-        draft = _Draft(context, new_item_id(), resolve(arguments.get("workdir") or ".", context.cwd))
-        try:
-            for section in parse(arguments["input"]):
-                draft.apply(section)
-            context.emit(ItemStarted(FileChange(draft.id, tuple(draft.changes))))
-            self._write(draft)
-        except (PatchError, PolicyError, Refused) as error:
-            status = "declined" if isinstance(error, Refused) else "failed"
-            context.emit(ItemCompleted(FileChange(draft.id, tuple(draft.changes), status, str(error))))  # type: ignore[arg-type]
-            raise ToolError(f"No file was changed. {error}") from None
-        context.emit(ItemCompleted(FileChange(draft.id, tuple(draft.changes), "completed")))
-        lines = (
-            f"{'M' if c.kind == 'update' else c.kind[0].upper()} {draft.shown(c.path)}" for c in draft.changes
-        )
-        return "Applied:\n" + "\n".join(lines)
-
-    def _write(self, draft: "_Draft") -> None:
-        context, writes = self._context, draft.writes()
-        permissions, names = context.box.permissions, not context.box.enforcement.brokered
-        paths = [write.path for write in writes if not self._is_temporary(write.path)]
-        blocked = {path: rule for path in paths if (rule := permissions.blocks_write(path, names=names))}
-        grants = {path: make_grant("write", path, permissions, context.cwd) for path in blocked}
-        # The broker judges protected files by their content. Its questions join ours, so there is only one.
-        objections = context.box.objections(writes)
-        blocked |= {change.path: f"{PROTECTED}: {change.reason}" for change in objections}
-        decision = decide_patch(blocked, context.approvals.policy)
-        diff = "".join(change.diff for change in draft.changes)
-        opens = tuple(one_change(change.path) for change in objections)
-        question = Question(
-            "patch", diff, "", cwd=context.cwd, grants=tuple(grants.values()), item_id=draft.id, opens=opens
-        )
-        if decision.decision == "refuse":
-            for path, rule in blocked.items():
-                context.emit(SandboxDenied(path_denial("write", path, rule, path, permissions), draft.id))
-        once = context.approvals.settle(decision, question)
-        context.before_change()
-        context.interrupt.check()
-        try:
-            context.box.write_files(writes, grants=once, approved=objections)
-        except OSError as error:
-            raise PatchError(f"Cannot write {error.filename}: {error.strerror}.") from None
-
-    def _is_temporary(self, path: str) -> bool:
-        """In the private temp folder. A name that the host has in its own `/tmp` means the host's."""
-        temp = self._context.box.enforcement.temp
-        if (
-            not temp
-            or not beneath(path, temp)
-            or self._context.box.permissions.blocks_write(path) != NOT_WRITABLE
-        ):
-            return False
-        return temp != "/tmp" or not os.path.lexists("/".join(path.split("/")[:3]))
-
-
-class _Draft:
-    """The files that a patch touches, as they are and as they will be."""
-
-    def __init__(self, context: Context, item_id: str, folder: str) -> None:
-        self.id = item_id
-        self.changes: list[Change] = []
-        self._context = context
-        self._folder = folder  # where relative paths start
-        self._before: dict[str, bytes | None] = {}
-        self._after: dict[str, bytes | None] = {}
-        self._moved_from: dict[str, str] = {}
-
-    def apply(self, section: Section) -> None:
-        path = resolve(section.path, self._folder)
-        target = resolve(section.move_to, self._folder) if section.move_to else path
-        if section.action == "delete" or target != path:
-            self._refuse_link(section.path)
-        old = self._read(path)
-        if section.action == "add":
-            if old is not None:
-                raise PatchError(
-                    f"{section.path} exists. Use 'Update File', or delete it first in this patch."
-                )
-            new = self._after[path] = encode(section.content)
-            self._note(Change(path, "add", whole("+", new)), None, path)
-        elif old is None:
-            raise PatchError(f"{section.path} does not exist. Paths are relative to {self._folder}.")
-        elif section.action == "delete":
-            self._after[path] = None
-            self._note(Change(path, "delete", whole("-", old)), path, None)
-        else:
-            if target != path and self._read(target) is not None:
-                raise PatchError(
-                    f"{section.move_to} exists. Delete it first in this patch, or move elsewhere."
-                )
-            self._after[path] = None
-            self._after[target], hunks = update(section.path, old, section.chunks)
-            if target != path:
-                self._moved_from[target] = self._moved_from.get(path, path)
-                self.changes.append(Change(path, "delete", ""))
-            self._note(Change(target, "update" if target == path else "add", hunks), path, target)
-
-    def writes(self) -> list[FileWrite]:
-        return [
-            FileWrite(path, data, self._before[path], self._moved_from.get(path))
-            for path, data in self._after.items()
-            if data != self._before[path]
-        ]
-
-    def shown(self, path: str) -> str:
-        return os.path.relpath(path, self._context.cwd) if beneath(path, self._context.cwd) else path
-
-    def _note(self, change: Change, old: str | None, new: str | None) -> None:
-        old, new = (self.shown(path) if path else "/dev/null" for path in (old, new))
-        self.changes.append(change._replace(diff=f"--- {old}\n+++ {new}\n{change.diff}"))
-
-    def _refuse_link(self, name: str) -> None:
-        """Paths are resolved, so going on would remove the link's target and not the link."""
-        if os.path.islink(os.path.join(self._folder, os.path.expanduser(name))):
-            raise PatchError(f"{name} is a symbolic link. Move or delete it with a command.")
-
-    def _ask_to_read(self, path: str) -> tuple[Grant, ...]:
-        """A closed file can look absent. Whether a patch fits it tells what it holds: that needs a grant."""
-        context = self._context
-        if not (rule := context.box.permissions.blocks_read(path)) or not os.path.exists(path):
-            return ()
-        grant = Grant("read", path)
-        if rule == NOT_READABLE and context.approvals.policy != "never":
-            question = Question(
-                "patch", f"--- {path}\n", "", cwd=context.cwd, grants=(grant,), item_id=self.id
-            )
-            return context.approvals.settle(Decision("ask", f"the patch must read {path}", False), question)
-        raise PermissionError
-
-    def _read(self, path: str) -> bytes | None:
-        if path in self._after:
-            return self._after[path]
-        box, data = self._context.box, None
-        try:
-            data = box.read_file(
-                path, limit=MAX_FILE_BYTES + 1, truncate=True, grants=self._ask_to_read(path)
-            )
-            if path in dict(box.permissions.stand_ins):
-                raise PatchError(f"{path} is hidden behind a stand-in. {_MASKED}")
-        except FileNotFoundError:
-            pass
-        except OSError as error:
-            if not (rule := box.permissions.blocks_read(path)):
-                raise PatchError(f"Cannot read {path}: {error.strerror}.") from None
-            denial = Denial("read", path, rule, Grant("read", path))
-            self._context.emit(SandboxDenied(denial, self.id))
-            raise PatchError(describe(denial)) from None
-        if data and len(data) > MAX_FILE_BYTES:
-            raise PatchError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB. Edit it with a command.")
-        self._before[path] = self._after[path] = data
-        return data
+    def edit(self, draft: Draft, arguments: Json) -> None:
+        for section in parse(arguments["input"]):
+            draft.apply(section)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from agent.context.items import Json
 from agent.events import Emit, ItemCompleted, Todo, TodoList
-from agent.tools.tool import field, function, new_item_id, table
+from agent.tools.tool import Action, Tool, field, function, new_item_id, table
 
 _STEP = table(
     "step",
@@ -12,22 +12,23 @@ _STEP = table(
     step=field("string"),
     status=field("string", enum=["pending", "in_progress", "completed"]),
 )
-DEFINITION = function(
-    "update_plan",
-    "Replace the checklist that the user sees.",
-    table("plan", plan=field("array", items=_STEP), explanation=field("string")),
-)
 
 
-class Plan:
+class UpdatePlan(Tool):
+    definition = function(
+        "update_plan",
+        "Replace the checklist that the user sees.",
+        table("plan", plan=field("array", items=_STEP), explanation=field("string")),
+    )
+
     def __init__(self, emit: Emit, keep: Callable[[list[Json]], None]) -> None:
         self._emit = emit
         self._keep = keep
 
-    def read_only(self, arguments: Json) -> bool:
-        return False  # two updates must keep their order
+    def prepare(self, arguments: Json) -> Action:
+        return Action(lambda _: self._update(arguments), changes=False)
 
-    def run(self, arguments: Json) -> str:
+    def _update(self, arguments: Json) -> str:
         plan = arguments["plan"]
         self._keep(plan)
         todos = tuple(Todo(step["step"], step["status"], step["status"] == "completed") for step in plan)

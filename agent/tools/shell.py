@@ -1,4 +1,4 @@
-"""`shell` and `write_stdin`: commands, under the sandbox and the approval policy."""
+"""`shell`: a command, under the sandbox and the approval policy."""
 
 import itertools
 import os
@@ -6,11 +6,10 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from agent.approvals import Refused
 from agent.context.items import Json
 from agent.events import CommandExecution, ItemCompleted, Question
 from agent.tools.command import Command, as_script
-from agent.tools.tool import Context, ToolError, field, function, new_item_id, table
+from agent.tools.tool import Action, Approval, Context, Tool, ToolError, field, function, new_item_id, table
 from policies import Grant, Permissions
 from policies.decision import Decision, decide, decide_grants
 from policies.grants import make_grant, needed
@@ -25,7 +24,6 @@ MAX_WAIT_MS = 24 * 3600 * 1000
 MAX_SESSIONS = 64
 MAX_GRANTS = 32
 _MAX_RERUNS = 5
-_LONGEST_LINE = 16 << 10
 _NOT_FOUND = 127
 _NOT_ON_PATH = "Outside the sandbox, PATH has no writable folder. Name a program in one by its path."
 
@@ -39,7 +37,7 @@ _PERMISSIONS = table(
     env=_STRINGS,
     unsandboxed=field("boolean"),
 )
-SHELL = function(
+_DEFINITION = function(
     "shell",
     "Run a command in the sandbox. Returns its exit code and output.",
     table(
@@ -53,35 +51,24 @@ SHELL = function(
         justification=field("string", "Why, for the user"),
     ),
 )
-WRITE_STDIN = function(
-    "write_stdin",
-    "Send text to a running command, or only poll it. Returns its new output.",
-    table(
-        "session_id",
-        session_id=field("integer"),
-        chars=field("string"),
-        timeout_ms=field("integer", f"Wait this long; default {SESSION_WAIT_MS}"),
-        eof=field("boolean", "Close its input"),
-        stop=field("boolean", "Kill it"),
-    ),
-)
 
 
-class Shell:
+class Shell(Tool):
+    definition = _DEFINITION
+
     def __init__(self, context: Context, output_limit: int) -> None:
         self.sessions: dict[int, Command] = {}
         self.output_limit = output_limit
         self._context = context
         self._numbers = itertools.count(1)
 
-    def read_only(self, arguments: Json) -> bool:
-        plain = arguments.keys() <= {"command", "workdir", "timeout_ms", "justification"}
-        return plain and judge(self._context, arguments["command"], self._workdir(arguments))[::2] == (
-            "run",
-            True,
-        )
+    def parallel(self, arguments: Json) -> bool:
+        if not arguments.keys() <= {"command", "workdir", "timeout_ms", "justification"}:
+            return False
+        decision = judge(self._context, arguments["command"], self._workdir(arguments))
+        return decision.decision == "run" and decision.read_only
 
-    def run(self, arguments: Json) -> str:
+    def prepare(self, arguments: Json) -> Action:
         context, script = self._context, as_script(arguments["command"])
         if not script.strip() or re.search("[\0\ud800-\udfff]", script):
             raise ToolError("`command` must be text that is not empty and has no NUL.")
@@ -93,21 +80,19 @@ class Shell:
         decision = judge(context, arguments["command"], item.cwd, grants, unsandboxed)
         if grants and _lasts(arguments):
             decision = decision._replace(reason=f"{decision.reason}; it would stay running with that access")
-        try:
-            once = context.approvals.settle(decision, question._replace(item_id=item.id))
-        except Refused as refusal:
-            context.emit(ItemCompleted(item._replace(aggregated_output=str(refusal), status="declined")))
-            raise
-        if not decision.read_only:
-            context.before_change()
-        if unsandboxed:
-            with context.outside_sandbox(), self._unconfined() as box:
-                command, output = self.execute(item, arguments, (), box)
-            return f"{_NOT_ON_PATH}\n{output}" if command.process.returncode == _NOT_FOUND else output
-        command, output = self.execute(item, arguments, once)
-        if context.approvals.policy == "on-failure":
-            return self._offer_grants(command, output, arguments, once)
-        return output
+
+        def execute(once: tuple[Grant, ...]) -> str | Action:
+            if unsandboxed:
+                return self._run_unconfined(item, arguments)
+            command, output = self.execute(item, arguments, once)
+            return self._offer_rerun(command, output, arguments, _MAX_RERUNS)
+
+        def declined(reason: str) -> str:
+            context.emit(ItemCompleted(item._replace(aggregated_output=reason, status="declined")))
+            return reason
+
+        approval = Approval(decision, question._replace(item_id=item.id))
+        return Action(execute, approval, changes=not decision.read_only, declined=declined)
 
     def execute(
         self,
@@ -116,7 +101,7 @@ class Shell:
         grants: tuple[Grant, ...] = (),
         box: Sandbox | None = None,
     ) -> tuple[Command, str]:
-        """Runs a command that is settled already."""
+        """Runs a command that is authorized already."""
         context = self._context
         context.interrupt.check()
         session = self._new_session() if _lasts(arguments) else None
@@ -156,33 +141,36 @@ class Shell:
             self.sessions[session] = command
         return command, output
 
-    def _offer_grants(self, command: Command, output: str, arguments: Json, once: tuple[Grant, ...]) -> str:
+    def _run_unconfined(self, item: CommandExecution, arguments: Json) -> str:
+        with self._context.outside_sandbox(), self._unconfined() as box:
+            command, output = self.execute(item, arguments, (), box)
+        return f"{_NOT_ON_PATH}\n{output}" if command.process.returncode == _NOT_FOUND else output
+
+    def _offer_rerun(self, command: Command, output: str, arguments: Json, reruns: int) -> str | Action:
         """`on-failure`: offers what would lift the denials. A yes rolls the command back and reruns it."""
-        context = self._context
-        for _ in range(_MAX_RERUNS):
-            permissions = context.box.permissions
-            grants = tuple(
-                g for g in command.grants_that_would_help() if g not in once and needed(g, permissions)
-            )
-            if not grants or command.process.returncode is None or context.interrupt.reason:
-                break
-            item = command.item._replace(id=new_item_id())
-            decision = decide_grants(grants, permissions, "on-failure")
+        context, item, held = self._context, command.item, command.grants
+        if context.approvals.policy != "on-failure" or not reruns:
+            return output
+        permissions = context.box.permissions
+        grants = tuple(
+            g for g in command.grants_that_would_help() if g not in held and needed(g, permissions)
+        )
+        if not grants or command.process.returncode is None or context.interrupt.reason:
+            return output
+        decision = decide_grants(grants, permissions, "on-failure")
+        if decision.decision == "ask":
             reason = "the sandbox blocked this command; with this grant it runs again"
-            question = Question(
-                "command", item.command, "", cwd=item.cwd, grants=grants, item_id=command.item.id
-            )
-            try:
-                once += context.approvals.settle(
-                    decision._replace(reason=reason) if decision.decision == "ask" else decision, question
-                )
-            except Refused as refusal:
-                return f"{refusal}\n{output}"
+            decision = decision._replace(reason=reason)
+
+        def rerun(once: tuple[Grant, ...]) -> str | Action:
             left = context.box.roll_back(command.process)
-            command, output = self.execute(item, arguments, once)
+            again, text = self.execute(item._replace(id=new_item_id()), arguments, held + once)
             if left:
-                output = f"This is a second run. Not put back after the first: {listed(left)}\n{output}"
-        return output
+                text = f"This is a second run. Not put back after the first: {listed(left)}\n{text}"
+            return self._offer_rerun(again, text, arguments, reruns - 1)
+
+        question = Question("command", item.command, "", cwd=item.cwd, grants=grants, item_id=item.id)
+        return Action(rerun, Approval(decision, question), declined=lambda reason: f"{reason}\n{output}")
 
     def _workdir(self, arguments: Json) -> str:
         return (
@@ -227,64 +215,6 @@ class Shell:
         environment = confined.environment._replace(set=tuple(variables.items()), keep=keep)
         with Sandbox(unconfined._replace(environment=environment), redact=self._context.box.redact) as box:
             yield box
-
-
-class WriteStdin:
-    def __init__(self, context: Context, shell: Shell) -> None:
-        self._context = context
-        self._shell = shell
-
-    def read_only(self, arguments: Json) -> bool:
-        return False
-
-    def run(self, arguments: Json) -> str:
-        sessions, number = self._shell.sessions, arguments["session_id"]
-        if number not in sessions:
-            raise ToolError(
-                f"There is no session {number}. Running: {', '.join(map(str, sessions)) or 'none'}."
-            )
-        command, seconds = sessions[number], wait_seconds(arguments, SESSION_WAIT_MS)
-        self._context.before_change()
-        if arguments.get("stop"):
-            command.process.interrupt()
-        elif arguments.get("chars"):
-            self._type(command, arguments["chars"])
-        if arguments.get("eof"):
-            command.process.close_stdin()
-        command.item = command.item._replace(id=new_item_id())
-        output = command.follow(seconds, session=number)
-        if command.process.returncode is not None:
-            del sessions[number]
-        return output
-
-    def _type(self, command: Command, text: str) -> None:
-        line = command.unfinished_line + text
-        if line.strip("\x03\x04\r\n\t "):
-            self._settle(command, line)
-        command.unfinished_line = re.split(r"(?<!\\)[\r\n]", line)[-1][-_LONGEST_LINE:]
-        try:
-            with self._context.interrupt.stopping(command.process.kill):
-                command.process.write(text.encode(errors="replace"))
-        except OSError as error:
-            if command.process.returncode is None:
-                raise ToolError(f"The command does not take the input: {error}.") from None
-
-    def _settle(self, command: Command, text: str) -> None:
-        """What is typed to a shell is a command, and meets the same rules."""
-        context, item = self._context, command.item
-        is_shell = any(
-            re.fullmatch(r"(ba|z|da|k|fi)?sh", os.path.basename(word)) for word in item.command.split()
-        )
-        if not (is_shell or command.grants or context.approvals.policy == "untrusted"):
-            return
-        decision = judge(context, text, item.cwd)
-        if decision.decision == "run" and command.grants:
-            decision = Decision("ask", "the running command holds a grant that was given once")
-        elif decision.decision == "run" and not is_shell:
-            decision = Decision("ask", "input to a running program can do anything that it can")
-        purpose = f"Input for `{item.command}`"
-        question = Question("command", text, "", purpose, item.cwd, command.grants, item_id=item.id)
-        context.approvals.settle(decision, question, may_last=False)
 
 
 def judge(

@@ -1,14 +1,19 @@
-"""What every tool has, and what it is given."""
+"""What a tool is, and what it is given. To add one, subclass `Tool` and list it in `Toolbox`."""
 
+import json
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from agent.approvals import Approvals
 from agent.context.items import Json, Output
-from agent.events import Emit
+from agent.events import Emit, Question
 from agent.interrupt import Interrupt
+from agent.model import Provider
+from policies import Grant
+from policies.decision import Decision
 from sandbox import Sandbox
 
 _TYPES: dict[str, type] = {"string": str, "integer": int, "boolean": bool, "array": list, "object": dict}
@@ -31,11 +36,43 @@ class Context(NamedTuple):
         return self.approvals.settings.cwd
 
 
-class Tool(Protocol):
-    def read_only(self, arguments: Json) -> bool:
-        """Whether the call may run beside others."""
+class Approval(NamedTuple):
+    """The policy's decision on an action, and what the user sees if that decision is to ask."""
 
-    def run(self, arguments: Json) -> Output: ...
+    decision: Decision
+    question: Question
+    may_last: bool = True  # the user may give its grants for the thread or the project
+
+
+class Action(NamedTuple):
+    """A call that is prepared and has had no effect yet."""
+
+    # Takes the grants that were given once. A further Action is authorized in its turn.
+    execute: "Callable[[tuple[Grant, ...]], Output | Action]"
+    approval: Approval | None = None
+    changes: bool = True  # it may change files, so undo and the audit record must be ready first
+    declined: Callable[[str], str] = str  # takes the reason for a refusal; returns the model's output
+
+
+class Tool(ABC):
+    definition: Json
+
+    def offer(self, provider: Provider) -> Json | None:
+        """The definition that this model is sent, if any."""
+        return self.definition
+
+    def check(self, arguments: Json) -> Json:
+        """The arguments in the form that the other methods take. Raises ToolError."""
+        checked: Json = conform(arguments, self.definition["parameters"], self.definition["name"])
+        return checked
+
+    def parallel(self, arguments: Json) -> bool:
+        """Whether the call may run beside its neighbours that say the same."""
+        return False
+
+    @abstractmethod
+    def prepare(self, arguments: Json) -> Action:
+        """Works out what the call would do, and changes nothing. Raises ToolError."""
 
 
 def new_item_id() -> str:
@@ -62,6 +99,8 @@ def conform(value: Any, schema: Json, name: str) -> Any:
     They use five keywords, and importing jsonschema would take longer than twenty whole steps.
     """
     kinds = [schema["type"]] if isinstance(schema["type"], str) else schema["type"]
+    if isinstance(value, str) and "string" not in kinds:
+        value = _unquoted(value)
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if type(value) not in (_TYPES[kind] for kind in kinds):
@@ -78,3 +117,11 @@ def conform(value: Any, schema: Json, name: str) -> Any:
     for key in set(schema.get("required", ())) - given.keys():
         raise ToolError(f"`{name}` needs `{key}`.")
     return {key: conform(part, known[key], key) for key, part in given.items()}
+
+
+def _unquoted(text: str) -> Any:
+    """Some models put every value in a string: "5000", "True", "[...]"."""
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text, strict=False)
+    except (ValueError, RecursionError):
+        return text

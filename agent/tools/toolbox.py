@@ -1,17 +1,24 @@
-"""Declares the tools, and turns each call into exactly one output."""
+"""The registry of tools. It turns each of the model's calls into exactly one output."""
 
 import json
+import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
 from agent.approvals import Refused
 from agent.context.items import Json, Output, output_for
+from agent.events import CommandExecution
 from agent.model import Provider
-from agent.tools import image, patch, plan, shell
-from agent.tools.mcp import Mcp
-from agent.tools.tool import Context, Tool, ToolError, conform
+from agent.tools import pipeline
+from agent.tools.image import ViewImage
+from agent.tools.mcp import McpCall
+from agent.tools.patch import ApplyPatch, sent_as_command
+from agent.tools.plan import UpdatePlan
+from agent.tools.shell import Shell, judge
+from agent.tools.stdin import WriteStdin
+from agent.tools.tool import Context, Tool, ToolError, new_item_id
 from policies import PolicyError
 from sandbox.journal.scan import HEAD_START
 
@@ -22,17 +29,6 @@ MAX_OUTPUT_BYTES = 40_000
 MAX_PARALLEL_CALLS = 8
 
 
-def definitions(provider: Provider, web_search: str, servers: "McpServers | None") -> list[Json]:
-    dialect = provider.dialect
-    tools = [shell.SHELL, shell.WRITE_STDIN, patch.FREEFORM if dialect.freeform_patch else patch.DEFINITION]
-    tools.append(plan.DEFINITION)
-    if dialect.images:
-        tools.append(image.DEFINITION)
-    if dialect.web_search and web_search != "disabled":
-        tools.append({"type": "web_search", "external_web_access": web_search == "live"})
-    return tools + [tool.definition for tool in (servers.tools() if servers else ())]
-
-
 class Toolbox:
     def __init__(
         self,
@@ -41,45 +37,61 @@ class Toolbox:
         *,
         keep_plan: Callable[[list[Json]], None],
         redact: Callable[[str], str],
+        extra: Sequence[Tool] = (),
     ) -> None:
-        self.shell = shell.Shell(context, MAX_OUTPUT_BYTES)
+        self._shell = Shell(context, MAX_OUTPUT_BYTES)
         self._context = context
         self._servers = servers
         self._redact = redact
-        own: list[tuple[Json, Tool]] = [
-            (shell.SHELL, self.shell),
-            (shell.WRITE_STDIN, shell.WriteStdin(context, self.shell)),
-            (patch.DEFINITION, patch.ApplyPatch(context)),
-            (plan.DEFINITION, plan.Plan(context.emit, keep_plan)),
-            (image.DEFINITION, image.ViewImage(context)),
-        ]
-        self._own = {definition["name"]: (definition["parameters"], tool) for definition, tool in own}
+        tools = (
+            self._shell,
+            WriteStdin(context, self._shell),
+            ApplyPatch(context),
+            UpdatePlan(context.emit, keep_plan),
+            ViewImage(context),
+            *extra,
+        )
+        self._tools: dict[str, Tool] = {}
+        for tool in tools:
+            if self._tools.setdefault(name := tool.definition["name"], tool) is not tool:
+                raise ValueError(f"Two tools are named {name!r}. Rename yours.")
+
+    def definitions(self, provider: Provider, web_search: str) -> list[Json]:
+        offered = list(filter(None, (tool.offer(provider) for tool in self._tools.values())))
+        if provider.dialect.web_search and web_search != "disabled":
+            offered.append({"type": "web_search", "external_web_access": web_search == "live"})
+        return offered + [tool.definition for tool in self._mcp_tools().values()]
+
+    def run_for_user(self, script: str) -> str:
+        """A command that the user typed: sandboxed, and never questioned."""
+        item = CommandExecution(new_item_id(), script, self._context.cwd)
+        return self._shell.execute(item, {"command": script})[1]
 
     def warm_up(self) -> None:
         """Loads the parser while the model thinks, so that the first command need not wait for it."""
-        timer = threading.Timer(HEAD_START, shell.judge, (self._context, "true && true", self._context.cwd))
+        timer = threading.Timer(HEAD_START, judge, (self._context, "true && true", self._context.cwd))
         timer.daemon = True
         timer.start()
 
     def fit(self, context_window: int) -> None:
         """No one output may fill more than about a fifth of the window."""
-        self.shell.output_limit = min(MAX_OUTPUT_BYTES, context_window * 2 // 3)
+        self._shell.output_limit = min(MAX_OUTPUT_BYTES, context_window * 2 // 3)
 
     def answer(self, calls: list[Json]) -> Iterator[Json]:
-        """Outputs in the order of `calls`. Neighbours that only read run at once."""
+        """Outputs in the order of `calls`. Neighbours that allow it run side by side."""
         if len(calls) == 1:
             yield self._run(calls[0])
             return
         from concurrent.futures import ThreadPoolExecutor
 
-        for read_only, group in groupby(calls, key=self._read_only):
+        for parallel, group in groupby(calls, key=self._parallel):
             with ThreadPoolExecutor(MAX_PARALLEL_CALLS) as pool:
-                yield from (pool.map if read_only else map)(self._run, group)
+                yield from (pool.map if parallel else map)(self._run, group)
 
-    def _read_only(self, call: Json) -> bool:
+    def _parallel(self, call: Json) -> bool:
         try:
             tool, arguments = self._parse(call)
-            return tool.read_only(arguments)
+            return tool.parallel(arguments)
         except (ToolError, PolicyError):
             return False
 
@@ -88,7 +100,7 @@ class Toolbox:
         output: Output
         try:
             tool, arguments = self._parse(call)
-            output = tool.run(arguments)
+            output = pipeline.run(self._context, tool, arguments)
         except Refused as refusal:
             output = str(refusal)
         except (ToolError, PolicyError) as error:
@@ -98,19 +110,25 @@ class Toolbox:
         return output_for(call, [p | {"text": self._redact(p["text"])} if "text" in p else p for p in output])
 
     def _parse(self, call: Json) -> tuple[Tool, Json]:
-        name, arguments = str(call.get("name")), _arguments(call)
-        if name in self._own:
-            schema, tool = self._own[name]
-            arguments = conform(arguments, schema, name)
-            if tool is self.shell and (as_patch := patch.sent_as_command(arguments)):
-                return self._own["apply_patch"][1], as_patch
-            return tool, arguments
-        for offered in self._servers.tools() if self._servers else ():
-            if self._servers and offered.name == name:
-                return Mcp(self._context, self._servers, offered), arguments
+        tool = self._find(str(call.get("name")))
+        arguments = tool.check(_arguments(call))
+        if tool is self._shell and (as_patch := sent_as_command(arguments)):
+            return self._tools["apply_patch"], as_patch
+        return tool, arguments
+
+    def _find(self, name: str) -> Tool:
+        # Some servers leave parts of the chat template in the name: `functions.shell<|channel|>commentary`.
+        name = re.split(r"[<\s]", name.strip())[0].removeprefix("functions.")
+        name = "apply_patch" if name == "applypatch" else name
+        if tool := self._tools.get(name) or self._mcp_tools().get(name):
+            return tool
         if name.startswith("mcp__"):
             raise ToolError(f"No running MCP server offers {name:.200} now.")
-        raise ToolError(f"There is no tool {name!r:.200}. Use one of {', '.join(self._own)}.")
+        raise ToolError(f"There is no tool {name!r:.200}. Use one of {', '.join(self._tools)}.")
+
+    def _mcp_tools(self) -> dict[str, Tool]:
+        servers = self._servers
+        return {t.name: McpCall(self._context, servers, t) for t in servers.tools()} if servers else {}
 
 
 def _arguments(call: Json) -> Json:

@@ -8,12 +8,12 @@ from agent.context.items import message, output_for
 from agent.model import Client, ModelError, Provider, request
 from agent.model.dialects import DIALECTS
 from agent.tools.tool import function, table
-from agent.tools.toolbox import definitions
 from tests.support.api_schema import validator
 from tests.support.responses import ResponsesServer, call, overflow, patch, raw_call, reasoning, say, status
+from tests.support.tools import definitions
 
 IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,iVBORw0KGgo=", "detail": "auto"}
-TOOLS = definitions(Provider("", "", "", dialect=DIALECTS["openai"]), "cached", None)
+TOOLS = definitions(Provider("", "", "", dialect=DIALECTS["openai"]))
 CALLS = [call("shell", command="ls"), patch("*** Begin Patch"), call("view_image", path="a.png")]
 HISTORY = [
     message("developer", "<permissions instructions>"),

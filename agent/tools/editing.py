@@ -1,0 +1,211 @@
+"""What the editing tools share: work out every file's new bytes, then have the sandbox write all or none."""
+
+import os
+from abc import abstractmethod
+
+from agent.approvals import one_change
+from agent.context.items import Json
+from agent.events import Change, FileChange, ItemCompleted, ItemStarted, Question, SandboxDenied, Status
+from agent.patch.envelope import PatchError, Section
+from agent.patch.update import encode, update, whole
+from agent.tools.tool import Action, Approval, Context, Tool, ToolError, new_item_id
+from policies import Grant, PolicyError
+from policies.decision import Decision, decide_patch
+from policies.grants import make_grant
+from policies.paths import beneath, resolve
+from policies.permissions import NOT_READABLE, NOT_WRITABLE, PROTECTED
+from sandbox import Denial, FileWrite, ProtectedChange
+from sandbox.denials import describe, path_denial
+
+MAX_FILE_BYTES = 64 << 20
+# An edit that was made on a stand-in would put the masks in the real file.
+_MASKED = "Change single lines with a command such as `sed -i`, asking to `write` it, or tell the user."
+
+
+class _NeedsRead(Exception):
+    """Whether an edit fits a file tells what the file holds, so a closed one needs a grant first."""
+
+    def __init__(self, path: str) -> None:
+        self.grant = Grant("read", path)
+
+
+class Editor(Tool):
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    @abstractmethod
+    def edit(self, draft: "Draft", arguments: Json) -> None:
+        """Makes the call's changes in `draft`. Raises PatchError."""
+
+    def prepare(self, arguments: Json) -> Action:
+        return self._prepare(arguments, new_item_id(), ())
+
+    def _prepare(self, arguments: Json, item_id: str, reads: tuple[Grant, ...]) -> Action:
+        context = self._context
+        draft = Draft(context, item_id, resolve(arguments.get("workdir") or ".", context.cwd), reads)
+        try:
+            self.edit(draft, arguments)
+            context.emit(ItemStarted(FileChange(draft.id, tuple(draft.changes))))
+            return self._prepare_write(draft)
+        except (PatchError, PolicyError) as error:
+            raise ToolError(draft.abandon(str(error), "failed")) from None
+        except _NeedsRead as needs:
+            grant, path = needs.grant, needs.grant.target
+            question = Question(
+                "patch", f"--- {path}\n", "", cwd=context.cwd, grants=(grant,), item_id=item_id
+            )
+            return Action(
+                lambda _: self._prepare(arguments, item_id, (*reads, grant)),
+                Approval(Decision("ask", f"the patch must read {path}"), question),
+                changes=False,
+                declined=draft.abandon,
+            )
+
+    def _prepare_write(self, draft: "Draft") -> Action:
+        context, writes = self._context, draft.writes()
+        permissions, names = context.box.permissions, not context.box.enforcement.brokered
+        paths = [write.path for write in writes if not self._is_temporary(write.path)]
+        blocked = {path: rule for path in paths if (rule := permissions.blocks_write(path, names=names))}
+        grants = {path: make_grant("write", path, permissions, context.cwd) for path in blocked}
+        # The broker judges protected files by their content. Its questions join ours, so there is only one.
+        objections = context.box.objections(writes)
+        blocked |= {change.path: f"{PROTECTED}: {change.reason}" for change in objections}
+        decision = decide_patch(blocked, context.approvals.policy)
+        diff = "".join(change.diff for change in draft.changes)
+        opens = tuple(one_change(change.path) for change in objections)
+        question = Question(
+            "patch", diff, "", cwd=context.cwd, grants=tuple(grants.values()), item_id=draft.id, opens=opens
+        )
+        if decision.decision == "refuse":
+            for path, rule in blocked.items():
+                context.emit(SandboxDenied(path_denial("write", path, rule, path, permissions), draft.id))
+        return Action(
+            lambda once: self._write(draft, once, objections),
+            Approval(decision, question),
+            declined=draft.abandon,
+        )
+
+    def _write(self, draft: "Draft", grants: tuple[Grant, ...], approved: list[ProtectedChange]) -> str:
+        try:
+            self._context.box.write_files(draft.writes(), grants=grants, approved=approved)
+        except OSError as error:
+            problem = f"Cannot write {error.filename}: {error.strerror}."
+            raise ToolError(draft.abandon(problem, "failed")) from None
+        except PolicyError as error:
+            raise ToolError(draft.abandon(str(error), "failed")) from None
+        self._context.emit(ItemCompleted(FileChange(draft.id, tuple(draft.changes), "completed")))
+        marks = {"add": "A", "update": "M", "delete": "D"}
+        return "Applied:\n" + "\n".join(f"{marks[c.kind]} {draft.shown(c.path)}" for c in draft.changes)
+
+    def _is_temporary(self, path: str) -> bool:
+        """In the private temp folder. A name that the host has in its own `/tmp` means the host's."""
+        temp = self._context.box.enforcement.temp
+        if (
+            not temp
+            or not beneath(path, temp)
+            or self._context.box.permissions.blocks_write(path) != NOT_WRITABLE
+        ):
+            return False
+        return temp != "/tmp" or not os.path.lexists("/".join(path.split("/")[:3]))
+
+
+class Draft:
+    """The files that a patch touches, as they are and as they will be."""
+
+    def __init__(self, context: Context, item_id: str, folder: str, reads: tuple[Grant, ...]) -> None:
+        self.id = item_id
+        self.changes: list[Change] = []
+        self._context = context
+        self._folder = folder  # where relative paths start
+        self._reads = reads  # what the user has let this call read
+        self._before: dict[str, bytes | None] = {}
+        self._after: dict[str, bytes | None] = {}
+        self._moved_from: dict[str, str] = {}
+
+    def apply(self, section: Section) -> None:
+        path = resolve(section.path, self._folder)
+        target = resolve(section.move_to, self._folder) if section.move_to else path
+        if section.action == "delete" or target != path:
+            self._refuse_link(section.path)
+        old = self._read(path)
+        if section.action == "add":
+            if old is not None:
+                raise PatchError(
+                    f"{section.path} exists. Use 'Update File', or delete it first in this patch."
+                )
+            new = self._after[path] = encode(section.content)
+            self._note(Change(path, "add", whole("+", new)), None, path)
+        elif old is None:
+            raise PatchError(f"{section.path} does not exist. Paths are relative to {self._folder}.")
+        elif section.action == "delete":
+            self._after[path] = None
+            self._note(Change(path, "delete", whole("-", old)), path, None)
+        else:
+            if target != path and self._read(target) is not None:
+                raise PatchError(
+                    f"{section.move_to} exists. Delete it first in this patch, or move elsewhere."
+                )
+            self._after[path] = None
+            self._after[target], hunks = update(section.path, old, section.chunks)
+            if target != path:
+                self._moved_from[target] = self._moved_from.get(path, path)
+                self.changes.append(Change(path, "delete", ""))
+            self._note(Change(target, "update" if target == path else "add", hunks), path, target)
+
+    def writes(self) -> list[FileWrite]:
+        return [
+            FileWrite(path, data, self._before[path], self._moved_from.get(path))
+            for path, data in self._after.items()
+            if data != self._before[path]
+        ]
+
+    def abandon(self, reason: str, status: Status = "declined") -> str:
+        """Reports that nothing is written. Returns the model's output."""
+        self._context.emit(ItemCompleted(FileChange(self.id, tuple(self.changes), status, reason)))
+        return f"No file was changed. {reason}"
+
+    def shown(self, path: str) -> str:
+        return os.path.relpath(path, self._context.cwd) if beneath(path, self._context.cwd) else path
+
+    def _note(self, change: Change, old: str | None, new: str | None) -> None:
+        old, new = (self.shown(path) if path else "/dev/null" for path in (old, new))
+        self.changes.append(change._replace(diff=f"--- {old}\n+++ {new}\n{change.diff}"))
+
+    def _refuse_link(self, name: str) -> None:
+        """Paths are resolved, so going on would remove the link's target and not the link."""
+        if os.path.islink(os.path.join(self._folder, os.path.expanduser(name))):
+            raise PatchError(f"{name} is a symbolic link. Move or delete it with a command.")
+
+    def _grants_to_read(self, path: str) -> tuple[Grant, ...]:
+        """Inside the sandbox a closed file can look absent, and must not be taken for a new one."""
+        context = self._context
+        if not (rule := context.box.permissions.blocks_read(path)) or not os.path.exists(path):
+            return ()
+        if (grant := Grant("read", path)) in self._reads:
+            return (grant,)
+        if rule == NOT_READABLE and context.approvals.policy != "never":
+            raise _NeedsRead(path)
+        raise PermissionError
+
+    def _read(self, path: str) -> bytes | None:
+        if path in self._after:
+            return self._after[path]
+        box, data = self._context.box, None
+        try:
+            data = box.read_file(
+                path, limit=MAX_FILE_BYTES + 1, truncate=True, grants=self._grants_to_read(path)
+            )
+            if path in dict(box.permissions.stand_ins):
+                raise PatchError(f"{path} is hidden behind a stand-in. {_MASKED}")
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            if not (rule := box.permissions.blocks_read(path)):
+                raise PatchError(f"Cannot read {path}: {error.strerror}.") from None
+            denial = Denial("read", path, rule, Grant("read", path))
+            self._context.emit(SandboxDenied(denial, self.id))
+            raise PatchError(describe(denial)) from None
+        if data and len(data) > MAX_FILE_BYTES:
+            raise PatchError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB. Edit it with a command.")
+        self._before[path] = self._after[path] = data
+        return data
