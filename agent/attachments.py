@@ -2,8 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from agent.context.images import attachment
+from agent.context.items import Json
+from agent.events import Emit, Notice
 from policies import Grant, Permissions, mentions
 from policies.paths import depth, unique
 from sandbox import Sandbox
@@ -27,6 +30,19 @@ def read_grants(names: list[str], permissions: Permissions, cwd: str) -> tuple[G
         mentions.opens(os.path.join(cwd, os.path.expanduser(name)), permissions) for name in names if name
     )
     return tuple(Grant("read", path) for path in unique(filter(None, paths)))
+
+
+class Attachments:
+    def __init__(self, box: Sandbox, folder: str | None, emit: Emit) -> None:
+        """`folder` is where the user's copies go. With None, none are made."""
+        self._box, self._folder, self._emit = box, folder, emit
+
+    def images(self, paths: Sequence[str], cwd: str) -> list[Json]:
+        return [attachment(self._box, path, cwd) for path in paths]
+
+    def keep_named_in(self, answer: str) -> None:
+        for path, copy in keep_temp_files(answer, self._box, self._folder) if self._folder else ():
+            self._emit(Notice(f"{path} is the sandbox's own. Your copy is {copy}", "info"))
 
 
 def keep_temp_files(answer: str, box: Sandbox, folder: str) -> Iterator[tuple[str, str]]:

@@ -8,8 +8,8 @@ from agent import exits
 from agent.cli import complain
 from agent.cli.flags import PLACE, SANDBOX, Shared
 from agent.cli.options import Json, shared
+from agent.event_json import plain
 from agent.text import printable
-from agent.wire import plain
 
 
 @shared(PLACE | {key: SANDBOX[key] for key in ("backend", "container_image")})

@@ -16,8 +16,8 @@ from agent.cli.options import Json, shared
 from agent.config import Settings, files
 from agent.config import grants as stored
 from agent.config import trust as trusted
+from agent.event_json import plain
 from agent.text import exact
-from agent.wire import plain
 from policies import Enforcement, Permissions, PolicyError
 from policies.grants import describe
 from policies.paths import agent_home, resolve

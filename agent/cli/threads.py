@@ -15,12 +15,12 @@ from agent import exits
 from agent.cli import complain
 from agent.cli.flags import PLACE, Shared
 from agent.cli.options import Json, shared
+from agent.event_json import plain, timestamp
 from agent.frontends.lines import line
 from agent.text import exact, one_line, printable
 from agent.threads.audit import read_audit
 from agent.threads.log import find_thread, list_threads
 from agent.threads.runs import RUNS, read_run
-from agent.wire import plain, timestamp
 from policies.paths import agent_home
 from sandbox import Conflict, History, UndoError, UndoResult
 from sandbox.journal.store import Store

@@ -19,12 +19,12 @@ from acp import schema as s
 
 from agent import config, exits, version
 from agent import events as e
+from agent.event_json import timestamp
 from agent.frontends import acp_updates as updates
-from agent.session import Session
+from agent.session import Session, open_session
 from agent.text import element, printable
 from agent.threads.log import list_threads
 from agent.tools.tool import new_item_id
-from agent.wire import timestamp
 from policies import Mode, PolicyError
 from policies.paths import agent_home
 from sandbox import SandboxError, UndoError, UndoResult
@@ -40,7 +40,7 @@ _previewed: dict[str, UndoResult] = {}  # by thread
 COMMANDS: dict[str, tuple[str, Callable[[Session], str | None]]] = {
     "undo": ("Put back what the last turn changed", lambda session: _revert(session, redo=False)),
     "redo": ("Undo the last undo", lambda session: _revert(session, redo=True)),
-    "compact": ("Summarise the thread to free context", Session.compact),
+    "compact": ("Summarise the thread to free context", lambda session: session.model.compact()),
 }
 
 
@@ -50,7 +50,7 @@ def _revert(session: Session, *, redo: bool) -> str:
     def confirm(preview: UndoResult) -> bool:
         return not preview.scanned or _previewed.pop(session.thread_id, None) == preview
 
-    result = session.undo(None, confirm=confirm, redo=redo)
+    result = session.changes.undo(None, confirm=confirm, redo=redo)
     if result.dry_run:
         _previewed[session.thread_id] = result
     return result.summary + f"\nSend /{'redo' if redo else 'undo'} again to do it." * result.dry_run
@@ -85,7 +85,9 @@ class Conversation:
             raise acp.RequestError(INTERNAL_ERROR, printable(str(error))) from None
 
     async def open(self, load: Callable[[], config.Settings], resume: str | None) -> None:
-        self.session = await self.work(lambda: Session(load(), emit=self._emit, ask=self._ask, resume=resume))
+        self.session = await self.work(
+            lambda: open_session(load(), emit=self._emit, ask=self._ask, resume=resume)
+        )
         started_in = self.session.settings.permissions.mode
         # An editor's menu can turn the sandbox off only if the user's own configuration has it off.
         self.modes = [mode for mode in MODES if mode != "danger-full-access" or mode == started_in]
@@ -189,7 +191,7 @@ class Conversation:
         except ValueError:
             raise acp.RequestError(INVALID_PARAMS, "An image's data must be base64.") from None
         links = (urlsplit(block.uri) for block in blocks if isinstance(block, s.ResourceContentBlock))
-        self.session.attach([unquote(link.path) for link in links if link.scheme == "file"])
+        self.session.policy.attach([unquote(link.path) for link in links if link.scheme == "file"])
         if not pictures:
             return self.session.run_turn(message)
         with tempfile.TemporaryDirectory() as folder:
@@ -332,7 +334,7 @@ class Server:
             raise acp.RequestError(
                 INVALID_PARAMS, f"The mode must be one of: {', '.join(conversation.modes)}."
             )
-        await conversation.work(lambda: conversation.session.set_permissions(mode))
+        await conversation.work(lambda: conversation.session.policy.set(mode))
         return s.SetSessionModeResponse()
 
     async def prompt(self, session_id: str, prompt: Sequence[Any], **_: Any) -> s.PromptResponse:

@@ -11,14 +11,14 @@ from typing import NamedTuple, TextIO
 
 from agent import events as e
 from agent import exits
+from agent.budget import Budget, Limits
 from agent.config import Settings
 from agent.context.items import Json, clip
+from agent.event_json import PUBLISHED, RECORDED, timestamp, to_json
 from agent.frontends.answer_file import AnswerFile
 from agent.frontends.lines import line
-from agent.loop import Terms
-from agent.session import Session
+from agent.session import Session, open_session
 from agent.text import printable
-from agent.wire import PUBLISHED, RECORDED, timestamp, to_json
 from policies import PolicyError
 from policies.paths import beneath
 from policies.protected import is_protected_name
@@ -72,26 +72,26 @@ def run(load: Callable[[], tuple[Settings, str]], job: Job) -> int:
 
 
 def _turn(settings: Settings, prompt: str, job: Job, report: "_Report") -> e.TurnCompleted | e.TurnFailed:
-    terms = Terms(job.max_steps, job.max_tokens)
+    budget, schema = Budget(Limits(job.max_steps, job.max_tokens)), None
     for path in filter(None, (job.output_schema, job.output_file and os.path.dirname(job.output_file))):
         _refuse_link_out(path, settings)
     if job.output_schema:
         from agent.frontends.schema import AnswerSchema, bare
 
         schema = AnswerSchema(job.output_schema)
-        terms = terms._replace(schema=schema.schema, find_fault=schema.find_fault)
     answer_file = AnswerFile(job.output_file) if job.output_file else None
     if job.timeout:
         signal.signal(signal.SIGALRM, report.on_signal)
         signal.setitimer(signal.ITIMER_REAL, job.timeout)
-    with Session(settings, emit=report.show, ask=None, resume=job.resume, ephemeral=job.ephemeral) as session:
+    with open_session(
+        settings, emit=report.show, ask=None, resume=job.resume, ephemeral=job.ephemeral
+    ) as session:
         report.session = session
-        report.say("model", f"{session.provider.model} on {session.provider.name} ({session.provider.why})")
-        ending = session.run_turn(prompt, job.images, terms)
+        provider = session.model.provider
+        report.say("model", f"{provider.model} on {provider.name} ({provider.why})")
+        ending = session.run_turn(prompt, job.images, budget, schema)
     if isinstance(ending, e.TurnCompleted):
-        ending = ending._replace(
-            answer=session.redact(bare(ending.answer) if terms.schema else ending.answer)
-        )
+        ending = ending._replace(answer=session.redact(bare(ending.answer) if schema else ending.answer))
         if answer_file and (problem := answer_file.write(ending.answer + "\n")):
             report.say("answer", ending.answer)
             return e.TurnFailed("error", problem, ending.usage)

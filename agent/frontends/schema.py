@@ -32,16 +32,16 @@ class AnswerSchema:
         self._path = path
         self._validator = kind(self.schema, registry=Registry())  # empty, so that no $ref is fetched
 
-    def find_fault(self, answer: str) -> str | None:
+    def validate(self, answer: str) -> str | None:
         try:
-            fault = best_match(self._validator.iter_errors(json.loads(bare(answer), parse_constant=int)))
+            found = best_match(self._validator.iter_errors(json.loads(bare(answer), parse_constant=int)))
         except (ValueError, RecursionError) as error:
             return f"it is not JSON ({error})"
         except Unresolvable as error:
             raise PolicyError(
                 f"--output-schema {self._path}: $ref {error.ref!r} must be in that file."
             ) from None
-        return f"at {fault.json_path}: {fault.message[:500]}" if fault else None
+        return f"at {found.json_path}: {found.message[:500]}" if found else None
 
 
 def bare(answer: str) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 
 from agent import events as e
 from agent.context.items import Json, clip
-from agent.threads import journal
-from agent.wire import RECORDED, to_json
+from agent.event_json import RECORDED, to_json
+from agent.threads import jsonl
 
 _OUTPUT_CHARACTERS = 2000
 
@@ -17,14 +17,12 @@ def audit_path(home: str, thread_id: str) -> str:
 
 def read_audit(home: str, thread_id: str) -> Iterator[Json]:
     path = audit_path(home, thread_id)
-    return (record for record in (journal.read(path) if os.path.exists(path) else ()) if "type" in record)
+    return (record for record in (jsonl.read(path) if os.path.exists(path) else ()) if "type" in record)
 
 
 class Audit:
     def __init__(self, home: str | None, thread_id: str, redact: Callable[[str], str]) -> None:
-        self._journal = journal.Journal(
-            audit_path(home, thread_id) if home else None, {"thread_id": thread_id}
-        )
+        self._file = jsonl.JsonLines(audit_path(home, thread_id) if home else None, {"thread_id": thread_id})
         self._redact = redact
         self._begun = False
 
@@ -35,17 +33,17 @@ class Audit:
         record = to_json(event)
         if output := record.get("item", {}).get("aggregated_output"):
             record["item"]["aggregated_output"] = clip(self._redact(output), _OUTPUT_CHARACTERS)
-        self._journal.add(self._redact(journal.encode(record)))
+        self._file.add(self._redact(jsonl.encode(record)))
         if not isinstance(event, e.ThreadStarted | e.PermissionsSet):
             self._begun = True
         try:
             self.save()
-        except journal.StorageError:
+        except jsonl.StorageError:
             pass
 
     def save(self) -> None:
         if self._begun:
-            self._journal.flush()
+            self._file.flush()
 
     def close(self) -> None:
-        self._journal.close()
+        self._file.close()

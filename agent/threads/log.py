@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from agent.context.items import Json, is_call, is_output, output_for
-from agent.threads import journal
+from agent.threads import jsonl
 from policies import PolicyError
 from policies.paths import entries
 
@@ -56,7 +56,7 @@ def _newest_first(home: str, prefix: str = "") -> Iterator[ThreadInfo]:
     for updated, path in sorted(((file.stat().st_mtime, file.path) for file in files), reverse=True):
         thread_id = os.path.basename(path).removesuffix(".jsonl")
         try:
-            if header := next(journal.read(path), None):
+            if header := next(jsonl.read(path), None):
                 yield ThreadInfo(thread_id, header["workspace"], updated, header["title"])
         except (PolicyError, OSError, KeyError) as error:  # one unreadable thread must not hide the others
             yield ThreadInfo(thread_id, "", updated, f"Unreadable: {error}")
@@ -81,11 +81,11 @@ class Thread:
         self._open_calls: list[Json] = []
         header = {"workspace": workspace, "created": time.time(), "title": ""}
         path = log_path(home, self.id)
-        self._journal = journal.Journal(path, header)
+        self._file = jsonl.JsonLines(path, header)
         if resume:
             self._load(path)
         if not stored:
-            self._journal.close()
+            self._file.close()
 
     def append(self, kind: str, *items: Json) -> None:
         """One record, so that a kill keeps all of a response or none of it."""
@@ -95,7 +95,7 @@ class Thread:
 
     def begin(self, title: str) -> None:
         """The first thing that the user says or runs names the thread, and from then on it is stored."""
-        header = self._journal.header
+        header = self._file.header
         header["title"] = header["title"] or " ".join(title[:400].split())[:100] or "(no text)"
 
     def restart(self, instructions: str, tools: list[Json], kept: Iterable[Entry]) -> None:
@@ -111,15 +111,15 @@ class Thread:
             self.append("output", *(output_for(call, INTERRUPTED) for call in self._open_calls))
 
     def save(self) -> None:
-        if self._journal.header["title"]:
-            self._journal.flush()
+        if self._file.header["title"]:
+            self._file.flush()
 
     def close(self) -> None:
-        self._journal.close()
+        self._file.close()
 
     def _record(self, record: dict[str, Any]) -> None:
         self._apply(record)
-        self._journal.add(journal.encode(record))
+        self._file.add(jsonl.encode(record))
 
     def _apply(self, record: dict[str, Any]) -> None:
         if record["type"] == "state":
@@ -144,11 +144,11 @@ class Thread:
 
     def _load(self, path: str) -> None:
         try:
-            records = journal.read(path)
-            self._journal.header = next(records)  # its version is checked before anything is written
+            records = jsonl.read(path)
+            self._file.header = next(records)  # its version is checked before anything is written
             records.close()
-            self._journal.open()
-            for record in journal.read(path):
+            self._file.open()
+            for record in jsonl.read(path):
                 if "type" in record:
                     self._apply(record)
         except BlockingIOError:

@@ -26,7 +26,7 @@ def note(history: History, kind: str, *fields: object) -> None:
 def read_run(history: History) -> Iterator[dict[str, Any]]:
     """The latest run, as `read_audit` gives a thread."""
     from agent import events as e
-    from agent.wire import timestamp, to_json
+    from agent.event_json import timestamp, to_json
     from sandbox.journal import summary
     from sandbox.journal.store import TURN
 

@@ -8,7 +8,7 @@ from agent.config import Settings
 from agent.context.items import note
 from agent.events import Emit, FilesChanged
 from agent.threads.audit import Audit
-from agent.threads.journal import StorageError
+from agent.threads.jsonl import StorageError
 from agent.threads.log import Thread, ThreadInfo, ThreadInUse, find_thread, log_path
 from agent.threads.resume import restore
 from agent.threads.runs import RUNS

@@ -64,6 +64,7 @@ class Toolbox:
 
     def run_for_user(self, script: str) -> str:
         """A command that the user typed: sandboxed, and never questioned."""
+        self._context.before_change()
         item = CommandExecution(new_item_id(), script, self._context.cwd)
         return self._shell.execute(item, {"command": script})[1]
 

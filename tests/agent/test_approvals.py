@@ -71,7 +71,7 @@ def test_a_project_grant_reaches_no_other_project_and_no_read_only_thread(driver
 
 def test_a_thread_grant_does_not_outlast_a_change_to_read_only(driver, outside):
     driver.turn(touch(outside / "a", write=[str(outside)]), answers=["thread"])
-    driver.session.set_permissions("read-only")
+    driver.session.policy.set("read-only")
     driver.turn(touch(outside / "b"))
     assert [path.name for path in outside.iterdir()] == ["a"]
 
@@ -206,4 +206,4 @@ def test_a_grant_given_once_ends_with_its_command_daemons_included(driver, outsi
         answers=[scope],
     )
     assert "1 windows" in started and ("was ended" in started) is not lasts
-    assert (outside / "later").exists() is lasts and bool(driver.session.box.processes()) is lasts
+    assert (outside / "later").exists() is lasts and bool(driver.session.commands.processes()) is lasts

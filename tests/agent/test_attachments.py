@@ -16,7 +16,7 @@ def test_an_attached_path_is_readable_for_the_thread_and_a_secret_is_not(driver,
     (workspace / "link").symlink_to(home / "linked")
     read = call("shell", command="cat ~/notes/a ~/notes/b ~/.ssh/key link 2> /dev/null")
     assert "attached" not in driver.turn(read)[0]
-    driver.session.attach(attached("look at @../home/notes/a, @~/.ssh/key, @link and @~"))
+    driver.session.policy.attach(attached("look at @../home/notes/a, @~/.ssh/key, @link and @~"))
     assert driver.turn(read)[0].endswith("\nattached")
     assert driver.notices().count("which you attached") == 1
 
@@ -25,7 +25,7 @@ def test_a_temp_file_that_the_answer_names_is_copied_out(driver, home):
     driver.open(sandbox_mode="read-only")
     write(home, {"closed": "secret"})
     script = f"cd $TMPDIR; echo report > r.md; chmod +x r.md; ln -s {home}/closed link; mkfifo pipe"
-    temp = driver.session.box.enforcement.temp
+    temp = driver.session.policy.enforcement.temp
     driver.turn(
         call("shell", command=script), say(f"See `{temp}/r.md`, $TMPDIR/link, {temp}/pipe and {temp}/no.")
     )

@@ -74,18 +74,18 @@ def test_every_request_extends_the_last_and_every_call_has_one_output(tmp_path, 
         for (action, *details), (_, steps, interrupt_at, answer) in rounds:
             session = driver.session
             if action == "policy":
-                session.set_permissions(*details)
+                session.policy.set(*details)
             elif action == "cd":
-                session.change_directory(str(workspace / details[0]))
+                session.policy.change_directory(str(workspace / details[0]))
             elif action == "resume":
                 driver.open(resume="last")
             elif action == "note":
-                session.tell("something happened")
+                session.model.tell("something happened")
             elif action == "compact":
                 driver.steps[:] = [say("summary")]
-                session.compact()
+                session.model.compact()
             else:
-                session.set_model(details[0])
+                session.model.switch(details[0])
             if action in ("compact", "model"):
                 afresh.add(len(driver.server.raw))
             fuse.left = interrupt_at

@@ -69,7 +69,7 @@ def test_the_diff_and_the_path_are_shown_as_text():
 @pytest.fixture
 def brokered(driver, workspace):
     subprocess.run("git init -q && git config core.hooksPath tools", shell=True, cwd=workspace, check=True)
-    if not driver.open().box.enforcement.brokered:
+    if not driver.open().policy.enforcement.brokered:
         pytest.skip("this backend has no broker")
     return driver
 

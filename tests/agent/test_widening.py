@@ -47,8 +47,8 @@ def test_an_instructions_file_that_commands_can_write_is_read_by_the_sandbox(dri
     driver.turn(call("shell", command=f"ln -sf {home}/.netrc prompt.md"))
     assert driver.server.requests[0]["instructions"] == "Be brief."
     with pytest.raises(PolicyError, match="model_instructions_file"):
-        driver.session.set_model("other")
-    assert "other" not in (driver.session.provider.model, driver.session.settings.model)
+        driver.session.model.switch("other")
+    assert "other" not in (driver.session.model.provider.model, driver.session.settings.model)
     driver.close()
     result = agent("exec", "--base-url", driver.server.url, "go", cwd=workspace)
     assert result.returncode == 2 and b"hunter2" not in b"".join(driver.server.raw)
@@ -115,7 +115,7 @@ def test_a_revoked_grant_ends_by_the_open_threads_next_turn(driver, workspace, o
 
 
 def test_a_patch_writes_the_private_temp_folder_as_a_command_does(driver):
-    path = f"{driver.open(command='exec').box.enforcement.temp}/scratch-{os.urandom(6).hex()}.py"
+    path = f"{driver.open(command='exec').policy.enforcement.temp}/scratch-{os.urandom(6).hex()}.py"
     outputs = driver.turn(
         patch(envelope(f"*** Add File: {path}", "+hello")), call("shell", command=f"cat {path}")
     )
@@ -132,7 +132,7 @@ def test_an_image_that_the_user_names_is_read_but_not_one_that_a_link_leads_to(w
 
 
 def test_a_host_that_was_allowed_once_between_commands_is_not_open_to_the_next(driver):
-    approvals = driver.open()._approvals
+    approvals = driver.open().policy._approvals
     driver.answers[:] = [Answer("once")]
     assert approvals.ask_host("example.com", 443)  # as the proxy asks; nothing is dialled
     approvals.settle(Decision("run", ""), Question("command", "true", ""))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from agent import config, events
 from agent.context.items import is_call, is_output, text_of
-from agent.session import Session
+from agent.session import open_session
 from tests.support.responses import ResponsesServer, say
 
 ROOT = Path(__file__).parents[2]
@@ -77,7 +77,7 @@ class Driver:
         flags = {"base_url": self.server.url, **flags}
         settings = config.load(flags, cwd=str(cwd or self.workspace), command=command)
         ask = self._ask if command == "interactive" else None
-        self.session = Session(settings, emit=self.events.append, ask=ask, resume=resume)
+        self.session = open_session(settings, emit=self.events.append, ask=ask, resume=resume)
         return self.session
 
     def close(self):

@@ -73,7 +73,7 @@ def run(driver: "Driver", session: "Session", text: str) -> None:
 
 
 def header(session: "Session") -> Facts:
-    permissions, settings, provider = session.box.permissions, session.settings, session.provider
+    permissions, settings, provider = session.policy.permissions, session.settings, session.model.provider
     network, everything = permissions.network, permissions.mode == "danger-full-access"
 
     def short(path: str) -> str:
@@ -87,7 +87,7 @@ def header(session: "Session") -> Facts:
     model = " ".join(filter(None, (provider.model, settings.model_reasoning_effort)))
     rows = [
         ("model", f"{model} on {provider.name}"),
-        ("sandbox", f"{permissions.mode}, {session.box.enforcement.backend} backend"),
+        ("sandbox", f"{permissions.mode}, {session.policy.enforcement.backend} backend"),
         ("approvals", settings.approval_policy),
         (
             "writable",
@@ -106,7 +106,7 @@ def header(session: "Session") -> Facts:
 
 def _status(driver: "Driver", session: "Session", _: str) -> Facts:
     title, rows = header(session)
-    usage, tokens, window = session.usage
+    usage, tokens, window = session.model.usage
     spent = f"{usage.input_tokens:,} in ({usage.cached_input_tokens:,} cached), {usage.output_tokens:,} out"
     more = [("thread", session.thread_id), ("context", f"{tokens:,} of {window:,} tokens"), ("tokens", spent)]
     return Facts(title, [*rows, *more])
@@ -115,7 +115,7 @@ def _status(driver: "Driver", session: "Session", _: str) -> Facts:
 def _permissions(driver: "Driver", session: "Session", text: str) -> Facts | str:
     words = text.lower().split()
     if not words:
-        now = (session.box.permissions.mode, session.settings.approval_policy)
+        now = (session.policy.permissions.mode, session.settings.approval_policy)
         choices = [("sandbox", mode) for mode in MODES] + [("approvals", policy) for policy in POLICIES]
         options = [
             Option(str(n), f"{kind:<10} {name}" + " (now)" * (name in now), name)
@@ -138,7 +138,7 @@ def _permissions(driver: "Driver", session: "Session", text: str) -> Facts | str
         options = [Option("9", "Turn it off", "off"), Option("n", "Keep it on", "")]
         if not driver.channel.ask(Dialog(warning, options)).value:
             return "Nothing was changed."
-    session.set_permissions(mode, policy)
+    session.policy.set(mode, policy)
     return header(session)
 
 
@@ -146,21 +146,21 @@ def _model(driver: "Driver", session: "Session", text: str) -> str:
     if len(words := text.split()) > 2:
         raise PolicyError("Name a model and, if you like, an effort: /model NAME [EFFORT]")
     if words:
-        session.set_model(*words)
+        session.model.switch(*words)
     return f"The model is {dict(header(session).rows)['model']}." + " /model NAME [EFFORT] changes it." * (
         not words
     )
 
 
 def _cd(driver: "Driver", session: "Session", path: str) -> str:
-    session.change_directory(path or session.box.permissions.workspace)
+    session.policy.change_directory(path or session.policy.permissions.workspace)
     return f"Commands start in {session.settings.cwd}. The writable folders are the same."
 
 
 def _diff(driver: "Driver", session: "Session", text: str) -> Patch | str:
     if text not in ("", "thread"):
         raise PolicyError("/diff shows the last turn's changes, and /diff thread shows them all.")
-    patch = session.history.diff(text == "thread")
+    patch = session.changes.diff(text == "thread")
     return Patch(patch.decode(errors="backslashreplace")) if patch else "No file was changed."
 
 
@@ -181,7 +181,7 @@ def _revert(driver: "Driver", session: "Session", *, redo: bool) -> str:
             raise Conflict(conflicts)
         return answer == "overwrite"
 
-    result = session.undo(resolve, confirm=confirm, redo=redo)
+    result = session.changes.undo(resolve, confirm=confirm, redo=redo)
     return "Nothing was changed." if result.dry_run and result.title is not None else result.summary
 
 
@@ -191,31 +191,32 @@ def _ps(driver: "Driver", session: "Session", _: str) -> Facts | str:
             str(p.pid),
             f"{p.memory >> 20:>5} MB {time.time() - p.started:>6.0f} s  {' '.join(p.command.split())[:200]}",
         )
-        for p in session.box.processes()
+        for p in session.commands.processes()
     ]
     return Facts("Running in the sandbox", rows) if rows else "Nothing is running."
 
 
 def _stop(driver: "Driver", session: "Session", _: str) -> str:
-    session.box.stop_all()
+    session.commands.stop_all()
     return "Every command is stopped."
 
 
 def _mcp(driver: "Driver", session: "Session", text: str) -> Facts | str:
     if text not in ("", "refresh"):
         raise PolicyError("/mcp lists the servers, and /mcp refresh gives the model their current tools.")
-    if not session.mcp:
+    if not session.servers.status():
         return "No MCP server is set up. `agent mcp add` adds one."
     if text:
-        session.refresh_tools()
+        session.model.refresh_tools()
     rows = [
-        (s.name, f"{s.state}: {s.detail or ', '.join(s.tools) or 'no tools'}") for s in session.mcp.status()
+        (s.name, f"{s.state}: {s.detail or ', '.join(s.tools) or 'no tools'}")
+        for s in session.servers.status()
     ]
     return Facts("MCP servers", rows)
 
 
 def _skills(driver: "Driver", session: "Session", _: str) -> Facts | str:
-    rows = [(f"${skill.name}", skill.description) for skill in session.skills]
+    rows = [(f"${skill.name}", skill.description) for skill in session.model.skills]
     return Facts("Skills", rows) if rows else "There are no skills. Each is a folder in .agents/skills."
 
 
@@ -262,7 +263,9 @@ COMMANDS = {
     ),
     "/model": Command(_model, "Show or change the model", "[NAME [EFFORT]]"),
     "/cd": Command(_cd, "Change where commands start", "[PATH]"),
-    "/compact": Command(lambda _, session, __: session.compact(), "Summarise the thread to free context"),
+    "/compact": Command(
+        lambda _, session, __: session.model.compact(), "Summarise the thread to free context"
+    ),
     "/diff": Command(_diff, "Show what the last turn or the thread changed", "[thread]", ("thread",)),
     "/undo": Command(lambda d, s, _: _revert(d, s, redo=False), "Put back what the last turn changed"),
     "/redo": Command(lambda d, s, _: _revert(d, s, redo=True), "Undo the last undo"),

@@ -57,9 +57,7 @@ class Completions(Completer):
         cwd, when, paths = self._listed
         if cwd != session.settings.cwd or time.monotonic() - when > FRESH_SECONDS:
             try:
-                listing = session.box.run(
-                    _LIST, cwd=session.settings.cwd, timeout=5, max_output=16 << 20
-                ).stdout
+                listing = session.commands.query(_LIST).stdout
             except Exception:  # whatever went wrong in the sandbox, there is simply nothing to offer
                 listing = b""
             paths = [p.removeprefix("./") for p in os.fsdecode(listing).split("\0")[:-1] if p.isprintable()]

@@ -143,7 +143,7 @@ class Driver:
         cwd = self.session.settings.cwd
         named = [name for name in _IMAGE.findall(text) if os.path.isfile(os.path.join(cwd, name))]
         images, self._images = [*self._images, *named], []
-        self.session.attach(attached(text))
+        self.session.policy.attach(attached(text))
         self._in_turn = True
         try:
             ending = self.session.run_turn(text, images)
@@ -157,12 +157,12 @@ class Driver:
             self.stopping = True  # they were meant for a turn that failed, so they go back to the input
 
     def open(self, settings: Settings, resume: str | None) -> None:
-        from agent.session import Session
+        from agent.session import open_session
 
         if self.session:
             self.session.close()  # first, since it holds its thread and its published ports
             self.session = None
-        self.session = session = Session(settings, emit=self._emit, ask=self._ask, resume=resume)
+        self.session = session = open_session(settings, emit=self._emit, ask=self._ask, resume=resume)
         self.resumable = session.thread_id if resume else ""
         self.channel.post(commands.header(session))
         if resume:
@@ -171,14 +171,14 @@ class Driver:
                 self.channel.post(e.Notice("`agent log` shows the earlier part of this thread.", "info"))
             for event in past[-REPLAYED_EVENTS:]:
                 self.channel.post(event)
-            self.channel.post(session.usage)
-        session.recording.warm_up()
+            self.channel.post(session.model.usage)
+        session.changes.warm_up()
 
     def _emit(self, event: e.Event) -> None:
         if isinstance(event, e.MessageTaken) and event.text in self.queued:
             self.queued.remove(event.text)
             if self.session:
-                self.session.attach(attached(event.text))
+                self.session.policy.attach(attached(event.text))
         self.channel.post(event)
 
     def _ask(self, question: e.Question) -> e.Answer:

@@ -187,5 +187,5 @@ class Screen:
             parts += [Text(f"{left:.0%} context left", FAINT), Text(f"{cached:.0%} cached", FAINT)]
         else:
             parts.append(Text("/help lists commands and keys", FAINT))
-        parts.append(Text(views.one_line(session.provider.model), FAINT))
+        parts.append(Text(views.one_line(session.model.provider.model), FAINT))
         return Text.assemble("  ", Text(" · ", FAINT).join(parts))

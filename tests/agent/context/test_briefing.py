@@ -71,7 +71,7 @@ def test_the_users_own_links_lead_to_their_instructions_and_skills(driver, home,
     for name, target in {link: "".join(link.partition("/")[1:]), ".agent/AGENTS.md": "/AGENTS.md"}.items():
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).symlink_to(f"{home}/dotfiles{target}")
-    (skill,) = driver.open().skills
+    (skill,) = driver.open().model.skills
     (output,) = driver.turn(call("shell", command=f"cat {skill.path} ~/dotfiles/other"))
     assert "my rules" in driver.texts()[1] and "the body" in output and "secret" not in output
 
@@ -99,7 +99,9 @@ def test_a_skill_in_our_home_can_be_read_and_nothing_beside_it(driver, home):
         call("shell", command=f"cat {home}/.agent/skills/pdf/SKILL.md {home}/.agent/private")
     )
     assert "the body" in output and "the secret" not in output
-    assert [skill.name for skill in driver.session.skills] == ["pdf"] and "bad/SKILL.md" in driver.notices()
+    assert [skill.name for skill in driver.session.model.skills] == [
+        "pdf"
+    ] and "bad/SKILL.md" in driver.notices()
 
 
 @pytest.mark.parametrize(
@@ -125,8 +127,8 @@ def test_a_change_of_directory_or_policy_appends(driver, workspace):
     write(workspace / "a/AGENTS.md", "nested rules")
     driver.turn()
     before = driver.input()
-    driver.session.change_directory("a")
-    driver.session.set_permissions("read-only", "never")
+    driver.session.policy.change_directory("a")
+    driver.session.policy.set("read-only", "never")
     driver.turn()
     assert driver.input()[: len(before)] == before
     permissions, instructions, environment, _ = driver.texts()[-4:]

@@ -44,8 +44,8 @@ def test_the_providers_route_is_used_where_it_exists(workspace):
     with Driver(workspace, compact=[compacted, [message("user", "again"), sealed]]) as driver:
         driver.turn(PLAN, echo("old work"), prompt="my request")
         for _ in range(2):  # the second reply has lost the task
-            driver.session.set_permissions("read-only")
-            driver.session.compact()
+            driver.session.policy.set("read-only")
+            driver.session.model.compact()
             driver.turn(prompt="again")
             assert sealed in driver.input() and "read-only" in driver.texts()[0]
             assert_essentials_survive(driver)
@@ -68,7 +68,7 @@ def test_a_failed_compaction_loses_nothing(driver):
     driver.turn(echo("old work"))
     before = driver.server.requests[-1]
     driver.steps.append(status(401, "invalid_api_key"))
-    driver.session.compact()
+    driver.session.model.compact()
     driver.turn()
     assert extends(driver.server.requests[-1], before) and "key" in driver.notices()
 
@@ -81,7 +81,7 @@ def test_a_first_message_that_cannot_fit_fails_at_once(driver):
 def test_a_compacted_thread_resumes_compacted(driver):
     driver.turn(echo("old work"))
     driver.steps.append(say("my summary"))
-    driver.session.compact()
+    driver.session.model.compact()
     driver.turn()
     before = driver.server.requests[-1]
     driver.open(resume="last")

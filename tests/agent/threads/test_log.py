@@ -54,7 +54,7 @@ def test_read_only_comes_back_in_its_own_workspace(driver, workspace, outside):
     driver.turn()
     session = driver.open(resume=thread_id, cwd=outside)
     (output,) = driver.turn(call("shell", command=f"pwd; touch a {outside}/b"))
-    assert session.box.permissions.mode == "read-only" and f"{workspace}\n" in output
+    assert session.policy.permissions.mode == "read-only" and f"{workspace}\n" in output
     assert not [*workspace.iterdir(), *outside.iterdir()]
     driver.open(resume=thread_id, cwd=outside, sandbox_mode="workspace-write")
     driver.turn(call("shell", command=f"touch a {outside}/b"))
@@ -64,7 +64,7 @@ def test_read_only_comes_back_in_its_own_workspace(driver, workspace, outside):
 def test_an_exec_thread_does_not_gain_the_interactive_default(driver):
     driver.open(command="exec")
     driver.turn()
-    assert driver.open(resume="last").box.permissions.mode == "read-only"
+    assert driver.open(resume="last").policy.permissions.mode == "read-only"
 
 
 def test_two_processes_never_write_one_thread(driver):
@@ -112,11 +112,11 @@ def test_a_dropped_stream_never_runs_a_command_twice(driver, workspace):
 
 def test_another_model_gets_the_history_without_the_reasoning(driver):
     driver.turn([reasoning("hm"), say("hello")])
-    driver.session.set_model("other")
+    driver.session.model.switch("other")
     driver.turn()
     assert driver.server.requests[-1]["model"] == "other" and "hello" in driver.texts()
     assert not [item for item in driver.input() if item["type"] == "reasoning" or "id" in item]
-    assert driver.open(resume="last").provider.model == "other"
+    assert driver.open(resume="last").model.provider.model == "other"
 
 
 def test_a_message_typed_during_the_turn_reaches_the_next_step(driver):
@@ -131,7 +131,7 @@ def test_a_message_typed_during_the_turn_reaches_the_next_step(driver):
 def test_a_child_that_inherited_the_log_does_not_keep_its_lock(driver, home):
     driver.turn()
     path = str(stored(driver, home))
-    held = driver.session._thread._journal._descriptor
+    held = driver.session._thread._file._descriptor
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[held]):
         assert driver.open(resume="last").thread_id in path
 

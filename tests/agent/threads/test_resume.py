@@ -3,7 +3,7 @@
 import pytest
 
 from agent import config
-from agent.session import Session
+from agent.session import open_session
 from tests.support.driver import write_config
 from tests.support.responses import call
 
@@ -13,8 +13,8 @@ def resume(driver, workspace):
     def resume(profile=None, **flags):
         driver.close()
         given = config.load(flags | {"base_url": driver.server.url}, cwd=str(workspace), profile=profile)
-        with Session(given, emit=lambda _: None, ask=None, resume="last") as session:
-            return session.box.permissions
+        with open_session(given, emit=lambda _: None, ask=None, resume="last") as session:
+            return session.policy.permissions
 
     return resume
 

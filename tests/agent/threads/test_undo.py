@@ -81,14 +81,14 @@ def test_what_an_mcp_server_writes_in_the_workspace_is_undone(driver, workspace)
     server = {"command": sys.executable, "args": ["-ISc", (ROOT / "tests/support/mcp_server.py").read_text()]}
     driver.open(mcp_servers={"files": server | {"sandbox_mode": "workspace-write"}})
     assert driver.turn(call("mcp__files__run", code="os.mkdir('made')"), answers=["once"]) == ["None"]
-    assert (driver.session.undo(None).removed, os.listdir(workspace)) == (("made",), [])
+    assert (driver.session.changes.undo(None).removed, os.listdir(workspace)) == (("made",), [])
 
 
 def test_what_an_unsandboxed_command_changed_is_scanned_and_asked_about(driver, workspace):
     unsandboxed = call("shell", command="touch outer", permissions={"unsandboxed": True})
     driver.turn(call("shell", command="touch inner"), unsandboxed, answers=["once"])
     with pytest.raises(Conflict, match="two scans"):
-        driver.session.undo(None)
+        driver.session.changes.undo(None)
     driver.close()
     stopped = agent("undo", cwd=workspace)
     assert stopped.returncode and "Remove: inner, outer" in stopped.stderr and "--yes" in stopped.stderr
@@ -122,7 +122,7 @@ def test_what_the_released_version_stored_still_opens(repository, outside, drive
     assert "+2\n" in agent("diff", cwd=repository).stdout
     assert "task 1" in agent("log", cwd=repository).stdout
     driver.open(resume="last", base_url=driver.server.url)
-    history, states = driver.session.history, []
+    history, states = driver.session.changes._history, []
     assert history.redo(confirm=lambda preview: True).title == "task 2"
     *_, output = driver.turn(call("shell", command=f"echo 4 >>a; touch {outside}/granted"))
     assert output.startswith("Exit code: 0") and "task 0" in driver.texts()

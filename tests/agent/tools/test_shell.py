@@ -36,7 +36,7 @@ def test_a_time_out_kills_the_tree_and_keeps_the_output(driver, workspace):
         shell("cat /proc/[0-9]*/comm | grep -c '^sleep$'") if sys.platform == "linux" else shell("echo 0"),
     )
     assert timed.startswith("Killed after 0.5 s") and "started" in timed
-    assert left.endswith("\n0\n") or driver.session.box.enforcement.backend != "linux"
+    assert left.endswith("\n0\n") or driver.session.policy.enforcement.backend != "linux"
 
 
 def test_a_workdir_outside_does_not_widen(driver, workspace, outside):

@@ -31,13 +31,15 @@ def read(path: str) -> Generator[dict[str, Any], None, None]:
                 record = json.loads(line.decode())
                 version = record["version"] if number == 1 else record["type"] and VERSION
             except (ValueError, KeyError, TypeError):
-                raise PolicyError(f"Line {number} of {path} is damaged. Mend or remove that line.") from None
+                raise PolicyError(
+                    f"Line {number} of {path} is damaged. Repair or remove that line."
+                ) from None
             if version != VERSION:
                 raise PolicyError(f"{path} has format {version}, and this release reads {VERSION}. Upgrade.")
             yield record
 
 
-class Journal:
+class JsonLines:
     """The file is made by the first `flush`, so a session in which nothing was said leaves none."""
 
     def __init__(self, path: str | None, header: dict[str, Any]) -> None:

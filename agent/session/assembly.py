@@ -1,0 +1,153 @@
+"""Builds a session's parts and connects them. A new part, or a new tool, is wired in here."""
+
+import os
+from contextlib import ExitStack, closing
+
+from agent import events as e
+from agent.approvals import Approvals
+from agent.attachments import Attachments
+from agent.config import Settings
+from agent.context.briefing import Briefing
+from agent.interrupt import Interrupt
+from agent.model import Client, Provider, resolve
+from agent.session.changes import Changes
+from agent.session.commands import Commands
+from agent.session.core import Session
+from agent.session.inbox import Inbox
+from agent.session.model import Model
+from agent.session.policy import Policy
+from agent.session.reporter import Reporter
+from agent.session.servers import Servers
+from agent.threads import resume as resuming
+from agent.threads.audit import Audit
+from agent.threads.log import Thread, find_thread
+from agent.threads.recording import Recording
+from agent.tools.tool import Context
+from agent.tools.toolbox import Toolbox
+from policies import Grant, Permissions
+from sandbox import Denial, History, Sandbox
+from sandbox.denials import describe
+from sandbox.redaction import Redactor, passwords
+
+
+def open_session(
+    given: Settings, *, emit: e.Emit, ask: e.Ask | None, resume: str | None = None, ephemeral: bool = False
+) -> Session:
+    """Starts a thread, or goes on with the one that `resume` names. With no `ask`, nobody can be asked."""
+    workspace = given.permissions.workspace
+    if resume:
+        resume, workspace, *_ = find_thread(given.home, workspace, resume)
+    with ExitStack() as closers:
+        thread = closers.enter_context(closing(Thread(given.home, workspace, resume, stored=not ephemeral)))
+        redact = Redactor()
+        audit = closers.enter_context(closing(Audit(None if ephemeral else given.home, thread.id, redact)))
+        reporter = Reporter(emit, audit, redact)
+        settings = resuming.restore(thread, workspace, given) if resume else given
+        provider = resolve(settings)
+        if (model := resuming.own_model(thread, given, provider.id)) not in (None, provider.model):
+            provider = resolve(settings._replace(model=model))
+        for warning in settings.warnings:
+            reporter.warn_once(warning)
+        session = assemble(
+            settings, provider, thread, reporter, Interrupt(), ask, closers, stored=not ephemeral
+        )
+    reporter.emit(e.ThreadStarted(thread.id))
+    session.policy.announce()
+    return session
+
+
+def assemble(
+    settings: Settings,
+    provider: Provider,
+    thread: Thread,
+    reporter: Reporter,
+    interrupt: Interrupt,
+    ask: e.Ask | None,
+    closers: ExitStack,
+    *,
+    stored: bool,
+) -> Session:
+    """Adds to `closers` all that it opens, and moves them to the session when it succeeds."""
+    emit, inbox = reporter.emit, Inbox()
+    # First, so that httpx loads while the launcher's interpreter boots.
+    client = Client(provider, settings, cache_key=thread.id)
+
+    def enforce(permissions: Permissions) -> None:
+        box.update(permissions)
+        thread.remember(grants=[list(grant) for grant in approvals.grants])
+
+    def denied_in_background(denial: Denial) -> None:
+        inbox.denials.append(describe(denial, box.permissions))
+        emit(e.SandboxDenied(denial))
+
+    def not_kept_for_undo(text: str) -> bool:
+        emit(e.Notice(text))
+        return True
+
+    def before_change() -> None:
+        reporter.audit.save()  # raises if it cannot be written, so that nothing changes off the record
+        recording.before_change()
+
+    grants = (Grant(*grant) for grant in thread.state.get("grants", ()))
+    approvals: Approvals = Approvals(
+        settings, grants, ask=ask, emit=emit, enforce=enforce, enforced=lambda: box.permissions
+    )
+    _learn_secrets(reporter.redact, approvals.permissions())
+    history = History(
+        settings.permissions, thread.id, limit=settings.undo_max_size, on_unkept=not_kept_for_undo
+    )
+    history.managed = True
+    closers.enter_context(history)
+    kept = history if stored else None
+    box: Sandbox = Sandbox(
+        approvals.permissions(),
+        backend=settings.backend,
+        image=settings.container_image,
+        history=kept,
+        ask_host=approvals.ask_host,
+        ask_change=approvals.ask_change,
+        on_host=lambda host, port: emit(e.HostReached(host, port)),
+        on_denial=denied_in_background,
+        on_notice=reporter.info,
+        redact=reporter.redact,
+    )
+    closers.enter_context(box)
+    recording = Recording(kept, box, emit, interrupt)
+    policy = Policy(approvals, box, thread, reporter)
+    servers = closers.enter_context(closing(Servers(policy, reporter, kept)))
+    servers.start()
+    context = Context(box, approvals, emit, interrupt, before_change, recording.outside_sandbox)
+    toolbox = Toolbox(
+        context, servers.mcp, keep_plan=lambda p: thread.remember(plan=p), redact=reporter.redact
+    )
+    model = Model(
+        client,
+        thread,
+        policy,
+        reporter,
+        interrupt,
+        new_briefing=lambda: Briefing(box, approvals.settings, approvals.policy, reporter.warn_once),
+        tools=lambda provider: toolbox.definitions(provider, approvals.settings.web_search),
+    )
+    closers.callback(model.close)
+    toolbox.warm_up()
+    return Session(
+        policy=policy,
+        model=model,
+        commands=Commands(box, policy),
+        changes=Changes(history, recording, model, reporter),
+        servers=servers,
+        files=Attachments(box, os.path.join(settings.home, "files", thread.id) if stored else None, emit),
+        thread=thread,
+        toolbox=toolbox,
+        inbox=inbox,
+        interrupt=interrupt,
+        reporter=reporter,
+        closers=closers.pop_all(),
+    )
+
+
+def _learn_secrets(redact: Redactor, permissions: Permissions) -> None:
+    environment = permissions.environment
+    redact.learn(os.environ.get(name, "") for name in (*environment.provider_keys, *environment.keep))
+    redact.learn(part for _, value in environment.set for part in passwords(value))

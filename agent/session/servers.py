@@ -1,0 +1,38 @@
+"""A thread's MCP servers, if it has any."""
+
+from typing import TYPE_CHECKING
+
+from agent.session.policy import Policy
+from agent.session.reporter import Reporter
+from sandbox import History
+
+if TYPE_CHECKING:
+    from agent.mcp import McpServers, McpStatus
+
+
+class Servers:
+    def __init__(self, policy: Policy, reporter: Reporter, history: History | None) -> None:
+        self.mcp: McpServers | None = None
+        if policy.settings.mcp_servers:
+            from agent import mcp  # most threads have no server
+
+            self.mcp = servers = mcp.McpServers(
+                policy.settings, notice=reporter.warn_once, redact=reporter.redact, history=history
+            )
+            policy.listeners.append(lambda: servers.follow(policy.permissions.mode, policy.approval_policy))
+
+    def start(self) -> None:
+        if self.mcp:
+            self.mcp.start()
+
+    def status(self) -> "list[McpStatus]":
+        return self.mcp.status() if self.mcp else []
+
+    def reset(self) -> None:
+        """Lets calls run again after an interrupt."""
+        if self.mcp:
+            self.mcp.reset()
+
+    def close(self) -> None:
+        if self.mcp:
+            self.mcp.close()
