@@ -9,9 +9,9 @@ from agent.config import Settings
 from agent.config import grants as stored
 from agent.events import Answer, ApprovalDecided, Ask, Decided, Emit, Notice, Question, Scope
 from policies import ApprovalPolicy, Grant, Permissions, PolicyError
-from policies.decision import Decision
+from policies.commands.decision import Decision
+from policies.grant_effects import opened_by
 from policies.grants import make_grant
-from policies.opens import opened_by
 from sandbox import ProtectedChange, SandboxError
 
 

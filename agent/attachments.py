@@ -10,7 +10,7 @@ from agent.events import Emit, Notice
 from policies import Grant, Permissions, mentions
 from policies.paths import depth, unique
 from sandbox import Sandbox
-from sandbox.home.store import make
+from sandbox.home.location import make
 
 MAX_FILES = 10  # kept from one answer
 MAX_BYTES = 16 << 20  # of each
@@ -48,7 +48,7 @@ class Attachments:
 def keep_temp_files(answer: str, box: Sandbox, folder: str) -> Iterator[tuple[str, str]]:
     """Copies to `folder` each file of the private temp folder that `answer` names. Yields the two paths."""
     permissions, temp = box.permissions, box.enforcement.temp
-    if permissions.mode == "danger-full-access" or (temp not in answer and "$TMPDIR/" not in answer):
+    if not permissions.confined or (temp not in answer and "$TMPDIR/" not in answer):
         return
     names = re.findall(rf"(?<![\w.])(?:{re.escape(temp)}|\$TMPDIR)/([^\s`'\"<>*\0]+)", answer)
     shared = (

@@ -36,7 +36,7 @@ def command_environment(permissions: Permissions, environ: Mapping[str, str]) ->
     """Inherit, drop secrets and exclusions, set, narrow to `include_only`, add what is passed by name."""
     policy = permissions.environment
     keys = [key for name in policy.provider_keys if len(key := environ.get(name, "")) >= _MIN_KEY]
-    confined = permissions.mode != "danger-full-access"
+    confined = permissions.confined
     result = {}
     for name, value in environ.items():
         if not _inherits(policy, name):

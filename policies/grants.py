@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterable, Sequence
 
-from policies import hosts, protected
+from policies import hosts
 from policies.errors import PolicyError
 from policies.paths import beneath, depth, outermost, resolve, unique
 from policies.permissions import HIDDEN, Grant, Permissions
-from policies.secretfiles import file_kind
+from policies.tables import protected
+from policies.tables.secret_files import file_kind
 
 FLAGS = {
     "read": "--allow-read",
@@ -82,7 +83,7 @@ def check_openable(path: str, permissions: Permissions) -> None:
 
 def needed(grant: Grant, permissions: Permissions) -> bool:
     """Whether the grant would open anything that is closed now."""
-    if permissions.mode == "danger-full-access":
+    if not permissions.confined:
         return False
     if grant.kind == "host":
         return not hosts.allows_pattern(permissions.network, grant.target)
@@ -116,7 +117,7 @@ def apply(permissions: Permissions, grants: Iterable[Grant]) -> Permissions:
 
 def _is_kept(grant: Grant, permissions: Permissions) -> bool:
     """A path that is open now may yet be closed by the workspace's survey, or left out of a container."""
-    if permissions.mode == "danger-full-access" or grant.kind not in ("read", "write"):
+    if not permissions.confined or grant.kind not in ("read", "write"):
         return False
     if depth(grant.target, (permissions.agent_home, *_KERNEL)):
         return False

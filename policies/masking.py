@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from policies.detection import MASK, TOKEN_PREFIXES, is_literal, is_random, is_secret, is_token, name_kind
-from policies.secretfiles import is_env_file
+from policies.tables.secret_files import is_env_file
 
 # `(?>(...)*)`, because in Python 3.11.2 `(...)*+` keeps what a failed repetition matched.
 _QUOTED = r""""(?>(?:[^"\\]++|\\.)*)"|'[^']*+'"""

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from policies.paths import beneath, entries
 from policies.permissions import NOT_READABLE, Permissions
-from policies.toolchains import AllowList
+from policies.tables.toolchains import AllowList
 
 _PROJECT_SIGNS = ("pyvenv.cfg", "package.json", "pyproject.toml", "Gemfile", "deno.json")
 _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".rb")

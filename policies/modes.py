@@ -4,10 +4,9 @@ import os
 from collections.abc import Iterable
 from typing import Literal, TypeVar, get_args
 
-from policies import hosts, protected, secrets, toolchains
+from policies import hosts
 from policies.errors import PolicyError, suggest
 from policies.grants import check_openable, open_paths
-from policies.home import CACHES, SETTINGS, places, whole_caches
 from policies.paths import (
     StrPath,
     agent_home,
@@ -22,6 +21,8 @@ from policies.paths import (
 )
 from policies.permissions import Environment, Limits, Mode, Network, Permissions
 from policies.protections import PROTECTIONS
+from policies.tables import protected, secret_stores, toolchains
+from policies.tables.home import CACHES, SETTINGS, places, whole_caches
 
 T = TypeVar("T")
 
@@ -95,7 +96,7 @@ def _confine(
     if beneath(workspace, ours):
         raise PolicyError(f"The workspace {workspace!r} is in the agent's own home. Work in another folder.")
     linked = [os.path.realpath(e) for e in entries(ours) if e.name.endswith(".toml") and e.is_symlink()]
-    hidden = unique((ours, *linked, *secrets.stores(home, os.environ), *hide))
+    hidden = unique((ours, *linked, *secret_stores.stores(home, os.environ), *hide))
     if workspace in hidden and workspace not in (*reads, *writes):
         raise PolicyError(
             f"The workspace {workspace!r} is a hidden path. Open it with --allow-read, or leave it."

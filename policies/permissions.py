@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, TypedDict, Unpack
 
 from policies.errors import PolicyError as PolicyError
 from policies.paths import StrPath, depth
-from policies.protected import home_entry, protected_entry
+from policies.tables.protected import home_entry, protected_entry
 
 Mode = Literal["read-only", "workspace-write", "danger-full-access"]
 ApprovalPolicy = Literal["untrusted", "on-failure", "on-request", "never"]
@@ -110,6 +110,11 @@ class Permissions(NamedTuple):
         """No sandbox. Only the provider's key is kept from commands."""
         return Permissions.for_mode("danger-full-access", path, **options)
 
+    @property
+    def confined(self) -> bool:
+        """Whether there is a sandbox at all."""
+        return self.mode != "danger-full-access"
+
     def with_grants(self, grants: Iterable[Grant]) -> "Permissions":
         from policies.grants import apply
 
@@ -129,7 +134,7 @@ class Permissions(NamedTuple):
 
         Without `names`, a path is not blocked for having a protected name: the broker judges its content.
         """
-        if self.mode == "danger-full-access":
+        if not self.confined:
             return None
         if self.blocks_read(path) == HIDDEN:
             return HIDDEN

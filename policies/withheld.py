@@ -7,8 +7,8 @@ from typing import NamedTuple
 from policies.environment import secret_names
 from policies.paths import beneath
 from policies.permissions import Permissions
-from policies.secretfiles import file_kind
-from policies.secrets import file_holds_credential
+from policies.tables.secret_files import file_kind
+from policies.tables.secret_stores import file_holds_credential
 
 
 class Withheld(NamedTuple):
@@ -20,7 +20,7 @@ class Withheld(NamedTuple):
 
 
 def withheld(permissions: Permissions, environ: Mapping[str, str]) -> Withheld:
-    if permissions.mode == "danger-full-access":
+    if not permissions.confined:
         return Withheld([], [], [])
     workspace, stand_ins = permissions.workspace, dict(permissions.stand_ins)
     removed, masked = secret_names(permissions, environ)

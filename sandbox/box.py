@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any, Self
 from policies.paths import StrPath
 from policies.permissions import Enforcement, Grant, Permissions
 from policies.protections import PROTECTIONS
-from sandbox import choose, limits, widening
-from sandbox.generation import KILL_SECONDS
+from sandbox.backends import registry
 from sandbox.journal.journal import NO_RECORD
-from sandbox.launcher.files import ANYTHING
-from sandbox.pool import Lease, Pool
+from sandbox.launcher.file_access import ANYTHING
 from sandbox.process import Process, Sink
-from sandbox.streams import Streams, neutral
+from sandbox.runtime import command_grants, limits
+from sandbox.runtime.active_launcher import KILL_SECONDS
+from sandbox.runtime.pool import Lease, Pool
+from sandbox.runtime.streams import Streams, neutral
 from sandbox.values import (
     DEVNULL,
     PIPE,
@@ -54,7 +55,7 @@ class Sandbox:
         on_notice: Callable[[str], None] | None = None,
         redact: "Redactor | None" = None,
     ) -> None:
-        choose.candidates(backend)
+        registry.candidates(backend)
         self.on_denial = on_denial  # for denials that belong to no command that is being waited for
         self.redact = redact  # applied to commands' output as it comes, before any of it is cut
         self._permissions, self._backend, self._image = permissions, backend, image
@@ -92,7 +93,7 @@ class Sandbox:
     @property
     def enforcement(self) -> Enforcement:
         pool = self._pool or self._started()
-        confined = pool.permissions.mode != "danger-full-access"
+        confined = pool.permissions.confined
         kept = PROTECTIONS.keys() - pool.backend.missing(pool.permissions).keys() if confined else ()
         launcher, brokered = pool.current.launcher, pool.backend.brokered(pool.permissions)
         home = launcher.home.path if launcher.home else ""
@@ -206,7 +207,7 @@ class Sandbox:
         """A regular file, as a command would read it. Raises OSError, past `limit` too unless `truncate`."""
         pool, lease = self._acquire(grants)
         try:
-            fd = lease.generation.launcher.ask_for_fd("open", neutral(self._absolute(path)))
+            fd = lease.active.launcher.ask_for_fd("open", neutral(self._absolute(path)))
         finally:
             pool.release(lease)
         try:
@@ -227,7 +228,7 @@ class Sandbox:
         """The names in a folder, sorted. Raises OSError."""
         pool, lease = self._acquire(())
         try:
-            names = lease.generation.launcher.ask("list", neutral(self._absolute(path)), limit=MAX_LISTING)[1]
+            names = lease.active.launcher.ask("list", neutral(self._absolute(path)), limit=MAX_LISTING)[1]
         finally:
             pool.release(lease)
         return sorted(os.fsdecode(name) for name in names.split(b"\0") if name and b"/" not in name)
@@ -266,7 +267,7 @@ class Sandbox:
                 (neutral(path), data, expect, mode_from and neutral(mode_from))
                 for path, data, expect, mode_from in writes.changes
             ]
-            lease.generation.launcher.ask("write", request, writes.exact, lease.tag)
+            lease.active.launcher.ask("write", request, writes.exact, lease.tag)
         finally:
             pool.release(lease)
 
@@ -321,14 +322,18 @@ class Sandbox:
     def _acquire(self, grants: Iterable[Grant]) -> tuple[Pool, Lease]:
         pool = self._started()
         own = tuple(grants)
-        return pool, pool.acquire((lambda enforced: widening.for_command(enforced, own)) if own else None)
+        return pool, pool.acquire(
+            (lambda enforced: command_grants.for_command(enforced, own)) if own else None
+        )
 
-    def _writes(self, pool: Pool, changes: Sequence[FileWrite], grants: Iterable[Grant]) -> widening.Writes:
+    def _writes(
+        self, pool: Pool, changes: Sequence[FileWrite], grants: Iterable[Grant]
+    ) -> command_grants.Writes:
         given = [
             FileWrite(self._absolute(path), data, expect, mode_from and self._absolute(mode_from))
             for path, data, expect, mode_from in changes
         ]
-        return widening.Writes(given, tuple(grants), pool.backend.brokered)
+        return command_grants.Writes(given, tuple(grants), pool.backend.brokered)
 
     def _announce(self, pool: Pool, lease: Lease, text: str) -> None:
         if self._history:
@@ -360,11 +365,11 @@ def _is_brokered(pool: Pool) -> bool:
 
 
 def _unconfined(permissions: Permissions) -> bool:
-    return permissions.mode == "danger-full-access"
+    return not permissions.confined
 
 
 def _variables(lease: Lease, cwd: str, env: Mapping[str, str | None] | None, tty: bool) -> dict[str, str]:
-    variables = lease.generation.environment | {"PWD": cwd}
+    variables = lease.active.environment | {"PWD": cwd}
     if tty:
         variables.setdefault("TERM", "xterm")
     for name, value in (env or {}).items():

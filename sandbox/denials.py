@@ -103,18 +103,18 @@ def explain(
 
     `temp` and `home` are its private folders, as it sees them.
     """
-    if permissions.mode == "danger-full-access" or not (lines := list(_error_lines(output))):
+    if not permissions.confined or not (lines := list(_error_lines(output))):
         return []
     import shlex
 
-    from sandbox.blame import connections, paths
+    from sandbox.explain import blocked_connections, blocked_paths
 
     script = command if isinstance(command, str) else shlex.join(command)
     if not isinstance(command, str) and len(command) > 2 and command[1] in ("-c", "-lc"):
         script = command[2]
     found = [
-        *paths.blame(lines, permissions, cwd, script, temp, home),
-        *connections.blame(lines, permissions, script),
+        *blocked_paths.explain(lines, permissions, cwd, script, temp, home),
+        *blocked_connections.explain(lines, permissions, script),
     ]
     # One line for each door: a thousand files refused in one folder are one denial.
     first = {denial.grant or denial.target: denial for denial in reversed(found)}

@@ -11,12 +11,13 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from sandbox import streams
-from sandbox.backend import LauncherLost
+from sandbox.backends.base import LauncherLost
 from sandbox.denials import explain
-from sandbox.launcher import trees, wire
-from sandbox.output import Output
-from sandbox.pool import Lease, Pool
+from sandbox.ipc import protocol
+from sandbox.kernel import tags
+from sandbox.runtime import streams
+from sandbox.runtime.output import Output
+from sandbox.runtime.pool import Lease, Pool
 from sandbox.values import Denial, Result
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ class Process:
         self, env: dict[str, str], ends: streams.Streams, drain: bool, on_exit: Callable[["Process"], None]
     ) -> None:
         self._streams, self._drains, self._on_exit = ends, drain, on_exit
-        self._piped = 0 in ends.readers.values() or wire.TERMINAL in ends.stdio or not drain
+        self._piped = 0 in ends.readers.values() or protocol.TERMINAL in ends.stdio or not drain
         if isinstance(self.args, str):
             for shell in _SHELLS:
                 try:
@@ -80,7 +81,7 @@ class Process:
         self._drain_in_background()
 
     def _spawn(self, argv: tuple[str, ...], env: dict[str, str]) -> None:
-        launcher, ends = self._lease.generation.launcher, self._streams
+        launcher, ends = self._lease.active.launcher, self._streams
         self._argv = argv
         request = ("spawn", self.tag, [*map(streams.neutral, argv)], env, streams.neutral(self._cwd))
         self._channel = launcher.send((*request, ends.stdio, ends.size), ends.theirs)
@@ -140,7 +141,7 @@ class Process:
 
     def send_signal(self, number: int) -> None:
         """To its process group, as a terminal would."""
-        self._lease.generation.signal(self.tag, number)
+        self._lease.active.signal(self.tag, number)
 
     def kill(self) -> None:
         """Kills it and all that it started, also what it left in the background."""
@@ -155,18 +156,18 @@ class Process:
         """
         if self._deadline or self.returncode is not None:
             return self.kill()
-        self._deadline = time.monotonic() + trees.CLEAN_UP_SECONDS
+        self._deadline = time.monotonic() + tags.CLEAN_UP_SECONDS
         if self._pool.shared:
             self._pool.shared.withdraw(self.tag)
-        self._lease.generation.interrupt(self.tag, self._argv)
+        self._lease.active.interrupt(self.tag, self._argv)
         threading.Thread(target=self._kill_after_clean_up, name="interrupt", daemon=True).start()
         return None
 
     def _kill_after_clean_up(self) -> None:
         if sys.platform == "linux":
-            trees.await_clean_up(self.tag, self._deadline)
+            tags.await_clean_up(self.tag, self._deadline)
         else:  # There are no tags by which to find its processes.
-            self._ended.wait(trees.CLEAN_UP_SECONDS)
+            self._ended.wait(tags.CLEAN_UP_SECONDS)
         self.kill()
 
     def fresh(self) -> bool:
@@ -181,7 +182,7 @@ class Process:
         found = list(self._denials)
         for denial in found:
             self._denials.pop(denial, None)
-        launcher = self._lease.generation.launcher
+        launcher = self._lease.active.launcher
         private = launcher.temp, launcher.home.path if launcher.home else ""
         for output in filter(None, (stderr, stdout)):
             for guess in explain(output, self._lease.permissions, self._cwd, self.args, *private):
@@ -246,16 +247,16 @@ class Process:
         return b""
 
     def _finish(self, sinks: tuple[Sink | None, Sink | None]) -> None:
-        launcher, ends = self._lease.generation.launcher, self._streams
+        launcher, ends = self._lease.active.launcher, self._streams
         code, note = -_signal.SIGKILL, b""
         try:
             try:
                 code, note, fds = launcher.receive(self._channel)
-                wire.close_all(fds)
+                protocol.close_all(fds)
             except (LauncherLost, OSError):
                 self.kill()  # nobody is left to say how it ends
             if self._deadline or code in (-_signal.SIGINT, 128 + _signal.SIGINT):
-                trees.await_clean_up(self.tag, self._deadline or time.monotonic() + trees.CLEAN_UP_SECONDS)
+                tags.await_clean_up(self.tag, self._deadline or time.monotonic() + tags.CLEAN_UP_SECONDS)
             if self._deadline:
                 self.kill()
             grace, reads = time.monotonic() + _GRACE, 0
@@ -271,7 +272,7 @@ class Process:
             self._channel.close()
             ends.close(launcher)
             try:
-                self._pool.release(self._lease, spawned=True, idle=note == wire.IDLE)
+                self._pool.release(self._lease, spawned=True, idle=note == protocol.IDLE)
             finally:
                 self._on_exit(self)
                 self.returncode = code

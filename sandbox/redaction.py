@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 
-from sandbox.log import conceal
+from sandbox.common.log import conceal
 
 MARK = "[redacted]"
 _SHORTEST = 8  # anything shorter is a placeholder, and would match ordinary words

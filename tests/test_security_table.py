@@ -58,7 +58,7 @@ def test_docker_gets_what_the_table_says(workspace):
 
 
 def test_seatbelt_claims_what_the_table_says_once_its_decoys_hold(workspace):
-    from sandbox.seatbelt.backend import SeatbeltBackend
+    from sandbox.backends.seatbelt.backend import SeatbeltBackend
 
     backend = object.__new__(SeatbeltBackend)  # it starts only on a Mac
     backend._failures = {}

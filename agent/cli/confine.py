@@ -7,19 +7,20 @@ from functools import partial
 from agent import config, exits
 from agent.cli import complain
 from agent.cli.flags import Shared
+from agent.frontends import passthrough
+from agent.frontends.console import Console
 from agent.threads.runs import RUNS, note
 from policies import PolicyError
 from policies.paths import agent_home
-from sandbox import Denial, History, ProtectedChange, Sandbox, SandboxError, UndoError, passthrough
-from sandbox.console import Console
+from sandbox import Denial, History, ProtectedChange, Sandbox, SandboxError, UndoError
 from sandbox.denials import describe
-from sandbox.home import store
+from sandbox.home import location
 
 
 def confine(given: Shared) -> int:
     """Run any command in the sandbox, with no model."""
     if "clear_caches" in given.own:
-        if store.clear(agent_home(), given.workspace()):
+        if location.clear(agent_home(), given.workspace()):
             raise PolicyError(
                 "A running sandbox is using this project's private home. Stop it, then try again."
             )

@@ -15,7 +15,7 @@ from agent.text import printable
 @shared(PLACE | {key: SANDBOX[key] for key in ("backend", "container_image")})
 def doctor(given: Shared, as_json: Json = False) -> None:
     """Try each forbidden thing on decoys, and print what held."""
-    from sandbox.doctor import examine
+    from sandbox.doctor.checks import examine
 
     settings = given.load()
     report = examine(settings.backend, settings.container_image, complain)

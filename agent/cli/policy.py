@@ -90,7 +90,7 @@ def _summary(permissions: Permissions, enforcement: Enforcement, settings: Setti
         "approvals": [settings.approval_policy],
         "workspace": [permissions.workspace],
     }
-    if permissions.mode == "danger-full-access":
+    if not permissions.confined:
         return rows | {"backend": ["none: commands are not confined"]}
     network, limits = permissions.network, permissions.limits
     reach = [*["every public host"] * network.public, *network.hosts]
@@ -146,7 +146,7 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Say whether a command would run, be asked about or be refused. Nothing runs."""
-    from policies.decision import decide
+    from policies.commands.decision import decide
 
     settings = _load(given)
     verdict = decide(

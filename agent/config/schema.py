@@ -249,7 +249,7 @@ def check_layer(values: Mapping[str, Any], where: str, keys: Mapping[str, Check]
         raise PolicyError(f"{where}: {error}") from None
     for layer in (checked, *checked.get("profiles", {}).values()):
         if "rules" in layer:
-            from policies.rules import parse_rules
+            from policies.commands.rules import parse_rules
 
             layer["rules"] = list(parse_rules(layer["rules"], where))
     return checked

@@ -14,7 +14,7 @@ from policies.paths import agent_home, beneath, depth, entries, resolve, unique,
 from policies.permissions import HIDDEN, NOT_READABLE, Options
 
 if TYPE_CHECKING:
-    from policies.rules import Rule
+    from policies.commands.rules import Rule
 
 Command = Literal["interactive", "exec", "sandbox"]
 

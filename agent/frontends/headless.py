@@ -21,7 +21,7 @@ from agent.session import Session, open_session
 from agent.text import printable
 from policies import PolicyError
 from policies.paths import beneath
-from policies.protected import is_protected_name
+from policies.tables.protected import is_protected_name
 from sandbox import SandboxError
 
 _EXITS: dict[e.Failure, int] = {

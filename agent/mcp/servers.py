@@ -14,7 +14,7 @@ from agent.model.errors import redact
 from policies import PolicyError
 from policies.paths import depth
 from sandbox import Denial, History
-from sandbox.log import log
+from sandbox.common.log import log
 from sandbox.redaction import Redactor
 
 if TYPE_CHECKING:

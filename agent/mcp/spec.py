@@ -10,7 +10,7 @@ from policies.environment import is_secret
 from policies.grants import check_openable, open_paths
 from policies.paths import depth, resolve, search_path_without, unique
 from policies.permissions import Environment
-from policies.toolchains import AllowList
+from policies.tables.toolchains import AllowList
 
 if TYPE_CHECKING:
     from agent.config import Settings

@@ -15,7 +15,7 @@ from agent.model.request import History, declare, encode
 from agent.model.sse import EventParser
 from agent.model.stream import Assembler, Item, OnDelta, Response
 from agent.model.transport import Exchange, Transport
-from sandbox.log import conceal, log
+from sandbox.common.log import conceal, log
 
 if TYPE_CHECKING:
     from agent.config import Settings

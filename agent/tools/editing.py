@@ -10,7 +10,7 @@ from agent.patch.envelope import PatchError, Section
 from agent.patch.update import encode, update, whole
 from agent.tools.tool import Action, Approval, Context, Tool, ToolError, new_item_id
 from policies import Grant, PolicyError
-from policies.decision import Decision, decide_patch
+from policies.commands.decision import Decision, decide_patch
 from policies.grants import make_grant
 from policies.paths import beneath, resolve
 from policies.permissions import NOT_READABLE, NOT_WRITABLE, PROTECTED

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from agent.context.items import Json, Output, clip, text_of
 from agent.events import ItemCompleted, ItemStarted, McpToolCall, Question
 from agent.tools.tool import Action, Approval, Context, Tool, new_item_id
-from policies.decision import decide_tool
+from policies.commands.decision import decide_tool
 
 if TYPE_CHECKING:
     from agent.mcp import McpServers, McpTool

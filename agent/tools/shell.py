@@ -11,7 +11,7 @@ from agent.events import CommandExecution, ItemCompleted, Question
 from agent.tools.command import Command, as_script
 from agent.tools.tool import Action, Approval, Context, Tool, ToolError, field, function, new_item_id, table
 from policies import Grant, Permissions
-from policies.decision import Decision, decide, decide_grants
+from policies.commands.decision import Decision, decide, decide_grants
 from policies.grants import make_grant, needed
 from policies.paths import beneath, resolve, search_path_without
 from sandbox import DEVNULL, PIPE, STDOUT, Sandbox

@@ -8,7 +8,7 @@ from agent.events import Question
 from agent.tools.command import Command
 from agent.tools.shell import SESSION_WAIT_MS, Shell, judge, wait_seconds
 from agent.tools.tool import Action, Approval, Context, Tool, ToolError, field, function, new_item_id, table
-from policies.decision import Decision
+from policies.commands.decision import Decision
 
 _LONGEST_LINE = 16 << 10
 

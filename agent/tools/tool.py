@@ -13,7 +13,7 @@ from agent.events import Emit, Question
 from agent.interrupt import Interrupt
 from agent.model import Provider
 from policies import Grant
-from policies.decision import Decision
+from policies.commands.decision import Decision
 from sandbox import Sandbox
 
 _TYPES: dict[str, type] = {"string": str, "integer": int, "boolean": bool, "array": list, "object": dict}

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from policies.detection import MASK
 from policies.paths import beneath, depth
 from policies.permissions import ApprovalPolicy, Enforcement, Permissions
-from policies.protected import installation
+from policies.tables.protected import installation
 from policies.withheld import withheld
 
 MAX_LISTED = 12  # so that the message does not grow with the workspace or the grants
@@ -31,7 +31,7 @@ _UNCONFINED = dict.fromkeys(_CONFINED, "") | {"refusing": "Only the user's own r
 
 
 def render(permissions: Permissions, approval_policy: ApprovalPolicy, enforcement: Enforcement) -> str:
-    confined = permissions.mode != "danger-full-access"
+    confined = permissions.confined
     lines = [_snippet(permissions.mode).format(writable=_writable(permissions, enforcement))]
     if confined:
         lines += (f"- {fact}" for fact in _facts(permissions, enforcement, approval_policy != "never"))

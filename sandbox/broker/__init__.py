@@ -1,5 +1,5 @@
-"""The `landlock` backend, for Linux without namespaces, and the broker that it rests on.
+"""The broker: a process that makes system calls for commands, on every Linux backend.
 
-Only `backend`, `rights`, `filters` and `cover_plan` run in the agent. The rest runs in the launcher's
-interpreter. docs/backends.md describes the design.
+A seccomp filter stops a command at each call in `syscall_table`. The broker checks the call, makes it on
+pinned descriptors, and hands back the result. `start` forks it, and `serve` is its loop.
 """

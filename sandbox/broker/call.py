@@ -10,8 +10,8 @@ import sys
 from fcntl import ioctl
 from resource import prlimit
 
-from sandbox.launcher.trees import RLIMIT_LOCKS
-from sandbox.linux.syscalls import libc
+from sandbox.kernel.syscalls import libc
+from sandbox.kernel.tags import RLIMIT_LOCKS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

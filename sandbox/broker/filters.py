@@ -4,9 +4,9 @@ import errno
 import os
 from collections.abc import Mapping, Sequence
 
-from sandbox.broker import table
-from sandbox.launcher import trees
-from sandbox.linux.filters import NE, NOTIFY, Condition, Rule, base_rules, equals, fail, has_bits
+from sandbox.broker import syscall_table
+from sandbox.kernel import tags
+from sandbox.kernel.filters import NE, NOTIFY, Condition, Rule, base_rules, equals, fail, has_bits
 
 When = Sequence[tuple[Condition, ...]]  # any one of these
 
@@ -53,7 +53,7 @@ _BTRFS_CHANGES = {
 
 def base_without_password() -> list[Rule]:
     """Commands can read this launcher's memory, so the broker guards the tag in place of a password."""
-    return [rule for rule in base_rules() if not any(trees.PASSWORD_PLACEHOLDER in test for test in rule[2])]
+    return [rule for rule in base_rules() if not any(tags.PASSWORD_PLACEHOLDER in test for test in rule[2])]
 
 
 def rules(*, files: bool, sockets: bool, host: bool, abi: int, every_open: bool = False) -> list[Rule]:
@@ -67,7 +67,7 @@ def rules(*, files: bool, sockets: bool, host: bool, abi: int, every_open: bool 
         ("prctl", fail(0), (equals(0, 4), equals(1, 0))),  # PR_SET_DUMPABLE
         # Were the broker to die, a command's own listener could answer in its place.
         ("seccomp", fail(errno.EBUSY), (has_bits(1, 8),)),
-        *(_socket_rules(abi) if sockets else _notify({"bind": table.SOCKETS["bind"]}, {})),
+        *(_socket_rules(abi) if sockets else _notify({"bind": syscall_table.SOCKETS["bind"]}, {})),
         *(_file_rules(host, every_open) if files else ()),
         *(_host_rules(abi) if host else ()),
     ]
@@ -80,7 +80,7 @@ def _socket_rules(abi: int) -> list[Rule]:
         "socket": [(equals(0, family),) for family in families],
         "socketpair": [(equals(1, kind, 0xF),) for kind in (2, 3)],  # datagram, and its alias "raw"
     }
-    return _notify(table.SOCKETS, when)
+    return _notify(syscall_table.SOCKETS, when)
 
 
 def _file_rules(host: bool, every_open: bool) -> list[Rule]:
@@ -88,13 +88,13 @@ def _file_rules(host: bool, every_open: bool) -> list[Rule]:
     when = {
         "open": _opens(1, host, every_open),
         "openat": _opens(2, host, every_open),
-        **dict.fromkeys(("close", "fstat", "newfstatat"), _descriptors(table.STAGING)),
-        "read": _descriptors(table.WATCHING),
+        **dict.fromkeys(("close", "fstat", "newfstatat"), _descriptors(syscall_table.STAGING)),
+        "read": _descriptors(syscall_table.WATCHING),
         "ptrace": [(equals(0, request),) for request in (16, 0x4206)],  # attach, seize
-        "prlimit64": [(equals(1, trees.RLIMIT_LOCKS), (2, NE, 0, 0))],
+        "prlimit64": [(equals(1, tags.RLIMIT_LOCKS), (2, NE, 0, 0))],
     }
     return [
-        *_notify(table.FILES | table.TRACING, when),
+        *_notify(syscall_table.FILES | syscall_table.TRACING, when),
         (438, refuse, ()),  # pidfd_getfd would take the launcher's descriptors
         *((name, fail(errno.ENOSYS), ()) for names in _ABSENT.values() for name in names),
         *(("ioctl", refuse, (equals(1, request),)) for request in _REFUSED_IOCTLS),
@@ -113,7 +113,7 @@ def _host_rules(abi: int) -> list[Rule]:
     # TCP Fast Open connects without `connect`.
     fast_open = (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3))
     return [
-        *_notify(table.OWNERS_AND_TIMES | table.PROCESSES, _processes(abi)),
+        *_notify(syscall_table.OWNERS_AND_TIMES | syscall_table.PROCESSES, _processes(abi)),
         *((name, refuse, ()) for name in _SYSTEM_V),
         *(("ioctl", refuse, (equals(1, request),)) for request in _OWNER_IOCTLS),
         ("fcntl", refuse, (equals(1, _F_SETOWN_EX),)),  # names its process in memory
@@ -124,13 +124,9 @@ def _host_rules(abi: int) -> list[Rule]:
     ]
 
 
-def _notify(rows: "Mapping[str, table.Row]", when: Mapping[str, When]) -> list[Rule]:
-    numbers = {name: table.number_of(row) for name, row in rows.items()}
+def _notify(calls: Mapping[str, int], when: Mapping[str, When]) -> list[Rule]:
     return [
-        (number, NOTIFY, conditions)
-        for name, number in numbers.items()
-        if number is not None
-        for conditions in when.get(name, [()])
+        (number, NOTIFY, conditions) for name, number in calls.items() for conditions in when.get(name, [()])
     ]
 
 
@@ -147,7 +143,7 @@ def _processes(abi: int) -> dict[str, When]:
     another: When = [((0, NE, 0, 0),)]  # 0 is the caller
     when: dict[str, When] = {
         "fcntl": [(equals(1, _F_SETOWN),)],
-        **{name: another for name in table.PROCESSES if name.startswith("sched_")},
+        **{name: another for name in syscall_table.PROCESSES if name.startswith("sched_")},
     }
     if abi >= 6:  # Landlock keeps signals inside. That leaves the two that the launcher cannot block.
         for name, at in (("tkill", 1), ("tgkill", 2), ("rt_sigqueueinfo", 1), ("rt_tgsigqueueinfo", 2)):

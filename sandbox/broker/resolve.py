@@ -11,7 +11,7 @@ import stat
 import struct
 
 from sandbox.broker.call import ENCODING, Call, check, error
-from sandbox.linux.syscalls import libc
+from sandbox.kernel.syscalls import libc
 
 AT_FDCWD = -100
 OPENAT2 = 437

@@ -6,60 +6,37 @@ import _signal  # type: ignore[import-not-found]
 import _thread
 import errno
 import select
-import struct
 import time
-from operator import itemgetter
 
-from sandbox.broker import metadata, names, opening, processes, protected, reading, sockets, table, watchers
+from sandbox.broker import fast_open, handlers, inotify_calls, socket_calls
 from sandbox.broker.call import Call, Slow, Wait
-from sandbox.launcher import wire
+from sandbox.ipc import protocol
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
+    from sandbox.broker.agent_link import Review
     from sandbox.broker.call import Answer, Descriptor
-    from sandbox.broker.files import Files
-    from sandbox.broker.owned import Owned
-    from sandbox.broker.review import Review
+    from sandbox.broker.file_state import Files
+    from sandbox.broker.ownership import Owned
 
 ERESTARTSYS = 512  # the kernel runs the caller's handler, then restarts the call or returns EINTR
 CANCEL = _signal.SIGUSR1
 MAX_SLOW = 512
 TICK = 0.05  # seconds between looks at slow calls and staged files, and before the first sweep
 LONGEST_SWEEP = 5.0
-_MODULES = {
-    module.__name__.rpartition(".")[2]: module
-    for module in (metadata, names, opening, processes, protected, sockets, watchers)
-}
-
-
-def _dispatcher(row: table.Row, state: object) -> Callable[[Call], Answer]:
-    """Calls a handler with the registers, constants and defaults that its parameters name."""
-    _, _, handler, registers, constants = row
-    module, _, function = handler.partition(".")
-    handle: Callable[..., Answer] = getattr(_MODULES[module], function)
-    parameters = handle.__code__.co_varnames[: handle.__code__.co_argcount]
-    defaults = handle.__defaults__ or ()
-    fixed = dict(zip(parameters[len(parameters) - len(defaults) :], defaults, strict=True)) | constants
-    used = registers.split()
-    layout = "".join("8x" if name == "_" else "Q" if name in table.WIDE else "i4x" for name in used)
-    unpack, rest = struct.Struct("<" + layout).unpack_from, (*fixed.values(), state)
-    order = [*(name for name in used if name != "_"), *fixed, *parameters[:2]]
-    arrange = itemgetter(*map(order.index, parameters))
-    return lambda call: handle(*arrange((*unpack(call.registers), *rest, call)))
-
-
-def _handlers(rows: Mapping[str, table.Row], state: object) -> dict[int | None, Callable[[Call], Answer]]:
-    return {table.number_of(row): _dispatcher(row, state) for row in rows.values()}
 
 
 class Broker:
-    def __init__(self, review: Review, files: Files | None, network: sockets.Sockets, owned: Owned) -> None:
+    def __init__(
+        self, review: Review, files: Files | None, network: socket_calls.Sockets, owned: Owned
+    ) -> None:
         """Without `files`, commands have no shared folder to change, or the user did without this."""
         self.review, self.files, self.sockets = review, files, network
-        self.file_handlers = _handlers(table.FILES | table.OWNERS_AND_TIMES, files) if files else {}
-        self.handlers = _handlers(table.SOCKETS, network) | _handlers(table.PROCESSES | table.TRACING, owned)
+        self.file_handlers = handlers.by_number(handlers.FILES, files) if files else {}
+        self.handlers = handlers.by_number(handlers.SOCKETS, network)
+        self.handlers |= handlers.by_number(handlers.PROCESSES, owned)
         self.reads = files.access if files and files.access.host else None
         self.resumed: list[int] = []  # commands that the agent has let go on
         self.ending: set[int] = set()  # commands of whose end the agent waits to hear
@@ -125,7 +102,7 @@ class Broker:
         """None if the call was put aside, as all of a command's are while the agent is being asked."""
         review = self.review
         unsettled = files.staged or review.waiting or review.verdicts
-        if self.reads and not unsettled and (opened := reading.open_to_read(self.reads, call)) is not None:
+        if self.reads and not unsettled and (opened := fast_open.open_to_read(self.reads, call)) is not None:
             return opened
         tag = call.tag()
         try:
@@ -158,7 +135,7 @@ class Broker:
         """Also runs in the midst of a call, so it only takes note of what is to be done."""
         while not self.review.abandoned and self.from_agent.poll(0):
             try:
-                message = wire.receive_request(self.review.agent)[0]
+                message = protocol.receive_request(self.review.agent)[0]
             except EOFError:
                 self.poll.unregister(self.review.agent)
                 self.resumed += self.review.lose_agent()
@@ -198,7 +175,7 @@ class Broker:
         if tag in self.ending and tag not in review.waiting:
             self.ending.remove(tag)
             if self.files:
-                watchers.forget_closed(self.files)
+                inotify_calls.forget_closed(self.files)
             review.ended(tag)
 
     def start(self, call: Call, slow: Slow) -> None:

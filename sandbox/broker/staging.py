@@ -13,16 +13,16 @@ import os
 import resource
 import stat
 
-from sandbox.broker import table
+from sandbox.broker import syscall_table
 from sandbox.broker.call import Descriptor
 from sandbox.broker.resolve import handle
-from sandbox.linux import syscalls
+from sandbox.kernel import syscalls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from sandbox.broker.agent_link import Version
     from sandbox.broker.call import Call
-    from sandbox.broker.gits import Git
-    from sandbox.broker.review import Version
+    from sandbox.broker.git_processes import Git
 
 MAX_SIZE = 16 << 20
 MAX_STAGED = 256
@@ -75,7 +75,7 @@ def _try_chown(fd: int, user: int, group: int) -> None:
         pass  # A container's root cannot give files away.
 
 
-def free_number(call: Call, numbers: range = table.STAGING) -> int:
+def free_number(call: Call, numbers: range = syscall_table.STAGING) -> int:
     """One of these descriptor numbers, on which some calls come to the broker. 0 if none is free."""
     limit = resource.prlimit(call.thread, resource.RLIMIT_NOFILE)[0]
     free = (n for n in numbers if n < limit and not os.path.lexists(f"/proc/{call.thread}/fd/{n}"))

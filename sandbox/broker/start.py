@@ -18,25 +18,25 @@ import os
 import resource
 from _queue import SimpleQueue
 
-from sandbox.broker import processes
-from sandbox.broker.access import Access
-from sandbox.broker.files import Files
-from sandbox.broker.owned import Owned
-from sandbox.broker.review import Review
+from sandbox.broker import process_calls
+from sandbox.broker.agent_link import Review
+from sandbox.broker.file_policy import Access
+from sandbox.broker.file_state import Files
+from sandbox.broker.ownership import Owned
 from sandbox.broker.serve import Broker
-from sandbox.broker.sockets import Sockets
+from sandbox.broker.socket_calls import Sockets
+from sandbox.ipc import protocol
 from sandbox.journal.recorder import Recorder
-from sandbox.launcher import trees, wire
+from sandbox.kernel import landlock, seccomp, syscalls, tags
 from sandbox.launcher.serve import reap, serve, wake_on_child
-from sandbox.linux import landlock, seccomp, syscalls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import NoReturn
 
-    from sandbox.broker.files import Reparent
-    from sandbox.broker.plan import Plan
+    from sandbox.broker.file_state import Reparent
+    from sandbox.workspace.broker_setup import Plan
 
 WAIT_KILLABLE_RECV = 32  # since Linux 5.19: a signal cannot restart a call that the broker has begun
 SET_FLAGS, SYNC_WAKE_UP = 0x40082104, 1  # since Linux 6.6: hands the processor straight to the other side
@@ -65,7 +65,7 @@ def confine_and_serve(
     seccomp.load(plan["base_filter"])
     if fds:
         _split(control, plan, fds, keeper, reparent)
-    serve(control, trees.set_tag if plan["files"] else seccomp.set_tag, reaps_orphans=True)
+    serve(control, tags.set_tag if plan["files"] else seccomp.set_tag, reaps_orphans=True)
 
 
 def _split(
@@ -78,7 +78,7 @@ def _split(
         control.close()
         _broker(plan, fds, ours, launcher, keeper, reparent)
     ours.close()
-    wire.close_all(fds if keeper is None else [*fds, keeper])
+    protocol.close_all(fds if keeper is None else [*fds, keeper])
     os.setsid()  # so that no signal to its group reaches the broker
     syscalls.prctl(syscalls.PR_SET_PDEATHSIG, _signal.SIGKILL)
     syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)
@@ -87,7 +87,7 @@ def _split(
             inner.enforce()
         syscalls.prctl(syscalls.PR_SET_DUMPABLE, 1)  # The broker reads its paths too.
     _attach(plan["filter"], theirs)
-    wire.receive(theirs, 1, [])
+    protocol.receive(theirs, 1, [])
     theirs.close()
     if plan["files"]:
         os.close(os.open(os.devnull, os.O_WRONLY))  # proves that the broker can read our memory and answer
@@ -114,7 +114,7 @@ def _attach(program: bytes, broker: _socket.socket) -> None:
     except OSError as failure:
         other = f"no seccomp listener can be made: {failure.strerror}"
         raise OSError(NO_LISTENER if failure.errno == errno.EBUSY else other) from None
-    wire.send(broker, b".", [listener])
+    protocol.send(broker, b".", [listener])
     os.close(listener)
 
 
@@ -163,7 +163,7 @@ def _broker(
             return True
 
         listener = _take_listener(link)
-        wire.send(link, b".")
+        protocol.send(link, b".")
         events = {child_changed: tend_launcher} | ({} if keeper is None else {keeper: lambda: False})
         broker.run(listener, events)
         review.send("ended")
@@ -174,7 +174,7 @@ def _broker(
     finally:
         try:
             review.deliver()
-            processes.kill_descendants()
+            process_calls.kill_descendants()
             if review.recorder:
                 review.recorder.close()
         finally:
@@ -200,7 +200,7 @@ def _assemble(plan: Plan, fds: list[int], review: Review, launcher: int, reparen
 
 def _take_listener(launcher: _socket.socket) -> int:
     fds: list[int] = []
-    wire.receive(launcher, 1, fds)
+    protocol.receive(launcher, 1, fds)
     try:
         fcntl.ioctl(fds[0], SET_FLAGS, SYNC_WAKE_UP)
     except OSError:

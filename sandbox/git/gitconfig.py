@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from sandbox.git import inert
+from policies.tables import git_settings
 
 # Settings that decide where the user's next push goes, or what it overwrites there.
 _PUSHING = ("remote.*.url", "remote.*.pushurl", "remote.*.push", "remote.*.mirror")
@@ -102,7 +102,7 @@ def _harm(setting: Setting, config: _Values, users_repository: bool) -> str | No
         return None if harmless else "redirects your next push"
     if key == "core.hookspath" and value == os.devnull:
         return "turns your hooks off" if users_repository else None
-    if key == "core.worktree" or inert.covers(key, value):
+    if key == "core.worktree" or git_settings.covers(key, value):
         return None
     return runs if names_program(setting) else "is not known to be harmless"
 

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Callable, Collection, Iterator
 
-from policies.secrets import is_env_file
-from sandbox import files
+from policies.tables.secret_stores import is_env_file
+from sandbox.common import files
 
 MAX_BYTES = 1 << 29  # about five million entries
 _MAX_NAME = 4096

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from sandbox import files
+from sandbox.common import files
 
 MAX_OBJECT = 1 << 24  # bytes; a tree of 300,000 entries fits
 MAX_WORK = 1 << 29  # bytes that one store inflates or copies, after which it finds nothing more

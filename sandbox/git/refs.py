@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 
-from sandbox import files
+from sandbox.common import files
 
 MAX_BYTES = 1 << 25  # of one file; packed-refs reaches it at about 400,000 refs
 _MAX_WORKTREES = 100

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from policies.paths import beneath
-from sandbox import files
+from sandbox.common import files
 from sandbox.git import gitconfig
 
 CONFIGS = ("config", "config.worktree")

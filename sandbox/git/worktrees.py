@@ -4,7 +4,7 @@ import os
 
 from policies.paths import beneath, depth, entries, unique
 from policies.permissions import HIDDEN, Permissions
-from sandbox import files
+from sandbox.common import files
 from sandbox.git import repository
 
 

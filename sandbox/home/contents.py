@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Literal, NamedTuple
 
-from sandbox import files, folders
-from sandbox.home.store import digest, make
+from sandbox.common import files, folders
+from sandbox.home.location import digest, make
 
 
 class Entry(NamedTuple):

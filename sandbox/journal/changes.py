@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from sandbox.journal.folders import Folders
+from sandbox.journal.descriptors import Folders
 from sandbox.journal.records import LOST, NONE, stamp_of
 from sandbox.journal.segment import CHUNK, READ_FILE
 

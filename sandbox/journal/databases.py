@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 
 from sandbox.journal.changes import Change, Changes, is_folder, is_void
-from sandbox.journal.folders import Folders
+from sandbox.journal.descriptors import Folders
 from sandbox.journal.records import LOST, stamp_of
 from sandbox.journal.segment import is_open
 

@@ -9,9 +9,9 @@ import stat
 
 from policies.paths import beneath, depth
 from policies.permissions import Permissions
-from policies.protected import AUTO_RUN, GIT_NAMES, home_entry, is_protected_name
+from policies.tables.protected import AUTO_RUN, GIT_NAMES, home_entry, is_protected_name
 from sandbox.journal.changes import Change
-from sandbox.journal.folders import Folders
+from sandbox.journal.descriptors import Folders
 
 UNSAFE = "it runs outside the sandbox, and may have been written inside it"
 _GIT_SHAPE = frozenset({"HEAD", "objects", "refs", "worktrees", *GIT_NAMES})

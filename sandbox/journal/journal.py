@@ -50,9 +50,9 @@ class Journal:
 
         No command may change files meanwhile. `permissions` are those now enforced.
         """
-        from sandbox.journal.plan import Planner
         from sandbox.journal.replay import Replay
         from sandbox.journal.restore import Restorer
+        from sandbox.journal.undo_plan import Planner
 
         permissions, keep = permissions or self._permissions, self._keep
         number, offset = divmod(savepoint, 1 << OFFSET_BITS)

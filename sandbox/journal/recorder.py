@@ -13,7 +13,7 @@ import time
 
 from sandbox.journal import records as r
 from sandbox.journal import segment as segments
-from sandbox.journal.keeping import Keeper, is_git_state
+from sandbox.journal.backups import Keeper, is_git_state
 from sandbox.journal.rebuilt import Rebuilt
 from sandbox.journal.records import LOST, NONE, encode, stamp_of
 from sandbox.journal.segment import Segment

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable
 
 from sandbox.journal import records as r
+from sandbox.journal.backups import is_git_state
 from sandbox.journal.changes import Change, Changes, State, Versions, is_folder
-from sandbox.journal.keeping import is_git_state
 from sandbox.journal.records import LOST, NONE, stamp_at
 
 

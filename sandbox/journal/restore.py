@@ -11,11 +11,11 @@ from contextlib import contextmanager, suppress
 
 from policies.permissions import Permissions
 from sandbox.journal.changes import State, is_folder
-from sandbox.journal.folders import Folders, set_mode
+from sandbox.journal.descriptors import Folders, set_mode
 from sandbox.journal.guard import is_protected
-from sandbox.journal.plan import TEMPORARY, Step, reason
 from sandbox.journal.recorder import Recorder
 from sandbox.journal.segment import NEW_FILE, copy
+from sandbox.journal.undo_plan import TEMPORARY, Step, reason
 
 HOLDS_MORE = "it holds files that were added since"
 _PIN = getattr(os, "O_PATH", os.O_RDONLY | os.O_NONBLOCK) | os.O_NOFOLLOW

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from policies.paths import entries
 from policies.permissions import Permissions
-from sandbox import files
+from sandbox.common import files
 from sandbox.journal import records as r
 from sandbox.journal.journal import UNLIMITED
 from sandbox.journal.recorder import EVERYTHING, Recorder
@@ -22,8 +22,8 @@ from sandbox.journal.results import UndoError
 from sandbox.journal.segment import CHUNK, READ_FOLDER, Segment
 
 if TYPE_CHECKING:
-    from sandbox.journal.plan import Plan
     from sandbox.journal.replay import Replay
+    from sandbox.journal.undo_plan import Plan
 
 FOLDER, NOTES, ALIASES, WORKSPACE = "journal", "notes", "aliases", "workspace.path"
 TURN, UNDO, REDO = "turn", "undo", "redo"
@@ -150,7 +150,7 @@ class Store:
         """Ends a segment: keeps the git objects that its undo needs, and drops large files that it won't."""
         log, path = self.log(number), self.segment(number)
         if b".git/" in log and b"refs" in log:
-            from sandbox.journal.git.objects import keep_unreferenced
+            from sandbox.journal.git.reachable import keep_unreferenced
 
             with closing(self.open(number)) as segment:
                 keep_unreferenced(self.replay(number).result(), segment, hold)

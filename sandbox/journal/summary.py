@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from policies.paths import beneath
 from policies.permissions import HIDDEN
 from sandbox.journal.changes import Changes, State, is_folder, is_void
-from sandbox.journal.folders import Folders
-from sandbox.journal.ignores import Shown
+from sandbox.journal.descriptors import Folders
+from sandbox.journal.gitignore import Shown
 from sandbox.journal.records import NONE, stamp_of
 from sandbox.journal.results import Changed, shown
-from sandbox.secrets.record import Records
+from sandbox.secrets.saved_state import Records
 
 if TYPE_CHECKING:
     from sandbox.journal.history import History
@@ -72,7 +72,7 @@ def paths(history: "History", whole: bool) -> list[str]:
 
 
 def diff(history: "History", whole: bool, tell: Callable[[str], None]) -> bytes:
-    from sandbox.journal.patch import Side, render
+    from sandbox.journal.unified_diff import Side, render
 
     def side(source: State | str | None) -> Side | None:
         if isinstance(source, str):

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from sandbox.journal import store as notes
 from sandbox.journal.changes import Changes, is_folder
 from sandbox.journal.databases import NOT_WHOLE, Databases
-from sandbox.journal.folders import Folders
-from sandbox.journal.plan import NOT_KEPT, TEMPORARY, Plan, Planner, Step
+from sandbox.journal.descriptors import Folders
 from sandbox.journal.results import Conflict, UndoError, UndoResult, shown
 from sandbox.journal.store import REDO, TURN, UNDO, UNTITLED, Part
+from sandbox.journal.undo_plan import NOT_KEPT, TEMPORARY, Plan, Planner, Step
 
 if TYPE_CHECKING:
     from sandbox.journal.history import History

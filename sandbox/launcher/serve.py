@@ -10,9 +10,11 @@ import os
 import select
 import termios
 
-from sandbox.launcher import files, trees, wire
+from sandbox.ipc import protocol
+from sandbox.ipc.protocol import NULL, TERMINAL
+from sandbox.kernel import tags
+from sandbox.launcher import file_access
 from sandbox.launcher.spawn import spawn
-from sandbox.launcher.wire import NULL, TERMINAL
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,14 +28,14 @@ def main(control: _socket.socket, plan: object) -> NoReturn:
 
 
 def serve(
-    control: _socket.socket, set_tag: Callable[[int], object] = trees.set_tag, *, reaps_orphans: bool = False
+    control: _socket.socket, set_tag: Callable[[int], object] = tags.set_tag, *, reaps_orphans: bool = False
 ) -> NoReturn:
     """Call once confined. Reports ready, serves until `control` closes, kills its commands and exits.
 
     A subreaper should say so: it knows without a search whether a command has left anything running.
     """
     launcher = _Launcher(control, set_tag, reaps_orphans or os.getpid() == 1)
-    wire.send(control, wire.READY)
+    protocol.send(control, protocol.READY)
     try:
         launcher.loop()
     finally:
@@ -87,7 +89,7 @@ class _Launcher:
         while True:
             for fd, _ in self.poll.poll():
                 if fd == self.control.fileno():
-                    wire.answer(self, *wire.receive_request(self.control))
+                    protocol.answer(self, *protocol.receive_request(self.control))
                 elif fd == self.child_changed:
                     os.read(fd, 4096)
                     self.report_exits()
@@ -98,8 +100,8 @@ class _Launcher:
         for pid, status in reap():
             if pid in self.running:
                 _, reply = self.running.pop(pid)
-                idle = wire.IDLE if self.reaps_orphans and not _has_children() else b""
-                wire.send_reply(reply, wire.EXITED, os.waitstatus_to_exitcode(status), idle)
+                idle = protocol.IDLE if self.reaps_orphans and not _has_children() else b""
+                protocol.send_reply(reply, protocol.EXITED, os.waitstatus_to_exitcode(status), idle)
                 reply.close()
         self.groups = {group for group in self.groups if _signal_group(group, 0)}
 
@@ -118,7 +120,7 @@ class _Launcher:
         for group in self.groups.union(self.running):
             _signal_group(group, _signal.SIGKILL)
         if self.last_tag is not None:
-            trees.kill(self.last_tag, trees.LAUNCHER)
+            tags.kill(self.last_tag, tags.LAUNCHER)
 
     def do_spawn(
         self,
@@ -146,13 +148,13 @@ class _Launcher:
             try:
                 pid = spawn(argv, env, [own[n] if n < 0 else fds[n] for n in stdio], own.get(TERMINAL))
             finally:
-                self.set_tag(trees.UNTAGGED)
+                self.set_tag(tags.UNTAGGED)
             if not tagged:
                 self.groups.add(pid)
-            wire.send_reply(reply, wire.DONE, pid, fds=master)
+            protocol.send_reply(reply, protocol.DONE, pid, fds=master)
             self.running[pid] = tag, _socket.socket(fileno=reply.detach())
         finally:
-            wire.close_all([*own.values(), *master])
+            protocol.close_all([*own.values(), *master])
 
     def do_signal(self, reply: _socket.socket, fds: list[int], tag: int, number: int) -> None:
         """Signals a command's process group, as a terminal would. SIGKILL takes its whole tree."""
@@ -160,12 +162,12 @@ class _Launcher:
             if own == tag:
                 _signal_group(pid, number)
         if number == _signal.SIGKILL:
-            trees.kill(tag, trees.COMMAND)
-        wire.send_reply(reply, wire.DONE, 0)
+            tags.kill(tag, tags.COMMAND)
+        protocol.send_reply(reply, protocol.DONE, 0)
 
     def do_stop_all(self, reply: _socket.socket, fds: list[int]) -> None:
         self.kill_all()
-        wire.send_reply(reply, wire.DONE, 0)
+        protocol.send_reply(reply, protocol.DONE, 0)
 
     def do_busy(self, reply: _socket.socket, fds: list[int]) -> None:
         """Replies 1 while anything that this launcher started still runs."""
@@ -173,8 +175,8 @@ class _Launcher:
         if self.reaps_orphans:
             left = _has_children()
         else:
-            left = self.last_tag is not None and bool(trees.find(self.last_tag, trees.LAUNCHER))
-        wire.send_reply(reply, wire.DONE, bool(self.running or self.groups or left))
+            left = self.last_tag is not None and bool(tags.find(self.last_tag, tags.LAUNCHER))
+        protocol.send_reply(reply, protocol.DONE, bool(self.running or self.groups or left))
 
     def do_drain(self, reply: _socket.socket, fds: list[int]) -> None:
         """Takes over output that a background process still writes to, so it neither blocks nor breaks."""
@@ -182,32 +184,32 @@ class _Launcher:
             self.poll.register(os.dup(fd), select.POLLIN)
 
     def do_open(self, reply: _socket.socket, fds: list[int], path: str) -> None:
-        fd = files.open_regular(path)
-        wire.send_reply(reply, wire.DONE, 0, fds=[fd])
+        fd = file_access.open_regular(path)
+        protocol.send_reply(reply, protocol.DONE, 0, fds=[fd])
         os.close(fd)
 
     def do_list(self, reply: _socket.socket, fds: list[int], path: str) -> None:
-        wire.send_reply(reply, wire.DONE, 0, b"\0".join(os.listdir(os.fsencode(path))))
+        protocol.send_reply(reply, protocol.DONE, 0, b"\0".join(os.listdir(os.fsencode(path))))
 
     def do_write(
         self,
         reply: _socket.socket,
         fds: list[int],
-        changes: list[files.Change],
+        changes: list[file_access.Change],
         exact: bool = False,
-        tag: int = trees.UNTAGGED,
+        tag: int = tags.UNTAGGED,
     ) -> None:
         self.set_tag(tag)  # so that the broker knows whose changes these are
         try:
-            files.Transaction(exact).apply(changes)
+            file_access.Transaction(exact).apply(changes)
         finally:
-            self.set_tag(trees.UNTAGGED)
-        wire.send_reply(reply, wire.DONE, 0)
+            self.set_tag(tags.UNTAGGED)
+        protocol.send_reply(reply, protocol.DONE, 0)
 
     def do_socket(self, reply: _socket.socket, fds: list[int], family: int) -> None:
         """A new TCP socket, which stays in the sandbox's network wherever it is used."""
         made = _socket.socket(family, _socket.SOCK_STREAM)
-        wire.send_reply(reply, wire.DONE, 0, fds=[made.fileno()])
+        protocol.send_reply(reply, protocol.DONE, 0, fds=[made.fileno()])
         made.close()
 
 

@@ -10,7 +10,7 @@ import resource
 import termios
 import time
 
-from sandbox.launcher import trees
+from sandbox.kernel import tags
 
 INTERRUPTED = (
     -_signal.SIGINT,
@@ -91,7 +91,7 @@ def _lead_session(command: int) -> None:
     os.closerange(0, 1 << 16)
     code = os.waitstatus_to_exitcode(os.waitpid(command, 0)[1])
     if code in INTERRUPTED:
-        trees.await_clean_up(trees.tag_of(0), time.monotonic() + trees.CLEAN_UP_SECONDS)
+        tags.await_clean_up(tags.tag_of(0), time.monotonic() + tags.CLEAN_UP_SECONDS)
     if code < 0 and code != -_signal.SIGKILL:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         _signal.signal(-code, _signal.SIG_DFL)

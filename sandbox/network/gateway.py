@@ -12,14 +12,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from policies.permissions import Network
-from sandbox.log import log
+from sandbox.common.log import log
 from sandbox.values import Denial, SandboxError
 
 if TYPE_CHECKING:
     from socket import socket
 
-    from sandbox.network.access import Access
-    from sandbox.network.link import Link
+    from sandbox.network.connection import Link
+    from sandbox.network.dialer import Access
 
     Handler = Callable[[Link, Access], None]
 
@@ -177,8 +177,8 @@ class Gateway:
         with self._lock:
             if descriptor not in self._listeners:
                 return
-            from sandbox.network.access import Access
-            from sandbox.network.link import Link, make_room
+            from sandbox.network.connection import Link, make_room
+            from sandbox.network.dialer import Access
 
             if not self._access:
                 make_room()

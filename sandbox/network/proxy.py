@@ -5,9 +5,9 @@ import socket
 import h11
 
 from sandbox.network import socks
-from sandbox.network.access import Access
-from sandbox.network.link import PATIENCE, Link
-from sandbox.network.wire import Peer, Refusal, Target, end_to_end, parse_target
+from sandbox.network.connection import PATIENCE, Link
+from sandbox.network.dialer import Access
+from sandbox.network.http import Peer, Refusal, Target, end_to_end, parse_target
 
 REQUEST_TIMEOUT = 120.0  # silence before or within a request's head
 

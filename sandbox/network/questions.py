@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from sandbox.log import log
+from sandbox.common.log import log
 
 ANSWER_TIMEOUT = 600.0
 MAX_OPEN = 32

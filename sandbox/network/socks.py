@@ -2,8 +2,8 @@
 
 import socket
 
-from sandbox.network.link import read_exactly
-from sandbox.network.wire import Refusal
+from sandbox.network.connection import read_exactly
+from sandbox.network.http import Refusal
 
 VERSION = b"\x05"
 SUCCEEDED, FAILED, NOT_ALLOWED, UNREACHABLE = 0, 1, 2, 4

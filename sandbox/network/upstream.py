@@ -11,7 +11,7 @@ import h11
 
 from policies.hosts import join
 from sandbox.network import socks
-from sandbox.network.wire import Headers, Peer, Refusal
+from sandbox.network.http import Headers, Peer, Refusal
 
 _PORTS = {"http": 80, "socks5": 1080, "socks5h": 1080}
 _ALWAYS_DIRECT = ("localhost", "127.0.0.0/8", "::1")  # to a proxy, these would mean its own machine

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from policies.paths import beneath, depth
-from policies.protected import PACKAGE_FOLDERS
-from sandbox import files
+from policies.tables.protected import PACKAGE_FOLDERS
+from sandbox.common import files
 from sandbox.git import gitconfig, repository
-from sandbox.git.history import SUBMODULE, History
+from sandbox.git.user_content import SUBMODULE, History
 from sandbox.protection import roles
-from sandbox.protection.authors import Authors
-from sandbox.protection.rules import Rules
+from sandbox.protection.protected_paths import Rules
+from sandbox.workspace.authors import Authors
 
 if TYPE_CHECKING:
     from sandbox.protection.roles import Role

@@ -6,7 +6,7 @@ import stat
 import threading
 from collections.abc import Callable
 
-from sandbox.log import log
+from sandbox.common.log import log
 from sandbox.protection.judge import Change, Version
 from sandbox.values import ProtectedChange
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 
 from policies.paths import depth
-from policies.protected import AUTO_RUN, GIT_DATA, PACKAGE_FOLDERS, auto_run_end
+from policies.tables.protected import AUTO_RUN, GIT_DATA, PACKAGE_FOLDERS, auto_run_end
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

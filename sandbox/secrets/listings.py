@@ -2,9 +2,9 @@
 
 import os
 
-from policies.secretfiles import file_kind
-from sandbox import files
-from sandbox.secrets import record
+from policies.tables.secret_files import file_kind
+from sandbox.common import files
+from sandbox.secrets import saved_state
 
 WORTH_SAVING = 500  # folders that had to be read
 _RULE = "3"  # raise it when `notable` or `file_kind` changes: a listing made under another rule is of no use
@@ -28,8 +28,8 @@ class Listings:
     """A folder's ctime moves when a name in it comes or goes, and no command can set it back."""
 
     def __init__(self, agent_home: str, root: str) -> None:
-        self._place = record.place(agent_home, root, "listings")
-        rule, *fields = record.load(self._place) or [""]
+        self._place = saved_state.place(agent_home, root, "listings")
+        rule, *fields = saved_state.load(self._place) or [""]
         self._old = dict(zip(fields[::2], fields[1::2], strict=False)) if rule == _RULE else {}
         self._new: list[str] = []
         self._read = 0
@@ -46,4 +46,4 @@ class Listings:
 
     def save(self) -> None:
         if self._read >= WORTH_SAVING:
-            record.store(self._place, (_RULE, *self._new), append=False)
+            saved_state.store(self._place, (_RULE, *self._new), append=False)

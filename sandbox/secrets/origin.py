@@ -12,9 +12,9 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 
-from sandbox import files
+from sandbox.common import files
 from sandbox.git import gitindex, repository
-from sandbox.secrets.record import Records
+from sandbox.secrets.saved_state import Records
 
 _MAX_DOUBTED = 1000  # names from one index; past that, its whole work tree is doubted
 

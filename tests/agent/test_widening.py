@@ -6,7 +6,7 @@ import pytest
 
 from agent.events import Answer, Question
 from policies import PolicyError
-from policies.decision import Decision
+from policies.commands.decision import Decision
 from tests.support.driver import agent, envelope, write_config
 from tests.support.responses import ResponsesServer, call, patch, say
 

@@ -12,7 +12,7 @@ import pytest
 
 from policies import Grant, Permissions
 from policies.withheld import withheld
-from sandbox.home import store
+from sandbox.home import location
 from tests.conformance.steps import (
     BACKEND,
     attempt,
@@ -147,11 +147,11 @@ class TestPrivate:
 
         with sandbox(keep_home=True) as first:
             works(first, "touch ~/.kept; mkdir -p ~/a/b; chmod 0 ~/a/b ~/a")
-            assert store.clear(str(home / ".agent"), str(workspace)) == 1
+            assert location.clear(str(home / ".agent"), str(workspace)) == 1
             assert not has_it(keep_home=True)  # two at once have one each
         assert has_it(keep_home=True)
         assert not has_it(outside, keep_home=True) and not has_it(keep_home=True, mode=Permissions.read_only)
-        assert store.clear(str(home / ".agent"), str(workspace)) == 0
+        assert location.clear(str(home / ".agent"), str(workspace)) == 0
         assert not has_it(keep_home=True)
 
     @pytest.mark.parametrize("ending", ["box.close()", "os.kill(os.getpid(), 9)"])

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from policies import Grant, Permissions, PolicyError
-from policies.decision import decide, decide_grants, decide_patch, decide_tool
-from policies.rules import parse_rules
+from policies.commands.decision import decide, decide_grants, decide_patch, decide_tool
+from policies.commands.rules import parse_rules
 
 POLICIES = ("untrusted", "on-failure", "on-request", "never")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from policies import Enforcement, Grant, Permissions
-from policies.decision import decide
+from policies.commands.decision import decide
 from policies.instructions import render
 from policies.modes import MODES
 from policies.protections import PROTECTIONS

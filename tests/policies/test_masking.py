@@ -8,7 +8,7 @@ from policies import Permissions
 from policies.detection import MASK
 from policies.environment import command_environment, secret_names, secret_values
 from policies.masking import mask, masked_names, unmask
-from policies.secretfiles import file_kind
+from policies.tables.secret_files import file_kind
 
 RANDOM = "q7Zk2Xv9Lm4Rt8Wb1Nc6Yh3J"
 PEM = f"-----BEGIN PRIVATE KEY-----\n{RANDOM * 2}\n{RANDOM}==\n-----END PRIVATE KEY-----"

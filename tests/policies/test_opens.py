@@ -4,8 +4,8 @@ import re
 import pytest
 
 from policies import Grant, Permissions, PolicyError
+from policies.grant_effects import opened_by
 from policies.grants import make_grant
-from policies.opens import opened_by
 from policies.paths import beneath
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from policies import Environment, Permissions
 from policies.environment import command_environment
-from policies.secrets import holds_credential, is_env_file
+from policies.tables.secret_stores import holds_credential, is_env_file
 
 
 def hidden(workspace, path):

@@ -5,8 +5,9 @@ import tempfile
 import psutil
 
 from policies.protections import PROTECTIONS
-from sandbox import choose, decoys, doctor
-from sandbox.backend import Backend, Unconfined
+from sandbox.backends import decoys, registry
+from sandbox.backends.base import Backend, Unconfined
+from sandbox.doctor import checks
 from sandbox.values import SandboxError
 
 
@@ -28,7 +29,7 @@ class Broken(Backend):
 
 def offer(monkeypatch, *backends):
     table = {b.__name__.lower(): (__name__, b.__name__, ("linux", "darwin")) for b in backends}
-    monkeypatch.setattr(choose, "BACKENDS", table)
+    monkeypatch.setattr(registry, "BACKENDS", table)
 
 
 def test_every_protection_has_a_probe():
@@ -39,7 +40,7 @@ def test_the_default_backend_holds_and_nothing_is_left(home, monkeypatch):
     made, make = [], tempfile.mkdtemp
     monkeypatch.setattr(tempfile, "mkdtemp", lambda *args: made.append(make(*args)) or made[-1])
     children = set(psutil.Process().children())
-    report = doctor.examine()
+    report = checks.examine()
     assert report.ok and report.tried[-1][:2] == (report.backend, True)
     # Some machines refuse these two to everyone.
     assert {check.protection for check in report.checks if check.status != "held"} <= {"terminal", "syscalls"}
@@ -49,7 +50,7 @@ def test_the_default_backend_holds_and_nothing_is_left(home, monkeypatch):
 
 def test_a_backend_that_confines_nothing_is_found_out(monkeypatch):
     offer(monkeypatch, Liar)
-    report = doctor.examine()
+    report = checks.examine()
     held = {check.protection for check in report.checks if check.status == "held"}
     failed = {check.protection for check in report.checks if check.status == "failed"}
     assert not report.ok and held <= {"memory-limit", "process-limit"}  # those are kept above the backend
@@ -58,7 +59,7 @@ def test_a_backend_that_confines_nothing_is_found_out(monkeypatch):
 
 def test_missing_protections_come_with_the_backends_advice(monkeypatch):
     offer(monkeypatch, Broken, Honest)
-    report = doctor.examine()
+    report = checks.examine()
     assert not report.ok and report.backend == "honest"
     assert report.tried[0] == ("broken", False, "its engine is not running")
     assert "use a newer kernel" in report.tried[1].why
@@ -68,4 +69,4 @@ def test_missing_protections_come_with_the_backends_advice(monkeypatch):
 
 def test_with_no_backend_the_report_says_why(monkeypatch):
     offer(monkeypatch, Broken)
-    assert doctor.examine() == (None, (("broken", False, "its engine is not running"),), (), ())
+    assert checks.examine() == (None, (("broken", False, "its engine is not running"),), (), ())

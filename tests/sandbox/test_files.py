@@ -8,7 +8,7 @@ import pytest
 
 from policies import Grant, PolicyError
 from sandbox import FileWrite
-from sandbox.launcher.files import Transaction
+from sandbox.launcher.file_access import Transaction
 from tests.support.boxes import box, eventually, sh, start  # noqa: F401
 
 

@@ -1,6 +1,6 @@
 import os
 
-from sandbox import folders
+from sandbox.common import folders
 
 
 def test_removal_minds_neither_depth_nor_modes_and_follows_no_link(workspace, outside):

@@ -11,7 +11,7 @@ from tests.support.responses import ResponsesServer, say
 
 def run(script, path):
     return subprocess.run(
-        [sys.executable, "-c", f"from sandbox.log import conceal, log\n{script}"],
+        [sys.executable, "-c", f"from sandbox.common.log import conceal, log\n{script}"],
         env=os.environ | {"AGENT_LOG": str(path)},
         cwd=ROOT,
         capture_output=True,

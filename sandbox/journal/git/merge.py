@@ -10,10 +10,10 @@ from contextlib import nullcontext
 from policies.paths import beneath
 from sandbox.git.gitindex import id_size
 from sandbox.journal.changes import Change, Changes, State, Versions, alike, is_folder
-from sandbox.journal.folders import Folders
-from sandbox.journal.git import objects as stores
+from sandbox.journal.descriptors import Folders
+from sandbox.journal.git import reachable as stores
 from sandbox.journal.git import states
-from sandbox.journal.git.objects import Objects, ids_in
+from sandbox.journal.git.reachable import Objects, ids_in
 from sandbox.journal.git.states import (
     PACKED,
     Edits,
@@ -25,8 +25,8 @@ from sandbox.journal.git.states import (
     meaning,
     without,
 )
-from sandbox.journal.plan import CHANGED, OBJECT, UNKNOWN
 from sandbox.journal.records import LOST, stamp_of
+from sandbox.journal.undo_plan import CHANGED, OBJECT, UNKNOWN
 
 PRUNED = "git has since pruned what it needs"
 SHALLOW = "the commits that were fetched stay, and lack their parents"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from sandbox.journal import records as r
-from sandbox.journal.keeping import is_git_state
+from sandbox.journal.backups import is_git_state
 from sandbox.journal.records import NONE, encode
 from sandbox.journal.scan.snapshots import FILE, FOLDER, LEFT_OUT, LINK, Entry, Snapshots, Tree
 from sandbox.journal.store import Store

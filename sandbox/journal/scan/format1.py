@@ -12,7 +12,7 @@ from typing import Any
 
 from policies.permissions import Permissions
 from sandbox.journal import store as notes
-from sandbox.journal.folders import Folders
+from sandbox.journal.descriptors import Folders
 from sandbox.journal.guard import UNSAFE, is_protected
 from sandbox.journal.prune import DAY, KEEP_DAYS, size_of
 from sandbox.journal.records import stamp_of

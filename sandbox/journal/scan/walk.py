@@ -12,11 +12,11 @@ from operator import attrgetter
 
 from policies import Permissions
 from policies.paths import beneath, outermost
-from policies.secrets import is_env_file
-from sandbox.files import CLOCK_SLACK
+from policies.tables.secret_stores import is_env_file
+from sandbox.common.files import CLOCK_SLACK
 from sandbox.journal import rebuilt
-from sandbox.journal.folders import Folders
-from sandbox.journal.ignores import Shown
+from sandbox.journal.descriptors import Folders
+from sandbox.journal.gitignore import Shown
 from sandbox.journal.results import UndoError
 from sandbox.journal.scan.snapshots import (
     FILE,

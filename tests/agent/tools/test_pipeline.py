@@ -7,7 +7,7 @@ import agent.tools
 from agent.events import Question
 from agent.tools.tool import Action, Approval, Tool, function, table
 from agent.tools.toolbox import Toolbox
-from policies.decision import Decision
+from policies.commands.decision import Decision
 from tests.support.responses import call
 
 

@@ -19,7 +19,7 @@ def stack():
 
 @pytest.fixture
 def sandbox(stack, workspace):
-    from sandbox.linux.landlock import kernel_abi
+    from sandbox.kernel.landlock import kernel_abi
 
     if not kernel_abi():
         missing("this kernel has no Landlock")

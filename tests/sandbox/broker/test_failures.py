@@ -7,9 +7,10 @@ import psutil
 import pytest
 
 from policies import Permissions
-from sandbox import Sandbox, limits
-from sandbox.protection.authors import Authors
+from sandbox import Sandbox
 from sandbox.protection.judge import Judge
+from sandbox.runtime import limits
+from sandbox.workspace.authors import Authors
 from tests.conformance.steps import eventually, python, works, write
 from tests.support.needs import need
 

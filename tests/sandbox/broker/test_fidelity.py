@@ -1,11 +1,13 @@
 """What the broker does on a command's behalf must be what the kernel would have done."""
 
 import os
+import runpy
 import signal
+import types
 
 import pytest
 
-from sandbox.broker import table
+from sandbox.broker import handlers, syscall_table
 from tests.conformance.steps import host, python, read_until, works
 
 CALLS = r"""
@@ -73,15 +75,17 @@ def test_each_call_ends_as_it_does_without_a_sandbox(request, outside, which):
     assert works(request.getfixturevalue(which), python(CALLS)).splitlines() == expected
 
 
-@pytest.mark.parametrize("column", [0, 1], ids=["x86_64", "arm64"])
-def test_the_table_has_the_numbers_that_libseccomp_knows(column):
+@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
+def test_the_table_has_the_numbers_that_libseccomp_knows(machine, monkeypatch):
     import pyseccomp
 
-    processor = (pyseccomp.Arch.X86_64, pyseccomp.Arch.AARCH64)[column]
-    for name, row in (table.FILES | table.SOCKETS | table.PROCESSES).items():
+    monkeypatch.setattr(os, "uname", lambda: types.SimpleNamespace(machine=machine))
+    numbers = runpy.run_path(syscall_table.__file__)["ALL"]
+    for name in (handlers.FILES | handlers.SOCKETS | handlers.PROCESSES).keys() | numbers.keys():
+        assert name in handlers.FILES | handlers.SOCKETS | handlers.PROCESSES
         if name != "fchmodat2":  # too new for some
-            number = pyseccomp.resolve_syscall(processor, name)
-            assert row[column] == (number if number >= 0 else None), name
+            number = pyseccomp.resolve_syscall(getattr(pyseccomp.Arch, machine.upper()), name)
+            assert numbers.get(name) == (number if number >= 0 else None), name
 
 
 def test_a_program_can_run_as_soon_as_it_is_written(box):

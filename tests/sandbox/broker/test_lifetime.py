@@ -43,7 +43,7 @@ ON_THE_BROKER = {
 @pytest.fixture(autouse=True)
 def one_launcher(monkeypatch):
     """These homes lie in the system's temp folder, where other programs keep adding files."""
-    monkeypatch.setattr("sandbox.broker.rights.Rights.outdated", lambda _: False)
+    monkeypatch.setattr("sandbox.backends.landlock.allow_list.Rights.outdated", lambda _: False)
 
 
 def family(box):

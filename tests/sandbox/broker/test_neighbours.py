@@ -10,7 +10,7 @@ import pytest
 
 from policies import Permissions
 from sandbox import History, Sandbox
-from sandbox.broker.review import MAX_NOTES
+from sandbox.broker.agent_link import MAX_NOTES
 from tests.conformance.steps import eventually, python, works, write
 
 

@@ -5,8 +5,8 @@ import zlib
 
 import pytest
 
-from sandbox.git import history, objects
-from sandbox.git.history import History
+from sandbox.git import objects, user_content
+from sandbox.git.user_content import History
 
 NAME = ".vscode/settings.json"
 
@@ -112,7 +112,7 @@ def test_a_forged_object_proves_nothing(top):
 
 
 def test_the_walk_is_bounded(top, monkeypatch):
-    monkeypatch.setattr(history, "MAX_COMMITS", 4)
+    monkeypatch.setattr(user_content, "MAX_COMMITS", 4)
     for number in range(2, 5):
         commit(top, version(number))
     noted = History(f"{top}/.git")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from policies import Permissions
 from sandbox import History
-from sandbox.journal.patch import Side, render
+from sandbox.journal.unified_diff import Side, render
 from tests.support.histories import sh
 from tests.support.recorded import Recorded, tree
 

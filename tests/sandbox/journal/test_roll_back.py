@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from policies import Permissions
-from sandbox import interpreter
+from sandbox.ipc import interpreter
 from sandbox.journal.journal import NO_RECORD, Journal
 from tests.support.recorded import Recorded, tree
 

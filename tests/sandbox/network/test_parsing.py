@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from policies.grants import make_grant
 from policies.permissions import Network, Permissions
 from sandbox.network import proxy
-from sandbox.network.access import Access
-from sandbox.network.link import Link
-from sandbox.network.wire import Refusal, parse_target
+from sandbox.network.connection import Link
+from sandbox.network.dialer import Access
+from sandbox.network.http import Refusal, parse_target
 
 pieces = st.sampled_from(
     [*"@:/\\#?[].%-_ \0\t\xe9", "example.com", "A", "80", "0", "65536", "::1", "0x7f", "%00"]

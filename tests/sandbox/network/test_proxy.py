@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from policies.permissions import Grant, Network
-from sandbox.network import gateway, link
+from sandbox.network import connection, gateway
 from tests.support.servers import Server, Site, echo, free_port
 
 
@@ -170,7 +170,7 @@ def test_either_side_may_finish_sending_first(rig, stack):
 
 
 def test_a_tunnel_may_idle_until_it_is_half_closed(rig, stack, monkeypatch):
-    monkeypatch.setattr(link, "PATIENCE", 0.05)
+    monkeypatch.setattr(connection, "PATIENCE", 0.05)
     over = threading.Event()
     stack.callback(over.set)
     server = stack.enter_context(Server(lambda connection: (echo(connection), over.wait())))

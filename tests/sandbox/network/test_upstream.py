@@ -3,7 +3,7 @@ import base64
 import pytest
 
 from sandbox.network import upstream
-from sandbox.network.link import read_exactly
+from sandbox.network.connection import read_exactly
 from tests.support.servers import Server, echo
 
 LOGIN = "Basic " + base64.b64encode(b"me:p@ss").decode()

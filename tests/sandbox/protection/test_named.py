@@ -3,13 +3,13 @@ import subprocess
 
 import pytest
 
-from sandbox.protection import named
+from sandbox.protection import referenced
 
 
 @pytest.fixture
 def top(workspace, home, monkeypatch):
     monkeypatch.setattr(
-        named.repository, "user_configs", lambda _: [f"{home}/.gitconfig"]
+        referenced.repository, "user_configs", lambda _: [f"{home}/.gitconfig"]
     )  # not the machine's
     subprocess.run(["git", "init", "-q", workspace], check=True)
     return workspace
@@ -20,7 +20,7 @@ def within(top, paths):
 
 
 def of(top, home, **pending):
-    return named.of_repository(str(top), str(home), [str(top)], **pending)
+    return referenced.of_repository(str(top), str(home), [str(top)], **pending)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_dot_files_that_link_into_the_workspace(workspace, home, outside):
     for link, target in {".bashrc": "bashrc", ".config/nvim": "nvim", "project": "src", ".all": ""}.items():
         (home / link).symlink_to(workspace / target)
     (home / ".zshrc").symlink_to(outside / "zshrc")
-    found = named.of_user(str(home), {}, str(workspace), [str(workspace)])
+    found = referenced.of_user(str(home), {}, str(workspace), [str(workspace)])
     assert within(workspace, found.paths) == {"bashrc", "nvim"}
 
 
@@ -86,13 +86,13 @@ def test_new_names_that_would_shadow_a_program(workspace, home, outside):
     for path in (workspace / ".venv/bin/python", outside / "python", outside / "git", home / "earlier"):
         path.touch()
     environ = {"PATH": f"{home}:{workspace}/.venv/bin:bin:{outside}:{workspace}/last"}
-    found = named.of_user(str(home), environ, str(workspace), [str(workspace)])
+    found = referenced.of_user(str(home), environ, str(workspace), [str(workspace)])
     assert within(workspace, found.paths) == {".venv/bin/git", "bin/git", "bin/python"}
 
 
 def test_links_with_protected_names(workspace):
     (workspace / ".vscode").symlink_to("shared")
     (workspace / ".envrc").symlink_to("env.sh")
-    found = named.of_links([f"{workspace}/.vscode", f"{workspace}/.envrc"], [str(workspace)])
+    found = referenced.of_links([f"{workspace}/.vscode", f"{workspace}/.envrc"], [str(workspace)])
     paths = within(workspace, found.paths)
     assert {".vscode", "shared/settings.json", ".envrc", "env.sh"} <= paths and "shared" not in paths

@@ -6,7 +6,7 @@ import pytest
 
 from policies.permissions import Permissions
 from sandbox.secrets import monitor
-from sandbox.secrets.survey import Survey
+from sandbox.secrets.scanner import SecretScanner
 
 
 def run(script, cwd):
@@ -17,7 +17,7 @@ def run(script, cwd):
 
 class Session:
     def __init__(self, workspace, permissions):
-        self.workspace, self.base, self.survey = workspace, permissions, Survey(permissions)
+        self.workspace, self.base, self.survey = workspace, permissions, SecretScanner(permissions)
         self.survey.expand(permissions)
 
     def refresh(self, *written):

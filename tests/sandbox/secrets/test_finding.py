@@ -5,7 +5,7 @@ import pytest
 
 from policies.detection import MASK
 from policies.permissions import Permissions, PolicyError
-from sandbox.secrets import found, listings, monitor
+from sandbox.secrets import inventory, listings, monitor
 
 
 def test_untracked_env_files_are_hidden_at_any_depth_and_tracked_ones_are_not(repository, sh, start):
@@ -256,7 +256,7 @@ def test_a_login_in_mid_session_is_masked_and_a_stand_in_follows_its_file(either
 
 
 def test_tracked_files_do_not_use_up_the_search(repository, sh, start, monkeypatch):
-    monkeypatch.setitem(found.BUDGETS, "other", (5, 1 << 20))
+    monkeypatch.setitem(inventory.BUDGETS, "other", (5, 1 << 20))
     sh(f"touch $(seq -f %g.json 100); git add -A; mkdir -p a/b; echo {TOKEN} > a/b/notes.txt")
     assert start().hides("a/b/notes.txt")
 

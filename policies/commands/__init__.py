@@ -1,0 +1,1 @@
+"""Whether a command runs, asks or is refused. Start with `decision`."""

@@ -1,0 +1,1 @@
+"""What is known of other programs: where they keep secrets, toolchains and settings, and what they run."""

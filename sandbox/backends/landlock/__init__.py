@@ -1,0 +1,1 @@
+"""The `landlock` backend, for Linux without namespaces: Landlock, seccomp and the broker."""

@@ -1,0 +1,1 @@
+"""The `linux` backend: namespaces, with Landlock, seccomp and the broker inside them."""

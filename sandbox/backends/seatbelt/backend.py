@@ -1,0 +1,137 @@
+"""The `seatbelt` backend: the launcher under sandbox-exec."""
+
+import os
+import socket
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from policies.permissions import Permissions
+from sandbox.backends import narrowing
+from sandbox.backends.base import Backend, Launcher
+from sandbox.backends.seatbelt import profile, self_test
+from sandbox.backends.seatbelt.tracked import Tracked
+from sandbox.home import location, private_home
+from sandbox.ipc import interpreter
+from sandbox.values import SandboxError
+
+SANDBOX_EXEC = "/usr/bin/sandbox-exec"  # never from PATH
+
+_NOTES = (
+    "/tmp is not writable: use $TMPDIR, which is also the only place for unix sockets.",
+    "A program cannot start a sandbox of its own: give SwiftPM --disable-sandbox.",
+    "A repository, a worktree or a folder such as .vscode can be made only in $TMPDIR.",
+)
+# Unlike on Linux, waiving these opens them, because a command's own servers cannot be told from the host's.
+_SHARED_WITH_THE_HOST = {
+    "host-loopback": "it was waived, so that servers can use any port",
+    "host-sockets": "it was waived, so that servers can use sockets in the workspace",
+}
+_LOOPBACK_NOTE = (
+    "The loopback is the host's: a server can listen, and be reached, only on a port that is granted."
+)
+_TRACKED_NOTE = "Git cannot change its index until the protected files that it may need to write are granted."
+_MAX_SIBLINGS = 100  # protected paths in one folder; a compiled profile holds 64 KiB
+
+
+def _with_fewer_paths(permissions: Permissions) -> Permissions:
+    """A folder on PATH has a protected name for each program that it could shadow. The folder stands in."""
+    counts = Counter(map(os.path.dirname, permissions.protected))
+    crowded = [folder for folder, count in counts.items() if count > _MAX_SIBLINGS]
+    for folder in crowded:
+        if folder in permissions.writable and folder not in permissions.unprotected:
+            raise SandboxError(
+                f"{folder} is on PATH, so a command could shadow any program. Take it off PATH"
+            )
+    rest = (path for path in permissions.protected if os.path.dirname(path) not in crowded)
+    closed = (folder for folder in crowded if folder not in permissions.unprotected)
+    return permissions._replace(protected=(*rest, *closed))
+
+
+def wrap(permissions: Permissions, temp: str, proxy_port: int, private: Sequence[str] = ()) -> list[str]:
+    generated = profile.generate(permissions, temp=temp, private=private, proxy_port=proxy_port)
+    return [SANDBOX_EXEC, *generated.arguments()]
+
+
+class SeatbeltBackend(Backend):
+    name = "seatbelt"
+    shares_loopback = True
+
+    def __init__(self, permissions: Permissions, **options: Any) -> None:
+        super().__init__(permissions, **options)
+        if not os.path.exists(SANDBOX_EXEC):
+            raise SandboxError(f"it needs macOS, and its {SANDBOX_EXEC}")
+        self._failures = self_test.failures(wrap)
+        self._homes = private_home.Homes(self.name, lambda: f"{self._folder}/homes")
+        # Not in $TMPDIR, whose long name would leave a unix socket too few of its 104 bytes.
+        self._folder = os.path.realpath(f"/tmp/agent-{os.urandom(6).hex()}")
+        self._cleanup_pid, self._lifeline = interpreter.start(
+            "sandbox.backends.cleanup", (self._folder, [], {})
+        )
+        interpreter.await_ready(self._lifeline)
+        self._temp = location.make(f"{self._folder}/t")
+        self.proxy = socket.create_server(("127.0.0.1", 0), backlog=1024)  # a profile must name its port
+        self.tracked = Tracked(self._wrap)
+
+    def missing(self, permissions: Permissions) -> Mapping[str, str]:
+        waived = {name: why for name, why in _SHARED_WITH_THE_HOST.items() if name in permissions.waived}
+        return waived | self._failures
+
+    def narrow(self, permissions: Permissions) -> Permissions:
+        permissions = private_home.with_settings(permissions, real_home_shows=True)
+        narrowed = narrowing.without_overlays(narrowing.hiding_link_targets(permissions))
+        # A profile cannot put one file in another's place, so a secret file is closed.
+        return self.tracked.add_to(_with_fewer_paths(narrowed))._replace(stand_ins=())
+
+    def _wrap(self, permissions: Permissions, private: Sequence[str] = ()) -> list[str]:
+        return wrap(permissions, self._temp, self.proxy.getsockname()[1], private)
+
+    def launch(self, permissions: Permissions) -> Launcher:
+        home = self._homes.get(permissions).show(permissions)
+        environment = {"TMPPREFIX": f"{self._temp}/zsh"}  # zsh's here-documents ignore TMPDIR
+        if home.path:  # Foundation and Java ignore HOME
+            java = f'{os.environ.get("JAVA_TOOL_OPTIONS", "")} "-Duser.home={home.path}"'.lstrip()
+            environment |= {"CFFIXED_USER_HOME": home.path, "JAVA_TOOL_OPTIONS": java}
+        wrapper = self._wrap(permissions, [home.folder])
+        pid, control = interpreter.start("sandbox.launcher.serve", None, wrapper=wrapper)
+        notes: tuple[str, ...] = (
+            _NOTES if "host-loopback" in permissions.waived else (*_NOTES, _LOOPBACK_NOTE)
+        )
+        if any(permissions.holding_up(lock) for lock, _ in permissions.tracked):
+            notes = (*notes, _TRACKED_NOTE)
+        return _Launcher(
+            self,
+            permissions,
+            control,
+            pid=pid,
+            temp=self._temp,
+            environment=environment,
+            notes=notes,
+            home=home,
+        )
+
+    def close(self) -> None:
+        self.proxy.close()
+        interpreter.finish(self._cleanup_pid, self._lifeline, seconds=60)
+        self._homes.close()
+
+
+class _Launcher(Launcher):
+    def __init__(
+        self, backend: SeatbeltBackend, permissions: Permissions, *rest: Any, **options: Any
+    ) -> None:
+        self._backend, self._permissions = backend, permissions
+        super().__init__(*rest, **options)
+
+    def listen(self, port: int) -> socket.socket | None:
+        return None if port else self._backend.proxy
+
+    def stale(self) -> bool:
+        return self._backend.tracked.add_to(self._permissions).tracked != self._permissions.tracked
+
+    def repair(self, permissions: Permissions) -> bool:
+        """Rules go by name, so replacing a file undoes none. But a running profile cannot take a new one."""
+        old = self._permissions
+        new_secrets = (path for path in permissions.hidden if permissions.blocks_read(path))
+        new_guards = (path for path in permissions.protected if permissions.blocks_write(path))
+        return all(map(old.blocks_read, new_secrets)) and all(map(old.blocks_write, new_guards))

@@ -1,1 +1,0 @@
-"""Turns error lines into denials. Loaded only for output that has one."""

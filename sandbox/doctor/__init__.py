@@ -1,0 +1,1 @@
+"""Tries each protection on this machine. Enforces nothing."""

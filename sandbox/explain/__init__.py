@@ -1,0 +1,1 @@
+"""Turns a command's error lines into denials. Enforces nothing."""

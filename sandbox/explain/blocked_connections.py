@@ -1,0 +1,61 @@
+"""Explains connections that never reached the proxy, which reports its own refusals. Connects to nothing."""
+
+import re
+from collections.abc import Iterator
+
+from policies.permissions import Grant, Permissions
+from sandbox.denials import ErrorLine
+from sandbox.values import Denial
+
+_LOCAL = r"(?:localhost|127\.0\.0\.1|0\.0\.0\.0|\[?::1\]?)"
+_LOCAL_PORT = re.compile(_LOCAL + r"""(?:[:/ ]|['")]*,? (?:\([\d.:]+\), )?(?:port[ =])?|['"],)(\d{1,5})\b""")
+_NAME = r"((?:[A-Za-z0-9-]{1,63}\.){1,8}[A-Za-z0-9-]{1,63})"
+_REMOTE = re.compile(
+    rf"""(?:host(?:name)?[:=]? ?['"]?|connect to |EAI_AGAIN |ENETUNREACH |://|/dev/tcp/|dial tcp |lookup )"""
+    rf"""{_NAME}|\(['"]{_NAME}['"], ?\d"""
+)
+_DIRECT = "only the proxy leads out, and this program did not use HTTPS_PROXY or ALL_PROXY"
+_LISTENING = "0A"
+# As /proc/net/tcp spells them: any address, and the loopback, in IPv4 and IPv6.
+_REACHED_BY_LOOPBACK = ("0" * 8, "0100007F", "0" * 32, "0" * 24 + "01000000", "0" * 16 + "FFFF00000100007F")
+
+
+def explain(lines: list[ErrorLine], permissions: Permissions, script: str) -> Iterator[Denial]:
+    ports: dict[int, None] = {}
+    in_script = _LOCAL_PORT.findall(script), _remote_hosts(script)
+    for line in lines:
+        text = f"{line.before} {line.after}"
+        if line.cause in ("refused", "forbidden"):
+            nearby = _LOCAL_PORT.findall(line.above) or in_script[0] if line.cause == "refused" else []
+            ports.update(dict.fromkeys(map(int, _LOCAL_PORT.findall(text) or nearby)))
+        if line.cause == "unreachable" and "network" not in permissions.waived:
+            named = _remote_hosts(f"host {line.after.lstrip(': ').removeprefix('name ')} {line.before}")
+            for host in (named or _remote_hosts(line.above) or in_script[1])[:1]:
+                yield Denial("host", host, _DIRECT, None)
+    closed = [
+        port for port in ports if port not in (*permissions.network.ports, *permissions.network.publish)
+    ]
+    if closed and "host-loopback" not in permissions.waived:
+        for port in sorted(listening_ports().intersection(closed)):
+            yield Denial("port", str(port), "the host's loopback is closed", Grant("port", str(port)))
+
+
+def _remote_hosts(text: str) -> list[str]:
+    hosts = [(first or second).lower() for first, second in _REMOTE.findall(text)]
+    return [host for host in hosts if not host.startswith("127.")]
+
+
+def listening_ports() -> set[int]:
+    """The ports that answer on the host's loopback, from the kernel's table. Empty where there is none."""
+    ports = set()
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        try:
+            with open(table) as file:
+                rows = [row.split() for row in file][1:]
+        except OSError:
+            continue
+        for _, local, _, state, *_ in rows:
+            address, port = local.split(":")
+            if state == _LISTENING and address in _REACHED_BY_LOOPBACK:
+                ports.add(int(port, 16))
+    return ports

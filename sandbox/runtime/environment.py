@@ -1,0 +1,84 @@
+"""The variables of one launcher's commands: the policy's, and those that lead to the sandbox's own things."""
+
+import os
+import zlib
+
+from policies.environment import command_environment
+from policies.paths import depth
+from policies.permissions import Permissions
+from sandbox.backends.base import Launcher
+from sandbox.git import repository
+from sandbox.network import NODE_PRELOAD, proxy_environment
+from sandbox.secrets import git_rules
+
+# For tools that take no notice of TMPDIR, and do not start without a folder for sockets and locks.
+_RUNTIME_FOLDERS = ("XDG_RUNTIME_DIR", "TMUX_TMPDIR")
+
+
+def environment(
+    permissions: Permissions, launcher: Launcher, proxy_port: int, ignore_rules: bytes
+) -> dict[str, str]:
+    variables = command_environment(permissions, os.environ)
+    if not permissions.confined:
+        return variables
+    if launcher.home:
+        variables |= launcher.home.variables(variables)
+    variables |= {name: launcher.temp for name in ("TMP", "TEMP") if name in variables}
+    for name in _RUNTIME_FOLDERS:
+        if name not in variables or permissions.blocks_write(os.path.realpath(variables[name])):
+            variables[name] = launcher.temp
+    variables |= {"TMPDIR": launcher.temp} | launcher.environment
+    variables |= proxy_environment(proxy_port, variables, _node_preload(permissions, launcher))
+    if ignore_rules and (path := _put(launcher, "gitignore", ignore_rules)):
+        _set_for_git(variables, "core.excludesFile", path)
+    if (top := repository.top_of(permissions.workspace)) and permissions.blocks_write(top):
+        variables["GIT_OPTIONAL_LOCKS"] = "0"  # or `git status` tries to refresh the index, and is denied
+    masked = dict(permissions.stand_ins)
+    attributes = git_rules.attributes_for(
+        masked, permissions.workspace, permissions.home, permissions.writable
+    )
+    if attributes and (path := _put(launcher, "gitattributes", attributes)):
+        variables["STAND_IN_FILTER"] = _put(launcher, "filter", git_rules.FILTER) or ""
+        _set_for_git(variables, "core.attributesFile", path)
+        for key, value in {"clean": 'sh "$STAND_IN_FILTER" %f', "smudge": "cat", "required": "true"}.items():
+            _set_for_git(variables, f"filter.stand-in.{key}", value)
+    if _cannot_sign(permissions):
+        for key in repository.SIGNING:
+            _set_for_git(variables, key, "false")
+        launcher.notes += ("Commits and tags are not signed here, because the user's keys are hidden.",)
+    return variables
+
+
+def _set_for_git(variables: dict[str, str], key: str, value: str) -> None:
+    count = variables.get("GIT_CONFIG_COUNT", "")
+    number = int(count) if count.isdecimal() else 0
+    variables[f"GIT_CONFIG_KEY_{number}"], variables[f"GIT_CONFIG_VALUE_{number}"] = key, value
+    variables["GIT_CONFIG_COUNT"] = str(number + 1)
+
+
+def _cannot_sign(permissions: Permissions) -> bool:
+    """Then every commit would fail, and the way out on offer would be to reveal the key."""
+    stores = [os.path.realpath(f"{permissions.home}/{name}") for name in (".gnupg", ".ssh")]
+    if not permissions.writable or any(depth(path, stores) for path in permissions.revealed):
+        return False
+    return repository.signs(permissions.workspace, permissions.home)
+
+
+def _node_preload(permissions: Permissions, launcher: Launcher) -> str | None:
+    path = os.path.realpath(NODE_PRELOAD)
+    if launcher.sees_package and not permissions.blocks_read(path):
+        return path
+    with open(path, "rb") as file:
+        return _put(launcher, "proxy.cjs", file.read())
+
+
+def _put(launcher: Launcher, name: str, data: bytes) -> str | None:
+    """A file in the private temp folder. It is a convenience, so a full folder is no error."""
+    path = f"{launcher.temp}/.sandbox/{zlib.crc32(data):08x}-{name}"
+    try:
+        launcher.ask("write", [(path, data, None, None)])
+    except FileExistsError:
+        pass
+    except OSError:
+        return None
+    return path

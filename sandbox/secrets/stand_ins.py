@@ -1,0 +1,75 @@
+"""Looks into one file, and says what commands get in its place."""
+
+import os
+from typing import NamedTuple
+
+from policies.detection import TOKEN_PREFIXES, is_random, may_hold_secret
+from policies.tables.secret_files import Kind
+from sandbox.common import files
+from sandbox.git import gitconfig
+
+MAX_BYTES = 1 << 18  # a larger `.env` is closed, and any other larger file is not looked into
+_SIGNS = ("PRIVATE KEY", *TOKEN_PREFIXES)
+_LOCAL_HOSTS = ("@localhost", "@127.0.0.1", "@[::1]")
+# What is kept of an included file that commands could not read otherwise. A repository can name any file.
+_GIT_SECTIONS = ("user", "author", "committer", "core", "init", "remote", "branch", "url", "http", "safe")
+
+
+class Secret(NamedTuple):
+    stand_in: bytes | None  # None: the file is closed
+
+
+def examine(path: str, name: str, kind: Kind) -> Secret | None:
+    """None if the file holds no secret. `name` picks its syntax."""
+    data = None if kind == "key" else files.read(path, MAX_BYTES)
+    if data is None:
+        return Secret(None) if kind in ("env", "key") else None
+    text = os.fsdecode(data).replace("\0", "")  # so that UTF-16 shows its words too
+    if kind == "settings" and _is_bare_key(text.strip()):
+        return Secret(None)
+    kind = "other" if kind == "settings" and "-----BEGIN CERTIFICATE" in text else kind
+    if kind == "settings" and not may_hold_secret(text) and "pgpass" not in name:
+        return None
+    if kind == "other" and not any(map(text.__contains__, _SIGNS)) and not ("://" in text and "@" in text):
+        return None
+    from policies import masking
+
+    if kind != "env" and text.lstrip("\ufeff\r\n ").startswith("-----BEGIN") and "PRIVATE KEY" in text:
+        return Secret(None)
+    if kind == "other":
+        remote = (span for span in masking.logins(text) if not text.startswith(_LOCAL_HOSTS, span.end))
+        if not any(masking.unmistakable(text)) and not any(remote):
+            return None
+    stand_in = masking.mask(name, data)
+    return Secret(stand_in) if kind == "env" or stand_in != data else None
+
+
+def write_through(path: str, shown: bytes, edited: bytes) -> bool:
+    """Changes the real settings as a command changed their stand-in. False if that is not safe.
+
+    In place, because a rename would drop the mounts that cover the file.
+    """
+    from policies import masking
+
+    with open(os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK), "r+b") as file:
+        real = file.read(MAX_BYTES)
+        result = masking.unmask(path, real, edited)
+        if result is None or len(result) > MAX_BYTES or masking.mask(path, real) != shown:
+            return False
+        file.seek(0)
+        file.write(result)
+        file.truncate()
+    return True
+
+
+def _is_bare_key(text: str) -> bool:
+    return len(text) < 4096 and not set(text.rstrip("=")) & set(" \n=:{") and is_random(text, 16)
+
+
+def for_closed_include(path: str) -> Secret:
+    """Git stops at a file that its settings include and that it may not read."""
+    from policies import masking
+
+    settings, _ = gitconfig.parse(files.read(path, MAX_BYTES) or b"")
+    kept = [setting for setting in settings if setting.section in _GIT_SECTIONS]
+    return Secret(masking.mask("config", gitconfig.render(kept)))

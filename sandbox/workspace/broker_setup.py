@@ -1,0 +1,138 @@
+"""What the agent tells a broker before it starts. It is marshalled, so it holds built-in types only."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from policies.paths import beneath, unique
+from policies.permissions import Permissions
+from sandbox.broker import filters
+from sandbox.kernel import landlock_rights
+from sandbox.kernel.filters import base_rules, compiled
+
+if TYPE_CHECKING:
+    from sandbox.workspace.broker_link import Link
+    from sandbox.workspace.shared_folders import SharedFolders
+
+Rule = tuple[str, int]  # a path, and its Landlock rights
+
+UNIX_SOCKETS_ABI = 9  # from here Landlock closes the host's unix sockets; below it, the broker does
+FILE_RIGHTS = (1 << 16) - 1  # all of Landlock's but the one for unix sockets
+_ABOUT_FILES = (
+    "mode workspace home agent_home writable protected unprotected hidden revealed readable stand_ins"
+)
+
+
+class Host(TypedDict):
+    """For `landlock`, where no namespace stands between commands and the host."""
+
+    devices: tuple[str, ...]
+    shared_memory: str  # the folder that stands for /dev/shm
+    ports: tuple[int, ...]
+    proxy: int
+
+
+class Plan(TypedDict):
+    abi: int  # Landlock's; 0 without it
+    files: bool  # whether it makes the changes to files, or only connects sockets
+    permissions: dict[str, Any]
+    private: Sequence[str]  # the sandbox's own folders; the first is $TMPDIR
+    direct: Sequence[str]  # those of them that commands write themselves
+    host: Host | None
+    locked: dict[str, str]  # git's index locks, each with a work tree that commands cannot write as a whole
+    journal: Any
+    broker_handles: tuple[int, ...]  # what its Landlock layer denies unless allowed: files, network, scopes
+    broker_rights: list[Rule]
+    store_rights: int
+    command_handles: tuple[int, ...]
+    command_rights: list[Rule]
+    base_filter: bytes
+    filter: bytes
+
+
+def guards_files(permissions: Permissions) -> bool:
+    """Where namespaces confine: whether the broker makes the changes to shared folders."""
+    return bool(permissions.writable) and "protected-paths" not in permissions.waived
+
+
+def waived_with_the_broker(permissions: Permissions, abi: int) -> dict[str, str]:
+    """Where namespaces confine, these waivers are the way to run where no broker can start."""
+    names = ("protected-paths", "host-sockets") if abi < UNIX_SOCKETS_ABI else ("protected-paths",)
+    return {name: "it was waived" for name in names if name in permissions.waived}
+
+
+@contextmanager
+def confining(
+    shared: "SharedFolders",
+    permissions: Permissions,
+    abi: int,
+    rights: list[Rule],
+    private: Sequence[str],
+    for_broker: Sequence[Rule] = (),
+    may_borrow: bool = True,
+) -> "Iterator[tuple[Plan, Link | None, list[int]]]":
+    """Where namespaces confine: a launcher's plan, and its broker's link and descriptors if it needs one.
+
+    `may_borrow`: the broker may call `pidfd_getfd`, which container engines refuse.
+    """
+    files = guards_files(permissions)
+    sockets = abi < UNIX_SOCKETS_ABI and "host-sockets" not in permissions.waived
+    # To bind a socket makes a name, so the broker does it. It borrows the socket, or else has made it.
+    sockets |= files and not (may_borrow and abi)
+    plan = make_plan(
+        permissions,
+        abi,
+        rights,
+        unique(private),
+        files=files,
+        # When the host renames a new version over a file, the kernel drops the mount that masked it.
+        every_open=bool(permissions.stand_ins),
+        sockets=sockets,
+        for_broker=for_broker if files else (),
+    )
+    if files or sockets:
+        with shared.starting_broker(permissions, plan) as (link, fds):
+            yield plan, link, fds
+    else:
+        yield plan, None, []
+
+
+def make_plan(
+    permissions: Permissions,
+    abi: int,
+    rights: list[Rule],
+    private: Sequence[str],
+    *,
+    files: bool,
+    sockets: bool,
+    host: Host | None = None,
+    every_open: bool = False,
+    for_broker: Sequence[Rule] = (),
+    command_handles: tuple[int, ...] = (FILE_RIGHTS,),
+) -> Plan:
+    """`rights` are all that commands need outside the shared and `private` folders."""
+    home, bits = permissions.agent_home, landlock_rights.rights(permissions.agent_home)
+    # Landlock's rule for a folder covers all beneath it, mounts too.
+    direct = [
+        path for path in private if abi and not any(beneath(root, path) for root in permissions.writable)
+    ]
+    direct = [path for path in direct if not (host and path == host["shared_memory"])]  # It is redirected to.
+    every = (*permissions.writable, *private)
+    rules = filters.rules(files=files, sockets=sockets, host=bool(host), abi=abi, every_open=every_open)
+    return Plan(
+        abi=abi,
+        files=files,
+        permissions={name: getattr(permissions, name) for name in _ABOUT_FILES.split()},
+        private=tuple(private),
+        direct=direct,
+        host=host,
+        locked={},
+        journal=None,
+        broker_handles=(FILE_RIGHTS,),
+        broker_rights=[*rights, *((path, bits["write"]) for path in every), *for_broker],
+        store_rights=bits["write"],
+        command_handles=command_handles,
+        command_rights=[*rights, *((path, bits["write" if path in direct else "read"]) for path in every)],
+        base_filter=compiled(filters.base_without_password() if files else base_rules(), home),
+        filter=compiled(rules, home) if files or sockets else b"",
+    )
