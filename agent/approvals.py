@@ -23,6 +23,10 @@ def one_change(path: str) -> str:
     return f"this one change to {path}"
 
 
+def _asks_to_write(question: Question) -> bool:
+    return question.unsandboxed or any(grant.kind == "write" for grant in question.grants)
+
+
 class Approvals:
     def __init__(
         self,
@@ -81,6 +85,8 @@ class Approvals:
         ceiling = self.settings.ceiling
         if forbidden := ceiling.refuses(question.grants, question.unsandboxed, question.path):
             verdict, reason = "refuse", forbidden
+        elif self.settings.plan and _asks_to_write(question):
+            verdict, reason = "refuse", "plan mode is read-only until the user accepts a plan"
         elif verdict == "run" and (question.grants or question.unsandboxed):
             verdict = "ask"  # whatever a rule allows, only the user widens
         if verdict == "ask" and (self._ask is None or self.policy == "never"):
@@ -101,6 +107,10 @@ class Approvals:
             return question.grants
         self._keep(question.grants, answer.scope)
         return ()
+
+    def confirm(self, question: Question) -> Answer:
+        """A question that is about no call, so that the approval policy has no say."""
+        return self._put(question) if self._ask else Answer(None, by="policy")
 
     def give(self, grants: Iterable[Grant]) -> tuple[Grant, ...]:
         """For the thread, on the user's own word. Returns those that the ceiling admits."""

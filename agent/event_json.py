@@ -12,6 +12,8 @@ ITEM_TYPES: dict[type, str] = {
     e.CommandExecution: "command_execution",
     e.FileChange: "file_change",
     e.McpToolCall: "mcp_tool_call",
+    e.FunctionCall: "function_call",
+    e.Subagent: "subagent",
     e.WebSearch: "web_search",
     e.TodoList: "todo_list",
 }

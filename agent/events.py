@@ -29,7 +29,7 @@ class Usage(NamedTuple):
 class Question(NamedTuple):
     """What the user is asked to approve."""
 
-    kind: Literal["command", "patch", "host", "mcp", "change"]
+    kind: Literal["command", "patch", "host", "mcp", "change", "function", "plan"]
     subject: str  # the exact command, diff, host or call
     reason: str  # ours, for asking
     justification: str = ""  # the model's
@@ -40,6 +40,7 @@ class Question(NamedTuple):
     item_id: str = ""
     opens: tuple[str, ...] = ()  # exactly what a yes opens, in words
     path: str = ""  # the protected file that a change is to
+    agent: str = ""  # the name of the subagent that asks
 
 
 class Answer(NamedTuple):
@@ -90,6 +91,25 @@ class McpToolCall(NamedTuple):
     status: Status = "in_progress"
 
 
+class FunctionCall(NamedTuple):
+    """Of a function that the library's caller gave as a tool."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    result: str = ""
+    status: Status = "in_progress"
+
+
+class Subagent(NamedTuple):
+    id: str
+    name: str
+    task: str
+    write: bool
+    answer: str = ""  # or why it failed
+    status: Status = "in_progress"
+
+
 class WebSearch(NamedTuple):
     id: str
     query: str
@@ -107,7 +127,17 @@ class TodoList(NamedTuple):
     explanation: str = ""
 
 
-Item = AgentMessage | Reasoning | CommandExecution | FileChange | McpToolCall | WebSearch | TodoList
+Item = (
+    AgentMessage
+    | Reasoning
+    | CommandExecution
+    | FileChange
+    | McpToolCall
+    | FunctionCall
+    | Subagent
+    | WebSearch
+    | TodoList
+)
 
 
 class ThreadStarted(NamedTuple):
@@ -177,6 +207,7 @@ class PermissionsSet(NamedTuple):
     approval_policy: str
     backend: str
     writable: tuple[str, ...]
+    planning: bool = False
 
 
 class FilesChanged(NamedTuple):
@@ -199,6 +230,14 @@ class UsageUpdated(NamedTuple):
 class Notice(NamedTuple):
     message: str
     level: Literal["info", "warning"] = "warning"
+
+
+class SubagentEvent(NamedTuple):
+    """What a subagent does between its item's start and completion."""
+
+    item_id: str
+    name: str
+    event: "Event"
 
 
 class TurnCompleted(NamedTuple):
@@ -228,6 +267,7 @@ Event = (
     | FilesChanged
     | UsageUpdated
     | Notice
+    | SubagentEvent
     | TurnCompleted
     | TurnFailed
 )

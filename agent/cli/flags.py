@@ -49,6 +49,7 @@ SANDBOX = PLACE | {
 }
 MODEL = SANDBOX | {
     "model": Flag("-m --model", str, "NAME", "The model."),
+    "plan": Flag("--plan", bool, None, "Stay read-only until you accept a plan."),
     "oss": Flag("--oss", bool, None, "Use Ollama or LM Studio on this machine."),
     "base_url": Flag("--base-url", str, "URL", "Any Responses API endpoint."),
 }

@@ -193,6 +193,7 @@ MCP_SERVER = DOORS | {
 
 KEYS: dict[str, Check] = DOORS | {
     "approval_policy": choice(APPROVAL_POLICIES),
+    "plan": switch,
     "backend": choice(BACKENDS),
     "container_image": line,
     "hide": many(line),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from agent.config import ceiling, files, grants, layers, schema
 from agent.config.ceiling import Ceiling
 from agent.config.layers import ENVIRONMENT, FLAGS, Layer, Merged
-from policies import ApprovalPolicy, Environment, Grant, Permissions, PolicyError, mentions
+from policies import ApprovalPolicy, Environment, Grant, Mode, Permissions, PolicyError, mentions
 from policies.grants import describe
 from policies.modes import MODES, default_limits
 from policies.paths import agent_home, beneath, depth, entries, resolve, unique, user_home
@@ -27,6 +27,7 @@ _DEFAULTS = {
     "backend": "auto",
     "read": "minimal",
     "oss": False,
+    "plan": False,
     "web_search": "cached",
     "project_doc_max_bytes": 32768,
     "undo_max_size": 1 << 30,
@@ -47,6 +48,8 @@ class Settings(NamedTuple):
     cwd: str
     project: str  # its root: the key for grants and trust
     permissions: Permissions  # with the project's stored grants
+    sandbox_mode: Mode  # as the user chose it
+    plan: bool  # `permissions` are read-only until the user accepts a plan
     approval_policy: ApprovalPolicy
     rules: "tuple[Rule, ...]"
     backend: str
@@ -95,6 +98,7 @@ def load(
     layers.add_project(merged, home, project, cwd)
     given = layers.from_flags(flags, cwd)
     merged.add(given)
+    merged.values["plan"] &= command != "sandbox"  # which has no model to make one
     _check_servers(merged)
     _apply_ceiling(merged, limit, cwd)
     permissions = _permissions(merged, given, cwd)
@@ -147,8 +151,12 @@ def _apply_ceiling(merged: Merged, limit: Ceiling, cwd: str) -> None:
 
 
 def _permissions(merged: Merged, given: Layer, cwd: str) -> Permissions:
-    values, mode = merged.values, merged.values["sandbox_mode"]
+    values = merged.values
+    mode: Mode = "read-only" if values["plan"] else values["sandbox_mode"]
     options: Any = {key: values[key] for key in Options.__annotations__ if key in values}
+    studied = []
+    if values["plan"] and options.pop("add_dirs", None):  # they stay readable, as the plan may be about them
+        studied = [p for p in _present(merged, "add_dirs", given, cwd) if os.path.exists(resolve(p, cwd))]
     for key in _NO_EFFECT.get(mode, ()):
         # A standing list of writable folders is for the days on which the mode lets it apply.
         chosen = options.pop(key, None) not in (None, [], "all") and merged.sources[key] != "default"
@@ -160,6 +168,7 @@ def _permissions(merged: Merged, given: Layer, cwd: str) -> Permissions:
     for path in given.values.get("hide", ()):
         if not os.path.exists(resolve(path, cwd)):
             merged.warnings.append(f"--hide {path!r} does not exist. Check its spelling.")
+    options["allow_read"] = [*options.get("allow_read", ()), *studied]
     permissions = Permissions.for_mode(mode, cwd, keep_home=True, **options)
     instructions = values.get("model_instructions_file", "")
     from_project = merged.sources.get("model_instructions_file") == "project"

@@ -13,7 +13,7 @@ from policies.instructions import render
 from policies.paths import depth
 from sandbox import Sandbox
 
-TOPICS = ("permissions", "developer", "instructions", "environment")
+TOPICS = ("permissions", "planning", "developer", "instructions", "environment")
 
 
 class Briefing:
@@ -24,6 +24,7 @@ class Briefing:
         self.skills = find_skills(box, settings, warn)
         self._texts = {
             "permissions": "",
+            "planning": prompt("planning") if settings.plan else "",
             "developer": settings.developer_instructions or "",
             "instructions": _user_instructions(box, settings, self.skills, warn),
             "environment": _environment(settings.cwd),
@@ -48,7 +49,7 @@ class Briefing:
             if topic in told and not text:
                 text = f"The {topic.replace('instructions', 'AGENTS.md')} instructions no longer apply."
             if text and text != told.get(topic):
-                news.append((topic, message("developer" if topic in TOPICS[:2] else "user", text)))
+                news.append((topic, message("developer" if topic in TOPICS[:3] else "user", text)))
         return news
 
 

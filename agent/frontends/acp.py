@@ -21,7 +21,8 @@ from agent import config, exits, version
 from agent import events as e
 from agent.event_json import timestamp
 from agent.frontends import acp_updates as updates
-from agent.session import Session, open_session
+from agent.library import Agent
+from agent.session import Session
 from agent.text import element, printable
 from agent.threads.log import list_threads
 from agent.tools.tool import new_item_id
@@ -31,7 +32,8 @@ from sandbox import SandboxError, UndoError, UndoResult
 
 T = TypeVar("T")
 INTERNAL_ERROR, INVALID_PARAMS = -32603, -32602
-MODES: dict[Mode, str] = {
+MODES = {
+    updates.PLAN: "Read-only until you accept a plan",
     "read-only": "Commands and patches change nothing",
     "workspace-write": "Commands and patches can change the workspace",
     "danger-full-access": "No sandbox",
@@ -85,10 +87,9 @@ class Conversation:
             raise acp.RequestError(INTERNAL_ERROR, printable(str(error))) from None
 
     async def open(self, load: Callable[[], config.Settings], resume: str | None) -> None:
-        self.session = await self.work(
-            lambda: open_session(load(), emit=self._emit, ask=self._ask, resume=resume)
-        )
-        started_in = self.session.settings.permissions.mode
+        agent = await self.work(lambda: Agent(load(), on_event=self._emit, approve=self._ask, resume=resume))
+        self.session = agent.session
+        started_in = self.session.settings.sandbox_mode
         # An editor's menu can turn the sandbox off only if the user's own configuration has it off.
         self.modes = [mode for mode in MODES if mode != "danger-full-access" or mode == started_in]
         commands = [s.AvailableCommand(name=name, description=about) for name, (about, _) in COMMANDS.items()]
@@ -98,9 +99,14 @@ class Conversation:
 
     def mode_state(self) -> s.SessionModeState:
         modes = [s.SessionMode(id=mode, name=mode, description=MODES[mode]) for mode in self.modes]
-        return s.SessionModeState(
-            current_mode_id=self.session.settings.permissions.mode, available_modes=modes
-        )
+        current = updates.PLAN if self.session.policy.planning else self.session.settings.sandbox_mode
+        return s.SessionModeState(current_mode_id=current, available_modes=modes)
+
+    def set_mode(self, mode: str) -> None:
+        if mode == updates.PLAN:
+            self.session.policy.set_planning(True)
+        else:
+            self.session.policy.set(cast(Mode, mode))
 
     def send(self, update: Any) -> None:
         self._outbox.put_nowait(update)
@@ -330,11 +336,11 @@ class Server:
 
     async def set_session_mode(self, session_id: str, mode_id: str, **_: Any) -> s.SetSessionModeResponse:
         conversation = self._find(session_id)
-        if not (mode := next((mode for mode in conversation.modes if mode == mode_id), None)):
+        if mode_id not in conversation.modes:
             raise acp.RequestError(
                 INVALID_PARAMS, f"The mode must be one of: {', '.join(conversation.modes)}."
             )
-        await conversation.work(lambda: conversation.session.policy.set(mode))
+        await conversation.work(lambda: conversation.set_mode(mode_id))
         return s.SetSessionModeResponse()
 
     async def prompt(self, session_id: str, prompt: Sequence[Any], **_: Any) -> s.PromptResponse:

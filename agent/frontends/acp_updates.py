@@ -17,13 +17,14 @@ LIVE_OUTPUT, LIVE_SECONDS = (
     4000,
     0.25,
 )  # each update replaces the last, so output is sent as a tail, and seldom
+PLAN = "plan"  # the id of plan mode, beside the sandbox modes
 _STATUSES: dict[e.Status, Literal["in_progress", "completed", "failed"]] = {
     "in_progress": "in_progress",
     "completed": "completed",
     "failed": "failed",
     "declined": "failed",
 }
-_KINDS = {"command": "execute", "patch": "edit", "change": "edit", "host": "fetch", "mcp": "other"}
+_KINDS = {"command": "execute", "patch": "edit", "change": "edit", "host": "fetch", "plan": "switch_mode"}
 
 
 def text(value: str) -> s.TextContentBlock:
@@ -103,13 +104,13 @@ def permission(question: e.Question, call_id: str) -> tuple[s.ToolCallUpdate, li
     )
     subject = exact(question.subject)
     title = f"{approval.title(question)} (opens: {opens})" + f" {subject}" * (
-        not approval.shows_diff(question)
+        not approval.shows_diff(question) and question.kind != "plan"
     )
-    call = {"tool_call_id": call_id, "kind": _KINDS[question.kind], "title": title}
+    call = {"tool_call_id": call_id, "kind": _KINDS.get(question.kind, "other"), "title": title}
     options = [
         s.PermissionOption(
             option_id=scope,
-            name=approval.UNSANDBOXED_LABEL if question.unsandboxed else approval.SCOPE_LABELS[scope],
+            name=approval.label(question, scope),
             kind="allow_once" if scope == "once" else "allow_always",
         )
         for scope in question.scopes
@@ -125,6 +126,7 @@ class Updates:
         self._calls: set[str] = set()  # those that the editor has been told of, and that are still open
         self._streamed: set[str] = set()  # kinds of text that came as deltas in this response
         self._tails: dict[str, tuple[str, float]] = {}
+        self._mode = ""
 
     def call(self, call_id: str, status: str, **fields: Any) -> s.ToolCallStart | s.ToolCallProgress:
         known = call_id in self._calls
@@ -157,6 +159,12 @@ class Updates:
             case e.UsageUpdated(_, used, size):
                 self._streamed.clear()
                 yield s.UsageUpdate(session_update="usage_update", used=used, size=size)
+            case e.PermissionsSet(mode=mode, planning=planning):
+                before, self._mode = self._mode, PLAN if planning else mode
+                if before not in ("", self._mode):
+                    yield s.CurrentModeUpdate(
+                        session_update="current_mode_update", current_mode_id=self._mode
+                    )
             case e.SandboxDenied(denial):
                 yield say(f"\n\n{fenced(exact(describe(denial)))}\n\n")
             case e.Notice(message) | e.Retrying(message):

@@ -13,6 +13,8 @@ _TITLES = {
     "patch": "Apply this patch?",
     "host": "Connect to this host?",
     "mcp": "Call this MCP tool?",
+    "function": "Call this function?",
+    "plan": "Accept this plan?",
     "change": "Let this protected file change?",
 }
 
@@ -22,7 +24,15 @@ def shows_diff(question: Question) -> bool:
 
 
 def title(question: Question) -> str:
-    return "Run this command OUTSIDE THE SANDBOX?" if question.unsandboxed else _TITLES[question.kind]
+    asked = "Run this command OUTSIDE THE SANDBOX?" if question.unsandboxed else _TITLES[question.kind]
+    return f"{question.agent}: {asked}" if question.agent else asked
+
+
+def label(question: Question, scope: Scope) -> str:
+    """Of the answer that says yes for this scope."""
+    if question.kind == "plan":
+        return "Accept it, and carry it out"
+    return UNSANDBOXED_LABEL if question.unsandboxed else SCOPE_LABELS[scope]
 
 
 def opens(question: Question) -> list[str]:

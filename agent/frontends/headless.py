@@ -11,13 +11,14 @@ from typing import NamedTuple, TextIO
 
 from agent import events as e
 from agent import exits
-from agent.budget import Budget, Limits
+from agent.budget import Limits
 from agent.config import Settings
 from agent.context.items import Json, clip
 from agent.event_json import PUBLISHED, RECORDED, timestamp, to_json
 from agent.frontends.answer_file import AnswerFile
 from agent.frontends.lines import line
-from agent.session import Session, open_session
+from agent.library import Agent, AgentError
+from agent.session import Session
 from agent.text import printable
 from policies import PolicyError
 from policies.paths import beneath
@@ -72,7 +73,7 @@ def run(load: Callable[[], tuple[Settings, str]], job: Job) -> int:
 
 
 def _turn(settings: Settings, prompt: str, job: Job, report: "_Report") -> e.TurnCompleted | e.TurnFailed:
-    budget, schema = Budget(Limits(job.max_steps, job.max_tokens)), None
+    limits, schema = Limits(job.max_steps, job.max_tokens), None
     for path in filter(None, (job.output_schema, job.output_file and os.path.dirname(job.output_file))):
         _refuse_link_out(path, settings)
     if job.output_schema:
@@ -83,18 +84,18 @@ def _turn(settings: Settings, prompt: str, job: Job, report: "_Report") -> e.Tur
     if job.timeout:
         signal.signal(signal.SIGALRM, report.on_signal)
         signal.setitimer(signal.ITIMER_REAL, job.timeout)
-    with open_session(
-        settings, emit=report.show, ask=None, resume=job.resume, ephemeral=job.ephemeral
-    ) as session:
-        report.session = session
+    with Agent(settings, on_event=report.show, resume=job.resume, ephemeral=job.ephemeral) as agent:
+        report.session = session = agent.session
         provider = session.model.provider
         report.say("model", f"{provider.model} on {provider.name} ({provider.why})")
-        ending = session.run_turn(prompt, job.images, budget, schema)
-    if isinstance(ending, e.TurnCompleted):
-        ending = ending._replace(answer=session.redact(bare(ending.answer) if schema else ending.answer))
-        if answer_file and (problem := answer_file.write(ending.answer + "\n")):
-            report.say("answer", ending.answer)
-            return e.TurnFailed("error", problem, ending.usage)
+        try:
+            ending = agent.run(prompt, images=job.images, limits=limits, answer_format=schema)
+        except AgentError as error:
+            return error.event
+    ending = ending._replace(answer=session.redact(bare(ending.answer) if schema else ending.answer))
+    if answer_file and (problem := answer_file.write(ending.answer + "\n")):
+        report.say("answer", ending.answer)
+        return e.TurnFailed("error", problem, ending.usage)
     return ending
 
 

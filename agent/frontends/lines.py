@@ -19,6 +19,7 @@ def _describe(record: Json) -> tuple[str, str] | None:
         case {"type": "turn.started", "prompt": text} | {"type": "message.taken", "text": text}:
             return "user", text
         case {"type": "permissions.set", "mode": mode, "approval_policy": policy, "backend": backend}:
+            mode += " (plan mode)" * record.get("planning", False)
             return "policy", f"{mode}, approvals {policy}, backend {backend}"
         case {"type": "policy.decided", "decision": decision, "subject": subject, "reason": reason}:
             return decision, f"{_first_line(subject)} ({reason})"
@@ -68,6 +69,8 @@ def _item(item: Json) -> tuple[str, str] | None:
             return "patch", f"{status}: {_first_line(error)}"
         case {"type": "mcp_tool_call", "server": server, "tool": tool, "status": status}:
             return "mcp", f"{server} {tool}: {status}"
+        case {"type": "function_call", "name": name, "status": status}:
+            return "function", f"{name}: {status}"
         case {"type": "web_search", "query": query}:
             return "search", query
         case {"type": "todo_list", "items": todos}:

@@ -1,6 +1,7 @@
 """Builds a session's parts and connects them. A new part, or a new tool, is wired in here."""
 
 import os
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 
 from agent import events as e
@@ -10,6 +11,7 @@ from agent.config import Settings
 from agent.context.briefing import Briefing
 from agent.interrupt import Interrupt
 from agent.model import Client, Provider, resolve
+from agent.session import planning
 from agent.session.changes import Changes
 from agent.session.commands import Commands
 from agent.session.core import Session
@@ -22,7 +24,7 @@ from agent.threads import resume as resuming
 from agent.threads.audit import Audit
 from agent.threads.log import Thread, find_thread
 from agent.threads.recording import Recording
-from agent.tools.tool import Context
+from agent.tools.tool import Context, Tool
 from agent.tools.toolbox import Toolbox
 from policies import Grant, Permissions
 from sandbox import Denial, History, Sandbox
@@ -31,7 +33,13 @@ from sandbox.redaction import Redactor, passwords
 
 
 def open_session(
-    given: Settings, *, emit: e.Emit, ask: e.Ask | None, resume: str | None = None, ephemeral: bool = False
+    given: Settings,
+    *,
+    emit: e.Emit,
+    ask: e.Ask | None,
+    resume: str | None = None,
+    ephemeral: bool = False,
+    functions: Sequence[Callable[..., object]] = (),
 ) -> Session:
     """Starts a thread, or goes on with the one that `resume` names. With no `ask`, nobody can be asked."""
     workspace = given.permissions.workspace
@@ -49,10 +57,20 @@ def open_session(
         for warning in settings.warnings:
             reporter.warn_once(warning)
         session = assemble(
-            settings, provider, thread, reporter, Interrupt(), ask, closers, stored=not ephemeral
+            settings,
+            provider,
+            thread,
+            reporter,
+            Interrupt(),
+            ask,
+            closers,
+            stored=not ephemeral,
+            functions=functions,
         )
     reporter.emit(e.ThreadStarted(thread.id))
     session.policy.announce()
+    if resume and functions:
+        session.model.refresh_tools()
     return session
 
 
@@ -66,6 +84,7 @@ def assemble(
     closers: ExitStack,
     *,
     stored: bool,
+    functions: Sequence[Callable[..., object]] = (),
 ) -> Session:
     """Adds to `closers` all that it opens, and moves them to the session when it succeeds."""
     emit, inbox = reporter.emit, Inbox()
@@ -118,7 +137,11 @@ def assemble(
     servers.start()
     context = Context(box, approvals, emit, interrupt, before_change, recording.outside_sandbox)
     toolbox = Toolbox(
-        context, servers.mcp, keep_plan=lambda p: thread.remember(plan=p), redact=reporter.redact
+        context,
+        servers.mcp,
+        keep_plan=lambda p: thread.remember(plan=p),
+        redact=reporter.redact,
+        extra=_function_tools(context, functions),
     )
     model = Model(
         client,
@@ -143,8 +166,17 @@ def assemble(
         inbox=inbox,
         interrupt=interrupt,
         reporter=reporter,
+        review_plan=lambda answer: planning.review(answer, policy, approvals),
         closers=closers.pop_all(),
     )
+
+
+def _function_tools(context: Context, functions: Sequence[Callable[..., object]]) -> list[Tool]:
+    if not functions:
+        return []
+    from agent.tools.functions import FunctionTool  # loads pydantic
+
+    return [FunctionTool(context, function) for function in functions]
 
 
 def _learn_secrets(redact: Redactor, permissions: Permissions) -> None:

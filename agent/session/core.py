@@ -1,6 +1,6 @@
 """Runs a thread's turns. Whatever else a front end needs belongs to one of the parts that it is handed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Self
 
@@ -41,6 +41,7 @@ class Session:
         inbox: Inbox,
         interrupt: Interrupt,
         reporter: Reporter,
+        review_plan: Callable[[str], str | None],
         closers: ExitStack,
     ) -> None:
         self.policy, self.model, self.commands = policy, model, commands
@@ -48,6 +49,7 @@ class Session:
         self.thread_id, self.redact = thread.id, reporter.redact
         self._files, self._thread, self._toolbox, self._inbox = files, thread, toolbox, inbox
         self._interrupt, self._emit, self._closers = interrupt, reporter.emit, closers
+        self._review_plan = review_plan
 
     def __enter__(self) -> Self:
         return self
@@ -71,6 +73,7 @@ class Session:
     ) -> e.TurnCompleted | e.TurnFailed:
         conversation, before = self.model.conversation, self.model.conversation.usage
         ending: e.TurnCompleted | e.TurnFailed
+        budget = budget or Budget()
         self.servers.reset()
         try:
             with self.model.working():
@@ -79,8 +82,12 @@ class Session:
                 parts = self._files.images(images, self.settings.cwd)
                 conversation.brief()
                 self._thread.append("user", message("user", text, *parts))
-                with self.changes.turn(text):
-                    answer = self._loop(budget or Budget(), answer_format)
+                answer = self._loop(text, budget, answer_format)
+                while reply := self._review_plan(answer):
+                    conversation.brief()
+                    self._thread.append("user", message("user", reply))
+                    self._emit(e.MessageTaken(reply))
+                    answer = self._loop(text, budget, answer_format)
                 self._files.keep_named_in(answer)
             ending = e.TurnCompleted(conversation.usage.minus(before), answer)
         except Stopped as stop:
@@ -109,9 +116,12 @@ class Session:
     def replay(self) -> list[e.Event]:
         return list(filter(None, map(from_json, read_audit(self.settings.home, self.thread_id))))
 
-    def _loop(self, budget: Budget, answer_format: AnswerFormat | None) -> str:
+    def _loop(self, title: str, budget: Budget, answer_format: AnswerFormat | None) -> str:
         conversation = self.model.conversation
-        return run_turn(conversation, self._toolbox, self._interrupt, budget, self._deliver, answer_format)
+        with self.changes.turn(title):
+            return run_turn(
+                conversation, self._toolbox, self._interrupt, budget, self._deliver, answer_format
+            )
 
     def _deliver(self) -> bool:
         if denials := drain(self._inbox.denials):

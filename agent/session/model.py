@@ -36,7 +36,7 @@ class Model:
     ) -> None:
         self._thread, self._policy, self._reporter, self._interrupt = thread, policy, reporter, interrupt
         self._new_briefing, self._tools = new_briefing, tools
-        self._cwd = policy.settings.cwd
+        self._briefed = policy.settings
         self.conversation = self._converse(client, policy.settings, new_briefing())
         policy.listeners.append(self._follow_policy)
 
@@ -58,7 +58,7 @@ class Model:
         client = Client(resolve(settings), settings, cache_key=self._thread.id)
         self.conversation = self._converse(client, settings, old.briefing)
         old.client.close()
-        self._policy.replace_settings(settings._replace(cwd=self._cwd))
+        self._policy.replace_settings(settings._replace(cwd=self._policy.settings.cwd))
 
     def compact(self) -> None:
         with self.between_turns():
@@ -122,7 +122,8 @@ class Model:
         )
 
     def _follow_policy(self) -> None:
-        if self._cwd != self._policy.settings.cwd:  # other AGENTS.md files apply there
-            self._cwd = self._policy.settings.cwd
+        now = self._policy.settings
+        if (now.cwd, now.plan) != (self._briefed.cwd, self._briefed.plan):
+            self._briefed = now
             self.conversation.briefing = self._new_briefing()
         self.conversation.briefing.approval_policy = self._policy.approval_policy

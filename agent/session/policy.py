@@ -42,12 +42,18 @@ class Policy:
         return self._approvals.policy
 
     def set(self, mode: Mode | None = None, approval_policy: ApprovalPolicy | None = None) -> None:
-        settings = resume.reload(self.settings, sandbox_mode=mode, approval_policy=approval_policy)
-        narrower = _MODES.index(settings.permissions.mode) < _MODES.index(self.settings.permissions.mode)
-        if narrower or self._approvals.revoked():
-            self._box.stop_all()  # a running command would keep the rights that it started with
-        self._approvals.adopt(settings._replace(cwd=self.settings.cwd))
-        self.announce()
+        """To name a mode is to leave plan mode."""
+        plan = False if mode else None
+        self._adopt(
+            resume.reload(self.settings, sandbox_mode=mode, approval_policy=approval_policy, plan=plan)
+        )
+
+    @property
+    def planning(self) -> bool:
+        return self.settings.plan
+
+    def set_planning(self, planning: bool) -> None:
+        self._adopt(resume.reload(self.settings, plan=planning))
 
     def attach(self, names: list[str]) -> None:
         """Lets commands read the paths that the user attached, for the rest of the thread."""
@@ -81,9 +87,18 @@ class Policy:
         resume.remember(self._thread, self.settings)
         permissions, backend = self.permissions, self.enforcement.backend
         self._reporter.emit(
-            e.PermissionsSet(permissions.mode, self.approval_policy, backend, permissions.writable)
+            e.PermissionsSet(
+                permissions.mode, self.approval_policy, backend, permissions.writable, self.planning
+            )
         )
         try:
             self._thread.save()
         except StorageError as error:
             self._reporter.emit(e.Notice(str(error)))
+
+    def _adopt(self, settings: Settings) -> None:
+        narrower = _MODES.index(settings.permissions.mode) < _MODES.index(self.settings.permissions.mode)
+        if narrower or self._approvals.revoked():
+            self._box.stop_all()  # a running command would keep the rights that it started with
+        self._approvals.adopt(settings._replace(cwd=self.settings.cwd))
+        self.announce()

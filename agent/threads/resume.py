@@ -29,7 +29,7 @@ def remember(thread: Thread, settings: Settings) -> None:
 def reload(settings: Settings, **changes: Any) -> Settings:
     """The same choices, and the `changes` that are not None, over the files as they are now."""
     flags = _still_there({**settings.flags, **_pinned(settings)})
-    flags |= {key: value for key, value in changes.items() if value}
+    flags |= {key: value for key, value in changes.items() if value is not None}
     return config.load(
         flags, cwd=settings.permissions.workspace, profile=settings.profile, command=settings.command
     )
@@ -37,7 +37,7 @@ def reload(settings: Settings, **changes: Any) -> Settings:
 
 def _pinned(settings: Settings) -> dict[str, Any]:
     """So that another command's defaults cannot widen the mode and the policy."""
-    return {"sandbox_mode": settings.permissions.mode, "approval_policy": settings.approval_policy}
+    return {"sandbox_mode": settings.sandbox_mode, "approval_policy": settings.approval_policy}
 
 
 def _still_there(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -81,6 +81,8 @@ def _beneath(
     replaced = profile.values.keys() - {"hide"}
     if {*profile.values, *given.flags} & (_CHOOSE_MODEL - {"model"}):
         replaced |= _CHOOSE_MODEL - {"model"}
+    if "sandbox_mode" in given.flags:
+        replaced |= {"plan"}  # to name a mode is to leave plan mode
     hidden = [
         resolve(path, workspace) for now in (profile.values, given.flags) for path in now.get("hide", ())
     ]
@@ -89,7 +91,7 @@ def _beneath(
         stored[key] = [path for path in stored[key] if not depth(path, hidden)]
     minimal = (profile.values | dict(given.flags)).get("read") == "minimal"
     if (hidden or minimal) and stored.get("sandbox_mode") == "danger-full-access":
-        stored["sandbox_mode"] = given.permissions.mode  # only a sandbox can close anything
+        stored["sandbox_mode"] = given.sandbox_mode  # only a sandbox can close anything
     kept = [g for g in grants if _GRANT_KEYS.get(g.kind) not in replaced and not depth(g.target, hidden)]
     return _merge(stored, given.flags), kept
 

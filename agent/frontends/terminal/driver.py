@@ -157,12 +157,13 @@ class Driver:
             self.stopping = True  # they were meant for a turn that failed, so they go back to the input
 
     def open(self, settings: Settings, resume: str | None) -> None:
-        from agent.session import open_session
+        from agent.library import Agent
 
         if self.session:
             self.session.close()  # first, since it holds its thread and its published ports
             self.session = None
-        self.session = session = open_session(settings, emit=self._emit, ask=self._ask, resume=resume)
+        agent = Agent(settings, on_event=self._emit, approve=self._ask, resume=resume)
+        self.session = session = agent.session
         self.resumable = session.thread_id if resume else ""
         self.channel.post(commands.header(session))
         if resume:

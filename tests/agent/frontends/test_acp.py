@@ -151,3 +151,27 @@ def test_a_cancel_refuses_the_open_question_and_the_session_goes_on(workspace, o
 
 def test_text_cannot_close_the_fence_around_it():
     assert fenced("a\n````\n![x](y)\n") == "`````\na\n````\n![x](y)\n`````"
+
+
+def test_plan_mode_ends_when_the_editor_accepts_the_plan(workspace, home):
+    async def main(server):
+        editor = Editor("once")
+        async with connected(editor, server, home) as connection:
+            session = (await connection.new_session(cwd=str(workspace), mcp_servers=[])).session_id
+            await connection.set_session_mode(session_id=session, mode_id="plan")
+            await connection.prompt(session_id=session, prompt=[text("go")])
+        return editor
+
+    steps = [
+        call("shell", command="touch early"),
+        say("A plan"),
+        call("shell", command="touch late"),
+        say("ok"),
+    ]
+    with ResponsesServer(steps) as server:
+        editor = asyncio.run(main(server))
+    assert os.listdir(workspace) == ["late"] and editor.requests[0][0].kind == "switch_mode"
+    assert [update.current_mode_id for update in editor.of("current_mode_update")] == [
+        "plan",
+        "workspace-write",
+    ]

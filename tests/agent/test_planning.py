@@ -1,0 +1,65 @@
+"""Plan mode is read-only by the kernel until the user accepts."""
+
+import os
+
+from agent import events as e
+from tests.support.driver import agent, envelope, extends, json_lines
+from tests.support.responses import ResponsesServer, call, patch, say
+
+
+def test_nothing_is_written_until_the_plan_is_accepted(driver, workspace, outside):
+    (outside / "read").write_text("visible")
+    session = driver.open(plan=True, add_dirs=[str(outside)])
+    outputs = driver.turn(
+        call("shell", command=f"cat {outside}/read; touch early {outside}/early"),
+        patch(envelope("*** Add File: patched", "+x")),
+        call("shell", command="touch granted", permissions={"write": ["."]}),
+        call("shell", command="touch unconfined", permissions={"unsandboxed": True}),
+        say("First plan"),
+        call("shell", command="touch still-early"),
+        say("Second plan"),
+        call("shell", command=f"touch late {outside}/late"),
+        answers=[e.Answer(None, "shorter"), "once"],
+    )
+    assert "visible" in outputs[0] and all("plan mode" in output for output in outputs[1:4])
+    assert [(q.kind, q.subject) for q in driver.questions] == [
+        ("plan", "First plan"),
+        ("plan", "Second plan"),
+    ]
+    assert driver.questions[0].opens == ("sandbox mode workspace-write",)
+    assert (os.listdir(workspace), sorted(os.listdir(outside))) == (["late"], ["late", "read"])
+    assert "shorter" in driver.texts() and "The planning instructions no longer apply." in driver.texts()
+    assert extends(driver.server.requests[-1], driver.server.requests[0]) and not driver.notices()
+    session.policy.set_planning(True)
+    assert session.changes.undo(None, confirm=lambda _: True).title and not os.listdir(workspace)
+
+
+def test_entering_stops_commands_and_a_refusal_lasts_over_a_resume(driver, workspace):
+    session = driver.open(approval_policy="never")
+    driver.turn(call("shell", command="sleep 600", background=True, timeout_ms=1))
+    assert session.commands.processes()
+    session.policy.set_planning(True)
+    assert not session.commands.processes()
+    driver.turn(say("A plan"), answers=[None])
+    assert driver.ending.answer == "A plan"
+    session = driver.open(resume="last")
+    assert session.policy.planning and session.policy.permissions.mode == "read-only"
+    session.policy.set_planning(False)
+    assert session.policy.permissions.mode == "workspace-write"
+
+
+def test_accepting_never_opens_more_than_the_user_had(driver, workspace):
+    driver.open(plan=True, sandbox_mode="read-only")
+    driver.turn(say("A plan"), call("shell", command="touch f"), answers=["once"])
+    assert not os.listdir(workspace) and not driver.session.policy.planning
+
+
+def test_exec_ends_with_the_plan_and_only_a_named_mode_accepts_it(workspace):
+    def run(*flags):
+        with ResponsesServer([call("shell", command="touch f"), say("The plan")]) as server:
+            result = agent("exec", "--json", "--base-url", server.url, *flags, "go", cwd=workspace)
+        assert json_lines(result.stdout)[-1]["answer"] == "The plan"
+        return os.listdir(workspace)
+
+    assert run("--plan", "-s", "workspace-write") == run("--resume", "last") == []
+    assert run("--resume", "last", "-s", "workspace-write") == ["f"]
