@@ -7,7 +7,7 @@ import typer
 
 import agent
 from agent import exits
-from agent.cli.flags import PROMPTED, Shared
+from agent.cli.flags import NEW_THREAD, PROMPTED, Shared
 from agent.cli.options import shared
 from agent.cli.quick import TABLED
 from policies import PolicyError
@@ -19,6 +19,7 @@ COMMANDS = {
     "trust": ("policy", "trust"),
     "doctor": ("doctor", "doctor"),
     "undo": ("threads", "undo"),
+    "apply": ("apply", "apply"),
     "diff": ("threads", "diff"),
     "log": ("threads", "log"),
     "threads": ("threads", "threads"),
@@ -83,7 +84,7 @@ def _application(names: list[str]) -> typer.Typer:
     return app
 
 
-@shared(PROMPTED)
+@shared(NEW_THREAD)
 def _interactive(
     given: Shared,
     context: typer.Context,

@@ -34,7 +34,7 @@ def confine(given: Shared) -> int:
     console, timeout, command = Console(), given.own.get("timeout"), as_command(words)
     history = None if given.own.get("ephemeral") else _begin_run(settings, " ".join(words))
     try:
-        with open_sandbox(settings, partial(_ask_change, settings, console), history) as box:
+        with open_sandbox(settings, partial(ask_about_change, settings, console), history) as box:
             if history:
                 note(
                     history,
@@ -74,7 +74,7 @@ def _begin_run(settings: config.Settings, title: str) -> History | None:
     return history
 
 
-def _ask_change(settings: config.Settings, console: Console, change: ProtectedChange) -> bool:
+def ask_about_change(settings: config.Settings, console: Console, change: ProtectedChange) -> bool:
     from agent.text import exact, one_line
 
     if settings.approval_policy == "never" or settings.ceiling.refuses(change=change.path):

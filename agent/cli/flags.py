@@ -57,11 +57,13 @@ PROMPTED = MODEL | {"images": Flag("-i --image", _Words, "FILE", "Attach an imag
 
 # These belong to one command.
 _TIMEOUT = Flag("--timeout", float, "SECONDS", "Stop after this long.")
-EXEC = PROMPTED | {
+NEW_THREAD = PROMPTED | {"worktree": Flag("--worktree", bool, None, "Work in a copy. See `agent apply`.")}
+EXEC = NEW_THREAD | {
     "prompt": Flag("", str, "[PROMPT|-]", "The task; - reads it from stdin."),
     "resume": Flag("--resume", str, "ID|last", "Go on with a thread."),
     "json": Flag("--json", bool, None, "Print events as JSON lines."),
     "output_file": Flag("-o --output-last-message", str, "FILE", "Write the answer here too."),
+    "patch_out": Flag("--patch-out", str, "FILE", "Write all that the run changed as one patch."),
     "output_schema": Flag("--output-schema", str, "FILE", "A JSON Schema for the answer."),
     "max_steps": Flag("--max-steps", int, "N", "Stop after N requests."),
     "max_tokens": Flag("--max-tokens", int, "N", "Stop after N tokens, in and out."),

@@ -3,6 +3,7 @@
 import sys
 
 from agent.cli.flags import Shared
+from agent.config import Settings, checkouts
 from policies import PolicyError
 
 MAX_PROMPT_BYTES = 8 << 20
@@ -12,7 +13,12 @@ def converse(given: Shared, prompt: str | None = None, resume: str | None = None
     settings = given.load()
     from agent.frontends import terminal
 
-    return terminal.run(settings, prompt, given.images, resume)
+    if given.own.get("worktree"):
+        settings = _in_new_worktree(settings)
+    code = terminal.run(settings, prompt, given.images, resume)
+    for checkout in checkouts.existing(checkouts.original(settings.project)):
+        print(f"To bring over the changes in a worktree: agent apply {checkout.id}")
+    return code
 
 
 def resume(given: Shared) -> int:
@@ -24,8 +30,26 @@ def execute(given: Shared) -> int:
     """Run one task with nobody to ask. Read-only unless -s says otherwise."""
     from agent.frontends.headless import Job, run
 
-    prompt = given.own.pop("prompt", None)
-    return run(lambda: (given.load("exec"), _read_prompt(prompt)), Job(given.images, **given.own))
+    def load() -> tuple[Settings, str]:
+        settings, task = given.load("exec"), _read_prompt(prompt)
+        if worktree and job.resume:
+            raise PolicyError("A thread goes on where it began, in a worktree too. Leave --worktree out.")
+        by_default = settings.sources["sandbox_mode"] == "default" and not job.resume
+        if (worktree or job.patch_out) and by_default and not settings.permissions.writable:
+            raise PolicyError(
+                "exec is read-only by default, so nothing would change. Add -s workspace-write."
+            )
+        return _in_new_worktree(settings) if worktree else settings, task
+
+    prompt, worktree = given.own.pop("prompt", None), given.own.pop("worktree", False)
+    job = Job(given.images, **given.own)
+    return run(load, job)
+
+
+def _in_new_worktree(settings: Settings) -> Settings:
+    from agent.worktrees.worktree import Worktree
+
+    return Worktree.new(settings).settings(settings)
 
 
 def _read_prompt(prompt: str | None) -> str:

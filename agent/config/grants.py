@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 
 from agent.config import store
+from agent.config.checkouts import original
 from policies import Grant, hosts
 
 
@@ -37,12 +38,12 @@ def _write(home: str, projects: dict[str, tuple[Grant, ...]]) -> None:
 
 
 def load(home: str, project: str) -> tuple[Grant, ...]:
-    return _read(home).get(project, ())
+    return _read(home).get(original(project), ())
 
 
 def add(home: str, project: str, grants: Iterable[Grant]) -> None:
     with store.locked(_path(home)):
-        projects = _read(home)
+        projects, project = _read(home), original(project)
         projects[project] = tuple(dict.fromkeys((*projects.get(project, ()), *map(_checked, grants))))
         _write(home, projects)
 
@@ -50,7 +51,7 @@ def add(home: str, project: str, grants: Iterable[Grant]) -> None:
 def revoke(home: str, project: str, grants: Iterable[Grant] | None = None) -> tuple[Grant, ...]:
     """Removes `grants`, or with None all of the project's, and returns those that were there."""
     with store.locked(_path(home)):
-        projects = _read(home)
+        projects, project = _read(home), original(project)
         held = projects.get(project, ())
         unwanted = set(held if grants is None else grants)
         projects[project] = tuple(grant for grant in held if grant not in unwanted)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from agent.config import ceiling, files, grants, layers, schema
+from agent.config import ceiling, checkouts, files, grants, layers, schema
 from agent.config.ceiling import Ceiling
 from agent.config.layers import ENVIRONMENT, FLAGS, Layer, Merged
 from policies import ApprovalPolicy, Environment, Grant, Mode, Permissions, PolicyError, mentions
@@ -89,6 +89,11 @@ def load(
 ) -> Settings:
     """Later layers win: user, profile, project, `flags`. A flag that is None or [] is not given."""
     cwd, home = resolve(cwd, "."), agent_home()
+    if checkout := checkouts.holding(cwd):  # a worktree has the settings, trust and grants of its source
+        source = checkout.outside(cwd)
+        return moved(
+            load(flags, cwd=source, profile=profile, command=command, requirements=requirements), checkout
+        )
     if not os.path.isdir(cwd):
         raise PolicyError(f"The workspace {cwd!r} is not a folder. Create it, or choose another.")
     project, limit = files.project_root(cwd), ceiling.load(requirements, cwd)
@@ -111,6 +116,17 @@ def load(
     fields |= {"values": merged.values, "sources": merged.sources, "warnings": tuple(merged.warnings)}
     fields |= {"flags": dict(flags), "profile": profile, "command": command}
     return Settings(**fields)
+
+
+def moved(settings: Settings, checkout: checkouts.Checkout) -> Settings:
+    """For work in a worktree of the project."""
+    instructions = settings.model_instructions_file
+    return settings._replace(
+        cwd=checkout.inside(settings.cwd),
+        project=checkout.path,
+        permissions=checkout.confine(settings.permissions),
+        model_instructions_file=instructions and checkout.inside(instructions),
+    )
 
 
 def _defaults(command: Command, cwd: str, limit: Ceiling) -> dict[str, Any]:

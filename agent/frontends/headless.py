@@ -12,11 +12,11 @@ from typing import NamedTuple, TextIO
 from agent import events as e
 from agent import exits
 from agent.budget import Limits
-from agent.config import Settings
+from agent.config import Settings, checkouts
 from agent.context.items import Json, clip
 from agent.event_json import PUBLISHED, RECORDED, timestamp, to_json
-from agent.frontends.answer_file import AnswerFile
 from agent.frontends.lines import line
+from agent.frontends.output_file import OutputFile
 from agent.library import Agent, AgentError
 from agent.session import Session
 from agent.text import printable
@@ -42,6 +42,7 @@ class Job(NamedTuple):
     resume: str | None = None
     json: bool = False
     output_file: str | None = None
+    patch_out: str | None = None
     output_schema: str | None = None
     max_steps: int | None = None
     max_tokens: int | None = None
@@ -74,13 +75,15 @@ def run(load: Callable[[], tuple[Settings, str]], job: Job) -> int:
 
 def _turn(settings: Settings, prompt: str, job: Job, report: "_Report") -> e.TurnCompleted | e.TurnFailed:
     limits, schema = Limits(job.max_steps, job.max_tokens), None
-    for path in filter(None, (job.output_schema, job.output_file and os.path.dirname(job.output_file))):
+    folders = (os.path.dirname(path or "") for path in (job.output_file, job.patch_out))
+    for path in filter(None, (job.output_schema, *folders)):
         _refuse_link_out(path, settings)
     if job.output_schema:
         from agent.frontends.schema import AnswerSchema, bare
 
         schema = AnswerSchema(job.output_schema)
-    answer_file = AnswerFile(job.output_file) if job.output_file else None
+    answer_file = OutputFile("-o", job.output_file) if job.output_file else None
+    patch_file = OutputFile("--patch-out", job.patch_out) if job.patch_out else None
     if job.timeout:
         signal.signal(signal.SIGALRM, report.on_signal)
         signal.setitimer(signal.ITIMER_REAL, job.timeout)
@@ -88,12 +91,23 @@ def _turn(settings: Settings, prompt: str, job: Job, report: "_Report") -> e.Tur
         report.session = session = agent.session
         provider = session.model.provider
         report.say("model", f"{provider.model} on {provider.name} ({provider.why})")
-        try:
-            ending = agent.run(prompt, images=job.images, limits=limits, answer_format=schema)
-        except AgentError as error:
-            return error.event
+
+        def turn() -> e.TurnCompleted | e.TurnFailed:
+            try:
+                return agent.run(prompt, images=job.images, limits=limits, answer_format=schema)
+            except AgentError as error:
+                return error.event
+
+        if patch_file:
+            from agent.frontends.patch_out import with_patch
+
+            ending = with_patch(session, turn, patch_file)
+        else:
+            ending = turn()
+    if isinstance(ending, e.TurnFailed):
+        return ending
     ending = ending._replace(answer=session.redact(bare(ending.answer) if schema else ending.answer))
-    if answer_file and (problem := answer_file.write(ending.answer + "\n")):
+    if answer_file and (problem := answer_file.write(f"{ending.answer}\n".encode(errors="replace"))):
         report.say("answer", ending.answer)
         return e.TurnFailed("error", problem, ending.usage)
     return ending
@@ -102,8 +116,9 @@ def _turn(settings: Settings, prompt: str, job: Job, report: "_Report") -> e.Tur
 def _refuse_link_out(path: str, settings: Settings) -> None:
     """These files are opened outside the sandbox, and a repository chooses where its links point."""
     named, real = os.path.abspath(path), os.path.realpath(path)
-    if real != named and beneath(named, settings.project):
-        leaves = not beneath(real, settings.project) or is_protected_name(real)
+    project = checkouts.original(settings.project)
+    if real != named and beneath(named, project):
+        leaves = not beneath(real, project) or is_protected_name(real)
         if leaves or settings.permissions.blocks_read(real):
             raise PolicyError(f"{path} is behind a link in the workspace. If you mean {real}, name that.")
 

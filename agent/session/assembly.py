@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from agent import events as e
 from agent.approvals import Approvals
 from agent.attachments import Attachments
-from agent.config import Settings
+from agent.config import Settings, checkouts
 from agent.context.briefing import Briefing
 from agent.interrupt import Interrupt
 from agent.model import Client, Provider, resolve
@@ -56,6 +56,13 @@ def open_session(
             provider = resolve(settings._replace(model=model))
         for warning in settings.warnings:
             reporter.warn_once(warning)
+        if checkout := checkouts.holding(workspace):
+            from agent.worktrees.worktree import Worktree
+
+            closers.enter_context(Worktree.of(checkout, settings).in_use())
+            reporter.info(
+                f"This is a worktree. `agent apply {checkout.id}` brings its changes to your checkout."
+            )
         session = assemble(
             settings,
             provider,

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from agent.config.checkouts import original
 from agent.context.items import Json, is_call, is_output, output_for
 from agent.threads import jsonl
 from policies import PolicyError
@@ -26,6 +27,10 @@ class ThreadInfo(NamedTuple):
     updated: float
     title: str
 
+    def belongs_to(self, workspace: str) -> bool:
+        """A thread in a worktree also belongs to the workspace that it was started from."""
+        return workspace in (self.workspace, original(self.workspace))
+
 
 def log_path(home: str, thread_id: str) -> str:
     return os.path.join(home, "threads", f"{thread_id}.jsonl")
@@ -33,14 +38,14 @@ def log_path(home: str, thread_id: str) -> str:
 
 def list_threads(home: str, workspace: str | None = None) -> list[ThreadInfo]:
     """Newest first."""
-    return [info for info in _newest_first(home) if workspace in (None, info.workspace)]
+    return [info for info in _newest_first(home) if workspace is None or info.belongs_to(workspace)]
 
 
 def find_thread(home: str, workspace: str, name: str) -> ThreadInfo:
     """By its id or the start of it; "last" is the workspace's newest."""
     if name == "last":
         for info in _newest_first(home):
-            if info.workspace == workspace:
+            if info.belongs_to(workspace):
                 return info
         raise PolicyError(f"No thread was started in {workspace}. `agent threads --all` lists every one.")
     found = list(_newest_first(home, name.lower()))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from agent import config
-from agent.config import Settings, layers
+from agent.config import Settings, checkouts, layers
 from agent.threads.log import Thread
 from policies import Grant, PolicyError
 from policies.paths import depth, resolve
@@ -49,7 +49,8 @@ def _still_there(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def restore(thread: Thread, workspace: str, given: Settings) -> Settings:
-    if not os.path.isdir(workspace) or os.path.realpath(workspace) != workspace:
+    there = os.path.isdir(workspace) or checkouts.holding(workspace)  # a worktree is made again
+    if not there or os.path.realpath(workspace) != workspace:
         raise PolicyError(f"Thread {thread.id} worked in {workspace}, which is gone. Restore that folder.")
     stored, grants = _still_there(thread.state.get("flags", {})), thread.state.get("grants", [])
     flags, kept = _beneath(given, workspace, stored, [Grant(*grant) for grant in grants])

@@ -47,7 +47,7 @@ def _latest(settings: Settings, redo: bool) -> ThreadInfo | str:
     candidates: list[tuple[ThreadInfo | str, History]] = [(RUNS, runs)] if runs.store.numbers() else []
     try:
         info = find_thread(settings.home, workspace, "last")
-        candidates.insert(0, (info, history_of(settings, info.id)))
+        candidates.insert(0, (info, history_of(settings, info.id, info.workspace)))
     except PolicyError:
         if not candidates:
             raise
@@ -76,6 +76,8 @@ def revert_stored(which: ThreadInfo | str, given: Settings, revert: Revert, *, r
     if isinstance(which, str):
         with history_of(given, which) as history:
             return revert(history)
+    if not os.path.isdir(which.workspace):
+        raise UndoError(f"Thread {which.id[:8]} worked in {which.workspace}, which is gone.")
     try:
         thread = Thread(given.home, which.workspace, which.id)
     except ThreadInUse:

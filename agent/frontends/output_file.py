@@ -1,4 +1,4 @@
-"""`agent exec -o FILE`. The path may lie in the workspace, where the turn could turn it into a link."""
+"""A file that `agent exec` writes. It may lie in the workspace, where a command could make it a link."""
 
 import os
 import stat
@@ -6,8 +6,8 @@ import stat
 from policies import PolicyError
 
 
-class AnswerFile:
-    def __init__(self, path: str) -> None:
+class OutputFile:
+    def __init__(self, flag: str, path: str) -> None:
         """Pins the folder, or the device, before the turn starts."""
         self._path = path
         folder, self._name = os.path.split(path)
@@ -20,17 +20,19 @@ class AnswerFile:
                 return
             self._folder = os.open(folder or ".", os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
-            raise PolicyError(f"-o {path}: {error.strerror}. Name a file in a folder that exists.") from None
+            raise PolicyError(
+                f"{flag} {path}: {error.strerror}. Name a file in a folder that exists."
+            ) from None
         if os.path.isdir(path) or not os.access(folder or ".", os.W_OK):
-            raise PolicyError(f"-o {path}: name a file in a folder that you can write.")
+            raise PolicyError(f"{flag} {path}: name a file in a folder that you can write.")
 
-    def write(self, text: str) -> str | None:
+    def write(self, data: bytes) -> str | None:
         """Replaces whatever has the name, never what it points to. Returns what went wrong, if anything."""
         try:
-            with open(self._device or self._create(), "w", encoding="utf-8", errors="replace") as file:
-                file.write(text)
+            with open(self._device or self._create(), "wb") as file:
+                file.write(data)
         except OSError as error:
-            return f"Cannot write the answer to {self._path}: {error.strerror}."
+            return f"Cannot write {self._path}: {error.strerror}."
         return None
 
     def _create(self) -> int:

@@ -1,0 +1,102 @@
+"""Where each worktree is, what it is a copy of, and the permissions that hold in it."""
+
+import os
+from typing import NamedTuple
+
+from agent.config import store
+from policies import Permissions, PolicyError
+from policies.paths import agent_home, beneath, entries, unique, user_home
+
+_FOLDER = "/agent/worktrees/"  # in the user's data folder: commands cannot work in the agent's home
+
+
+class Checkout(NamedTuple):
+    """A worktree's record. It outlives the files, so that a thread that worked there can be resumed."""
+
+    id: str
+    path: str  # the top of the copy
+    source: str  # the top of the project that it copies
+    workspace: str  # the folder in `source` where the user started
+    objects: str | None  # the source's git objects, which the copy's repository borrows
+
+    @property
+    def state(self) -> str:
+        """Our folder for it, which no command can reach."""
+        return os.path.join(agent_home(), "worktrees", self.id)
+
+    def inside(self, path: str) -> str:
+        """The copy's counterpart of a path in the source. Any other path stays as it is."""
+        return self.path + path[len(self.source) :] if beneath(path, self.source) else path
+
+    def outside(self, path: str) -> str:
+        return self.source + path[len(self.path) :]
+
+    def confine(self, permissions: Permissions) -> Permissions:
+        """The source's permissions, with the copy in the source's place, and the source itself hidden."""
+
+        def moved(paths: tuple[str, ...]) -> tuple[str, ...]:
+            return unique(map(self.inside, paths))
+
+        if not permissions.confined:
+            return permissions._replace(workspace=self.inside(permissions.workspace))
+        # The active virtualenv is ignored by git and so not copied, but PATH leads to it.
+        venv = os.environ.get("VIRTUAL_ENV", "")
+        lent = [venv] if beneath(os.path.dirname(venv), self.source) else []
+        lent = [path for path in lent if not permissions.blocks_read(path)] + [self.objects or ""]
+        lent = [path for path in lent if os.path.realpath(path) == path]  # a command may have made it a link
+        return permissions._replace(
+            workspace=self.inside(permissions.workspace),
+            writable=moved(permissions.writable),
+            protected=(*moved(permissions.protected), *lent),  # a writable folder may lie above the source
+            unprotected=moved(permissions.unprotected),
+            hidden=(*moved(permissions.hidden), self.source),
+            revealed=(*moved(permissions.revealed), *lent),
+            readable=permissions.readable and moved((*permissions.readable, self.source)),
+            caches=tuple(path for path in permissions.caches if not beneath(path, self.source)),
+            links=tuple(pair for pair in permissions.links if not beneath(pair[1], self.source)),
+            kept_home="",
+        )
+
+
+def add(source: str, workspace: str, objects: str | None) -> Checkout:
+    data = os.environ.get("XDG_DATA_HOME", "")
+    data = os.path.realpath(data if os.path.isabs(data) else f"{user_home()}/.local/share")
+    if beneath(data, source):
+        raise PolicyError(f"A worktree of {source} would lie inside it. Start in a project's folder.")
+    name = os.urandom(4).hex()
+    checkout = Checkout(name, f"{data}{_FOLDER}{name}/{os.path.basename(source)}", source, workspace, objects)
+    try:
+        store.write_json(f"{checkout.state}/record.json", checkout._asdict())
+    except OSError as error:
+        raise PolicyError(f"Cannot write {checkout.state}: {error.strerror}.") from None
+    return checkout
+
+
+def read(name: str) -> Checkout | None:
+    path = os.path.join(agent_home(), "worktrees", name, "record.json")
+    try:
+        return Checkout(**record) if (record := store.read_json(path)) else None
+    except TypeError:
+        raise store.damaged(path) from None
+
+
+def holding(path: str) -> Checkout | None:
+    """The worktree that a resolved path lies in."""
+    _, found, rest = path.partition(_FOLDER)
+    checkout = read(rest.partition("/")[0]) if found else None
+    return checkout if checkout and beneath(path, checkout.path) else None
+
+
+def original(path: str) -> str:
+    """The path in the user's own checkout that this one stands for."""
+    while checkout := holding(path):
+        path = checkout.outside(path)
+    return path
+
+
+def existing(project: str | None = None) -> list[Checkout]:
+    """All, or one project's. Oldest first."""
+    found = filter(None, (read(entry.name) for entry in entries(f"{agent_home()}/worktrees")))
+    there = (checkout for checkout in found if os.path.isdir(checkout.path))
+    there = (checkout for checkout in there if project in (None, original(checkout.source)))
+    return sorted(there, key=lambda checkout: os.path.getmtime(f"{checkout.state}/record.json"))

@@ -1,0 +1,10 @@
+"""Work in a copy of the project, and changes as one patch.
+
+    files      lists and reads a project's files through a sandbox
+    baseline   those files as they were at the start, and what has changed since
+    clone      gives a copy a git repository of its own
+    merge      brings changes into another checkout, all or none
+    worktree   a copy's life: made, in use, applied, removed
+
+Commands can write git's settings and attributes, so git only ever runs inside a sandbox here.
+"""

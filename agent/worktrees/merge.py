@@ -1,0 +1,82 @@
+"""Brings changes into a checkout that may have moved on: all of them, or none."""
+
+import os
+from contextlib import closing
+
+from agent.worktrees.baseline import Change, Changes
+from agent.worktrees.files import LINK, Files
+from policies import PolicyError
+from sandbox import PIPE, STDOUT, FileWrite, Sandbox
+from sandbox.journal.unified_diff import Side
+
+# With no repository and no settings, git converts nothing and runs no filter: the bytes land as they are.
+_PLAIN_GIT = {
+    "GIT_DIR": os.devnull,
+    "GIT_CONFIG_GLOBAL": os.devnull,
+    "GIT_CONFIG_NOSYSTEM": "1",
+    "GIT_CONFIG_COUNT": "0",
+}
+
+
+class ApplyError(PolicyError):
+    """The changes were not applied."""
+
+
+def apply(changes: Changes, box: Sandbox, top: str) -> None:
+    """As one command of `box`, so protected files are asked about, and the journal can undo it."""
+    with closing(Files(box, top)) as files:
+        merged, problems = [], []
+        for change in changes.files:
+            try:
+                merged.append(_merge(change, files))
+            except (ApplyError, OSError) as error:
+                problems.append(f"{change.name}: {getattr(error, 'strerror', error)}")
+    if problems:
+        raise ApplyError("\n".join(["Nothing was applied.", *problems]))
+    if patch := Changes(tuple(merged)).patch:
+        _write(patch, box, top)
+
+
+def _merge(change: Change, files: Files) -> Change:
+    """From the file as it is in the checkout, to what it should become."""
+    name, base, theirs = change
+    box, path = files.box, f"{files.top}/{name}"
+    if rule := box.permissions.blocks_write(path, names=not box.enforcement.brokered):
+        raise ApplyError(f"it is {rule}. --add-dir opens it")
+    mine = files.read(name)
+    if mine in (base, theirs):
+        return Change(name, mine, theirs)
+    if not (base and mine and theirs) or LINK in (base.mode, mine.mode, theirs.mode):
+        raise ApplyError("both sides changed it, or one removed it")
+    mode = theirs.mode if mine.mode == base.mode else mine.mode
+    return Change(name, mine, Side(mode, _merge_lines(box, mine.data, base.data, theirs.data)))
+
+
+def _merge_lines(box: Sandbox, mine: bytes, base: bytes, theirs: bytes) -> bytes:
+    if base in (mine, theirs) or mine == theirs:
+        return theirs if mine == base else mine
+    stem = f"{box.enforcement.temp}/merge-{os.urandom(8).hex()}"
+    sides = {f"{stem}.{number}": data for number, data in enumerate((mine, base, theirs))}
+    box.write_files([FileWrite(path, data, None) for path, data in sides.items()])
+    result = box.run(["git", "merge-file", "--stdout", *sides], env=_PLAIN_GIT, max_output=None)
+    box.write_files([FileWrite(path, None, data) for path, data in sides.items()])
+    if result.returncode:
+        raise ApplyError("both sides changed the same lines")
+    return bytes(result.stdout)
+
+
+def _write(patch: bytes, box: Sandbox, top: str) -> None:
+    command = ["git", "-c", f"core.attributesFile={os.devnull}", "apply", "--whitespace=nowarn"]
+    process = box.spawn(command, cwd=top, env=_PLAIN_GIT, stdin=PIPE, stderr=STDOUT, drain=False)
+    try:
+        process.write(patch)
+        process.close_stdin()
+        result = process.collect()
+    finally:
+        stuck = box.roll_back(process) if process.returncode != 0 else []
+    if result.returncode:
+        causes = [f"{denial.target}: {denial.rule}" for denial in result.denials]
+        outcome = (
+            "Some files may have changed: check them, then apply again." if stuck else "Nothing was applied."
+        )
+        raise ApplyError("\n".join([outcome, *(causes or [result.stdout.decode(errors="replace").strip()])]))
