@@ -140,7 +140,7 @@ def _permissions(table: Table, settings: "Settings") -> Permissions:
         return permissions
     permissions = permissions._replace(
         hidden=unique((*permissions.hidden, *session.hidden)),
-        limits=permissions.limits if session.mode == "danger-full-access" else session.limits,
+        limits=session.limits if session.confined else permissions.limits,
     )
     reads, writes = (_paths(table, key, permissions) for key in ("allow_read", "add_dirs"))
     return open_paths(permissions, reads, writes)

@@ -42,7 +42,7 @@ def parse(patch: str) -> list[Section]:
         # In an update, a leading space makes a line context, whatever follows it.
         marker, colon, path = (line if in_update else line.lstrip()).partition(":")
         if action := _HEADERS.get(marker + colon):
-            groups.append((action, _path(path, number), []))
+            groups.append((action, usable_path(path.strip()), []))
         elif groups:
             groups[-1][2].append((number, line))
         elif line.strip():
@@ -63,10 +63,9 @@ def _body(patch: str) -> _Numbered:
     return list(enumerate(lines[1:-1], start=2))
 
 
-def _path(text: str, number: int) -> str:
-    path = text.strip()
+def usable_path(path: str) -> str:
     if not path or not path.isprintable():
-        raise PatchError(f"Line {number}: {path!r} is not a usable path.")
+        raise PatchError(f"{path[:200]!r} is not a usable path.")
     return path
 
 
@@ -88,8 +87,7 @@ def _section(action: Action, path: str, lines: _Numbered) -> Section:
         return Section(action, path, content="".join(line[1:] + "\n" for _, line in lines))
     move_to = None
     if lines and lines[0][1].startswith(_MOVE):
-        number, line = lines.pop(0)
-        move_to = _path(line.removeprefix(_MOVE), number)
+        move_to = usable_path(lines.pop(0)[1].removeprefix(_MOVE).strip())
     chunks = _chunks(lines)
     if move_to is None and not any(mark != " " for chunk in chunks for mark, _ in chunk.lines):
         raise PatchError(f"{path}: the update has no '+' or '-' line.")

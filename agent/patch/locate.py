@@ -1,6 +1,8 @@
 """Finds a chunk's lines in a file, as strictly as it can."""
 
+import re
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
@@ -16,9 +18,10 @@ _PLAIN = {
 _FORMS: tuple[Callable[[str], str], ...] = (
     lambda line: line.rstrip("\r\n"),
     str.rstrip,
-    str.strip,
+    lambda line: line.translate(_PLAIN).rstrip(),
     lambda line: line.translate(_PLAIN).strip(),
 )
+_UNINDENTED = len(_FORMS) - 1  # never places a chunk: the depth of its new lines would be a guess
 _MOST_CANDIDATES = 2000
 
 
@@ -31,25 +34,28 @@ class Locator:
 
     def find(self, wanted: Sequence[str], start: int) -> list[int]:
         """The first two places, from `start` on, where `wanted` begins."""
-        for level in range(len(_FORMS)):
+        for level in range(_UNINDENTED):
             if places := list(islice(self._places(wanted, start, level), 2)):
                 return places
         return []
 
-    def find_anchor(self, anchor: str, start: int) -> int | None:
-        """A whole line, or else the first that begins with it: models write `def f` for `def f(x):`."""
-        if places := self.find([anchor], start):
-            return places[0]
-        lines, prefix = self._index(-1)[0], _FORMS[-1](anchor)
-        return next((n for n in range(start, len(lines)) if lines[n].startswith(prefix)), None)
+    def find_unindented(self, wanted: Sequence[str], start: int) -> int | None:
+        return next(self._places(wanted, start, _UNINDENTED), None)
+
+    def find_anchor(self, anchor: str, start: int, *, whole: bool) -> int | None:
+        """A whole line, or else the first that begins with its words: `def f` for `def f(x):`."""
+        if (place := self.find_unindented([anchor], start)) is not None or whole:
+            return place
+        lines, prefix = self._index(_UNINDENTED)[0], _FORMS[_UNINDENTED](anchor)
+        begins = re.compile(re.escape(prefix) + r"(?!(?<=\w)\w)").match
+        return next((n for n in range(start, len(lines)) if begins(lines[n])), None)
 
     def nearest(self, wanted: Sequence[str]) -> int:
         """Where `wanted` most nearly begins, for an error message."""
-        from collections import Counter
-        from difflib import get_close_matches
+        from difflib import get_close_matches  # only a failed edit needs it
 
-        index = self._index(-1)[1]
-        keys = [_FORMS[-1](line) for line in wanted]
+        index = self._index(_UNINDENTED)[1]
+        keys = [_FORMS[_UNINDENTED](line) for line in wanted]
         votes: Counter[int] = Counter()
         for offset, key in enumerate(keys[:100]):
             places = index.get(key, []) if key else []
@@ -73,7 +79,6 @@ class Locator:
                 yield place
 
     def _index(self, level: int) -> tuple[list[str], dict[str, list[int]]]:
-        level %= len(_FORMS)
         if level not in self._indexes:
             lines = list(map(_FORMS[level], self._lines))
             index: dict[str, list[int]] = {}

@@ -1,13 +1,17 @@
 """What the editing tools share: work out every file's new bytes, then have the sandbox write all or none."""
 
 import os
+import re
 from abc import abstractmethod
+from collections.abc import Callable
 
 from agent.approvals import one_change
 from agent.context.items import Json
 from agent.events import Change, FileChange, ItemCompleted, ItemStarted, Question, SandboxDenied, Status
-from agent.patch.envelope import PatchError, Section
-from agent.patch.update import encode, update, whole
+from agent.patch.envelope import PatchError, Section, usable_path
+from agent.patch.lines import encode, whole
+from agent.patch.replace import replace, rewrite
+from agent.patch.update import update
 from agent.tools.tool import Action, Approval, Context, Tool, ToolError, new_item_id
 from policies import Grant, PolicyError
 from policies.commands.decision import Decision, decide_patch
@@ -16,10 +20,12 @@ from policies.paths import beneath, resolve
 from policies.permissions import NOT_READABLE, NOT_WRITABLE, PROTECTED
 from sandbox import Denial, FileWrite, ProtectedChange
 from sandbox.denials import describe, path_denial
+from sandbox.redaction import MARK
 
 MAX_FILE_BYTES = 64 << 20
 # An edit that was made on a stand-in would put the masks in the real file.
 _MASKED = "Change single lines with a command such as `sed -i`, asking to `write` it, or tell the user."
+_GAP = re.compile(rb"\[\.\.\. \d+ bytes omitted \.\.\.\]")
 
 
 class _NeedsRead(Exception):
@@ -45,6 +51,7 @@ class Editor(Tool):
         draft = Draft(context, item_id, resolve(arguments.get("workdir") or ".", context.cwd), reads)
         try:
             self.edit(draft, arguments)
+            draft.check()
             context.emit(ItemStarted(FileChange(draft.id, tuple(draft.changes))))
             return self._prepare_write(draft)
         except (PatchError, PolicyError) as error:
@@ -56,7 +63,7 @@ class Editor(Tool):
             )
             return Action(
                 lambda _: self._prepare(arguments, item_id, (*reads, grant)),
-                Approval(Decision("ask", f"the patch must read {path}"), question),
+                Approval(Decision("ask", f"the edit must read {path}"), question),
                 changes=False,
                 declined=draft.abandon,
             )
@@ -83,6 +90,7 @@ class Editor(Tool):
             lambda once: self._write(draft, once, objections),
             Approval(decision, question),
             declined=draft.abandon,
+            edits=tuple(write.path for write in writes),
         )
 
     def _write(self, draft: "Draft", grants: tuple[Grant, ...], approved: list[ProtectedChange]) -> str:
@@ -136,7 +144,7 @@ class Draft:
             new = self._after[path] = encode(section.content)
             self._note(Change(path, "add", whole("+", new)), None, path)
         elif old is None:
-            raise PatchError(f"{section.path} does not exist. Paths are relative to {self._folder}.")
+            raise self._missing(section.path)
         elif section.action == "delete":
             self._after[path] = None
             self._note(Change(path, "delete", whole("-", old)), path, None)
@@ -152,6 +160,29 @@ class Draft:
                 self.changes.append(Change(path, "delete", ""))
             self._note(Change(target, "update" if target == path else "add", hunks), path, target)
 
+    def replace(self, name: str, old: str, new: str, *, every: bool) -> None:
+        path = resolve(usable_path(name), self._folder)
+        if (data := self._read(path)) is None:
+            raise self._missing(name)
+        self._after[path], hunks = replace(name, data, old, new, every=every)
+        self._note(Change(path, "update", hunks), path, path)
+
+    def write(self, name: str, content: str) -> None:
+        path = resolve(usable_path(name), self._folder)
+        if (data := self._read(path)) is None:
+            return self.apply(Section("add", name, content=content))
+        self._after[path], hunks = rewrite(data, content)
+        return self._note(Change(path, "update", hunks), path, path)
+
+    def check(self) -> None:
+        """Refuses a result that cannot be what the model meant."""
+        if not (writes := self.writes()):
+            raise PatchError("The result is the same as what is there.")
+        for path, new, old, moved_from in writes:
+            old = self._before[moved_from] if moved_from else old
+            if old and new and new != old and (fault := _misread(old, new, self._context.box.redact or str)):
+                raise PatchError(f"{self.shown(path)} {fault}.")
+
     def writes(self) -> list[FileWrite]:
         return [
             FileWrite(path, data, self._before[path], self._moved_from.get(path))
@@ -166,6 +197,9 @@ class Draft:
 
     def shown(self, path: str) -> str:
         return os.path.relpath(path, self._context.cwd) if beneath(path, self._context.cwd) else path
+
+    def _missing(self, name: str) -> PatchError:
+        return PatchError(f"{name} does not exist. Paths are relative to {self._folder}.")
 
     def _note(self, change: Change, old: str | None, new: str | None) -> None:
         old, new = (self.shown(path) if path else "/dev/null" for path in (old, new))
@@ -209,3 +243,25 @@ class Draft:
             raise PatchError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB. Edit it with a command.")
         self._before[path] = self._after[path] = data
         return data
+
+
+def _misread(old: bytes, new: bytes, redact: Callable[[str], str]) -> str | None:
+    """How the file differs from what a command's output showed of it, if the edit would damage it by that."""
+    if b"\0" in old:
+        return "is binary or UTF-16. Change it with a command"
+    if len(_GAP.findall(new)) > len(_GAP.findall(old)):
+        return "would get the mark that stands for output that was cut. Read the missing part first"
+    if new.count(MARK.encode()) > old.count(MARK.encode()):
+        text = old.decode(errors="replace")
+        if redact(text) != text:
+            return f"holds a secret that you saw as {MARK}. Edit only the lines around it"
+    if not old.isascii() and _non_ascii(old) != _non_ascii(old, "replace"):
+        # Some bytes are not UTF-8. With no UTF-8 beside them, the file is in another encoding.
+        added = _non_ascii(new) - _non_ascii(old)
+        if "\ufffd" in added or (added and not _non_ascii(old)):
+            return "is not UTF-8. Add only ASCII, or change it with a command that knows its encoding"
+    return None
+
+
+def _non_ascii(data: bytes, errors: str = "ignore") -> set[str]:
+    return {character for character in set(data.decode(errors=errors)) if not character.isascii()}

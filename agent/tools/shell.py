@@ -182,7 +182,7 @@ class Shell(Tool):
     def _requested(self, arguments: Json, cwd: str) -> tuple[tuple[Grant, ...], bool]:
         """What the model asked for, less what it has already."""
         asked, permissions = arguments.get("permissions", {}), self._context.box.permissions
-        if permissions.mode == "danger-full-access":
+        if not permissions.confined:
             return (), False
         if asked.get("unsandboxed"):
             if _lasts(arguments):

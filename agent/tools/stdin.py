@@ -5,6 +5,7 @@ import re
 
 from agent.context.items import Json
 from agent.events import Question
+from agent.patch.in_script import refuse_patch
 from agent.tools.command import Command
 from agent.tools.shell import SESSION_WAIT_MS, Shell, judge, wait_seconds
 from agent.tools.tool import Action, Approval, Context, Tool, ToolError, field, function, new_item_id, table
@@ -61,13 +62,16 @@ class WriteStdin(Tool):
         is_shell = any(
             re.fullmatch(r"(ba|z|da|k|fi)?sh", os.path.basename(word)) for word in item.command.split()
         )
+        if is_shell:
+            refuse_patch(text)
         judged = is_shell or command.grants or context.approvals.policy == "untrusted"
         if not judged or not text.strip("\x03\x04\r\n\t "):
             return None
         decision = judge(context, text, item.cwd)
         if decision.decision == "run" and command.grants:
             decision = Decision("ask", "the running command holds a grant that was given once")
-        elif decision.decision == "run" and not is_shell:
+        elif decision.decision == "run" and context.approvals.policy == "untrusted":
+            # Even to a shell. Its variables, aliases and history give harmless words other meanings.
             decision = Decision("ask", "input to a running program can do anything that it can")
         purpose = f"Input for `{item.command}`"
         question = Question("command", text, "", purpose, item.cwd, command.grants, item_id=item.id)

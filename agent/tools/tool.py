@@ -52,6 +52,7 @@ class Action(NamedTuple):
     approval: Approval | None = None
     changes: bool = True  # it may change files, so undo and the audit record must be ready first
     declined: Callable[[str], str] = str  # takes the reason for a refusal; returns the model's output
+    edits: tuple[str, ...] = ()  # the files that it writes or deletes, if it is an edit
 
 
 class Tool(ABC):

@@ -2,7 +2,7 @@
 
 import json
 import re
-import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
@@ -11,15 +11,20 @@ from agent.approvals import Refused
 from agent.context.items import Json, Output, output_for
 from agent.events import CommandExecution
 from agent.model import Provider
+from agent.patch import in_script
+from agent.patch.envelope import PatchError
 from agent.tools import pipeline
+from agent.tools.edit import EditFile, WriteFile
 from agent.tools.image import ViewImage
 from agent.tools.mcp import McpCall
-from agent.tools.patch import ApplyPatch, sent_as_command
+from agent.tools.patch import ApplyPatch
 from agent.tools.plan import UpdatePlan
+from agent.tools.repeats import Repeats
 from agent.tools.shell import Shell, judge
 from agent.tools.stdin import WriteStdin
 from agent.tools.tool import Context, Tool, ToolError, new_item_id
 from policies import PolicyError
+from sandbox.common import threads
 from sandbox.journal.scan import HEAD_START
 
 if TYPE_CHECKING:
@@ -27,6 +32,7 @@ if TYPE_CHECKING:
 
 MAX_OUTPUT_BYTES = 40_000
 MAX_PARALLEL_CALLS = 8
+_CALL_ERRORS = (ToolError, PatchError, PolicyError)  # the model is told, and the turn goes on
 
 
 class Toolbox:
@@ -43,10 +49,13 @@ class Toolbox:
         self._context = context
         self._servers = servers
         self._redact = redact
+        self._repeats = Repeats()
         tools = (
             self._shell,
             WriteStdin(context, self._shell),
             ApplyPatch(context),
+            EditFile(context),
+            WriteFile(context),
             UpdatePlan(context.emit, keep_plan),
             ViewImage(context),
             *extra,
@@ -70,9 +79,12 @@ class Toolbox:
 
     def warm_up(self) -> None:
         """Loads the parser while the model thinks, so that the first command need not wait for it."""
-        timer = threading.Timer(HEAD_START, judge, (self._context, "true && true", self._context.cwd))
-        timer.daemon = True
-        timer.start()
+
+        def load() -> None:
+            time.sleep(HEAD_START)
+            judge(self._context, "true && true", self._context.cwd)
+
+        threads.start("load the shell parser", load)
 
     def fit(self, context_window: int) -> None:
         """No one output may fill more than about a fifth of the window."""
@@ -91,36 +103,44 @@ class Toolbox:
 
     def _parallel(self, call: Json) -> bool:
         try:
-            tool, arguments = self._parse(call)
-            return tool.parallel(arguments)
-        except (ToolError, PolicyError):
+            return all(tool.parallel(arguments) for tool, arguments in self._parse(call))
+        except _CALL_ERRORS:
             return False
 
     def _run(self, call: Json) -> Json:
         self._context.interrupt.check()
-        output: Output
+        outputs: list[Output] = []
         try:
-            tool, arguments = self._parse(call)
-            output = pipeline.run(self._context, tool, arguments)
+            for tool, arguments in self._parse(call):
+                outputs.append(pipeline.run(self._context, tool, arguments))
         except Refused as refusal:
-            output = str(refusal)
-        except (ToolError, PolicyError) as error:
-            output = f"Error: {error}"
-        if isinstance(output, str):
-            return output_for(call, self._redact(output))
-        return output_for(call, [p | {"text": self._redact(p["text"])} if "text" in p else p for p in output])
+            outputs.append(str(refusal))
+        except _CALL_ERRORS as error:
+            outputs.append(f"Error: {error}")
+        if isinstance(parts := outputs[0], list):
+            return output_for(
+                call, [p | {"text": self._redact(p["text"])} if "text" in p else p for p in parts]
+            )
+        text = self._redact("\n".join(map(str, outputs)))
+        return output_for(call, text + self._repeats.remark(call, text))
 
-    def _parse(self, call: Json) -> tuple[Tool, Json]:
+    def _parse(self, call: Json) -> list[tuple[Tool, Json]]:
+        """One step, or several for a command that starts with patches. The first that fails is the last."""
         tool = self._find(str(call.get("name")))
         arguments = tool.check(_arguments(call))
-        if tool is self._shell and (as_patch := sent_as_command(arguments)):
-            return self._tools["apply_patch"], as_patch
-        return tool, arguments
+        if tool is not self._shell:
+            return [(tool, arguments)]
+        if not (found := in_script.split(arguments["command"], arguments.get("workdir") or ".")):
+            return [(tool, arguments)]
+        steps = [(self._tools["apply_patch"], {"input": text, "workdir": at}) for text, at in found.patches]
+        if found.rest:
+            steps.append((tool, arguments | {"command": found.rest, "workdir": found.folder}))
+        return steps
 
     def _find(self, name: str) -> Tool:
         # Some servers leave parts of the chat template in the name: `functions.shell<|channel|>commentary`.
         name = re.split(r"[<\s]", name.strip())[0].removeprefix("functions.")
-        name = "apply_patch" if name == "applypatch" else name
+        name = "apply_patch" if name in in_script.NAMES else name
         if tool := self._tools.get(name) or self._mcp_tools().get(name):
             return tool
         if name.startswith("mcp__"):

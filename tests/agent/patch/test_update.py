@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.patch.envelope import MAX_PATCH_CHARACTERS, PatchError, parse
+from agent.patch.replace import replace, rewrite
 from agent.patch.update import update
 from tests.support.driver import envelope
 
@@ -26,10 +27,11 @@ def apply(data, *lines):
         (b"\xef\xbb\xbfa\nb\n", ["-\ufeffa", "+\ufeffx"], b"\xef\xbb\xbfx\nb\n"),
         (b"caf\xe9\nb\n\xff\n", [" caf\ufffd", "-b", "+x"], b"caf\xe9\nx\n\xff\n"),
         (b"a\x0cb\xe2\x80\xa8c\nd\n", [" a\x0cb\u2028c", "-d", "+x"], b"a\x0cb\xe2\x80\xa8c\nx\n"),
-        (b"  a  \nb\n", [" a", "-b", "+x"], b"  a  \nx\n"),
+        (b"  a  \nb\n", ["   a", "-b", "+x"], b"  a  \nx\n"),
         ("\u201cq\u201d\nb\n".encode(), [' "q"', "-b", "+x"], "\u201cq\u201d\nx\n".encode()),
         (b"a\nb\nc\n", ["@@ a", "+x"], b"a\nx\nb\nc\n"),
-        (b"a\nb\n", ["@@", "+x"], b"a\nb\nx\n"),
+        (b"a\nb\n", ["@@", "+x", "*** End of File"], b"a\nb\nx\n"),
+        (b"def foo():\n x\ndef f():\n x\n", ["@@ def f", "- x", "+ y"], b"def foo():\n x\ndef f():\n y\n"),
         (b"", ["+x"], b"x\n"),
         (b"x\ny\nx\n", ["-x", "+z", "*** End of File"], b"x\ny\nz\n"),
         (b"x\ny\nx\n", ["@@", "-x", "+1", "@@", "-x", "+2"], b"1\ny\n2\n"),
@@ -56,6 +58,68 @@ def test_a_patch_saved_with_crlf_in_a_here_document_applies():
 def test_context_that_fits_two_places_is_refused():
     with pytest.raises(PatchError, match="line 1 and at line 3"):
         apply(b"x\ny\nx\n", "-x", "+z")
+
+
+@pytest.mark.parametrize(
+    ("before", "lines", "hint"),
+    [
+        (b"if a:\n\tb()\n", [" b()", "+c()"], "indents them differently"),
+        (b"if a:\n    b()\n", ["-  b()", "+  c()"], "indents them differently"),
+        (b"a\nb\nc\n", ["@@ -1,0 +2,1 @@", "+x"], "place is unknown"),
+        (b"a\nb\nc\n", ["@@", " a", "@@", "+x"], "place is unknown"),
+        (b"f\nx\nf\nx\n", ["@@ f", "-x", "+y"], "line 2 and at line 4"),
+        (b"f\nx\nf\nx\n", ["@@ f", "+y"], "line 2 and at line 4"),
+        (b"def f(a,\n b):\n", ["@@ def f", "+ y"], "no line"),
+        (b"caf\xe9 = 1\n", ["-caf\ufffd = 1", "+caf\ufffd = 2"], "characters that the patch lacks"),
+        ("10\xa0km \u2013 1\n".encode(), ["-10 km - 1", "+10 km - 2"], r"10\\xa0km"),
+    ],
+)
+def test_a_loose_match_that_could_be_wrong_is_refused(before, lines, hint):
+    with pytest.raises(PatchError, match=hint):
+        apply(before, *lines)
+
+
+@pytest.mark.parametrize(
+    ("before", "old", "new", "after"),
+    [
+        (b"a\r\nb\r\nc", "a\nb", "x\ny\nz", b"x\r\ny\r\nz\r\nc"),
+        (b"a\r\nb\r\n", "\nb", "", b"a\r\n"),
+        (b"a\nb\r\nc", "c", "x\ny", b"a\nb\r\nx\r\ny"),
+        (b"\xef\xbb\xbfa\n", "\ufeffa", "\ufeffx", b"\xef\xbb\xbfx\n"),
+        (b"caf\xe9 = 1\n", "= 1", r"= \1", b"caf\xe9 = \\1\n"),
+        (b"\tb()\n", "b()", "b()\n\tc()", b"\tb()\n\tc()\n"),
+    ],
+)
+def test_a_replacement_keeps_every_other_byte(before, old, new, after):
+    assert replace("f", before, old, new, every=False)[0] == after
+
+
+@pytest.mark.parametrize(
+    ("before", "old", "new", "hint"),
+    [
+        (b"x\ny\nx\n", "x", "z", "line 1 and at line 3"),
+        (b"aaa", "aa", "b", "line 1 and at line 1"),
+        (b"a\n", "", "b", "write_file"),
+        (b"\ta\n\tb\n", "a\nb\n", "c", "indents them differently"),
+        (b"\tb()\n", "b()", "b()\nc()", "starts with"),
+    ],
+)
+def test_a_replacement_that_could_be_wrong_is_refused(before, old, new, hint):
+    with pytest.raises(PatchError, match=hint):
+        replace("f", before, old, new, every=False)
+
+
+@settings(max_examples=30)
+@given(*[st.lists(st.sampled_from(["a\n", "b\n", "c\n"]), max_size=20).map("".join)] * 2)
+def test_the_diff_of_a_rewrite_is_the_change_that_is_made(tmp_path_factory, before, after):
+    data, hunks = rewrite(before.encode(), after)
+    folder = tmp_path_factory.mktemp("diff")
+    (folder / "f").write_text(before)
+    if hunks:
+        subprocess.run(
+            ["git", "apply"], input=f"--- a/f\n+++ b/f\n{hunks}", text=True, cwd=folder, check=True
+        )
+    assert (folder / "f").read_bytes() == data == after.encode()
 
 
 def test_a_mismatch_shows_the_nearest_lines():

@@ -114,4 +114,86 @@ def test_a_patch_sent_as_a_command_is_a_patch_and_its_workdir_opens_nothing(driv
 def test_a_script_that_does_more_than_one_patch_is_never_half_taken(driver, workspace):
     one = f"apply_patch <<EOF\n{envelope('*** Add File: new', '+a')}\nEOF"
     (output,) = driver.turn(call("shell", command=f"{one}\ntouch other\n{one}"))
-    assert "No file was changed" in output and not list(workspace.iterdir())
+    assert "Nothing was run" in output and not list(workspace.iterdir())
+
+
+def test_no_form_of_a_patch_is_run_by_bash(driver, workspace):
+    (workspace / "data").mkdir()
+    (workspace / "sub dir").mkdir()
+    forms = [
+        "{}",
+        "applypatch <<'EOF'\n{}\nEOF",
+        "cat <<EOF | apply_patch\n{}\nEOF",
+        "apply_patch '{}'",
+        "cd 'sub dir' && cd .. && apply_patch <<-\"EOF\"\n{}\nEOF\n",
+    ]
+    texts = [
+        envelope("*** Update File: f", " rm -r data", f"-{n}", f"+{n + 1}") for n in range(len(forms) + 1)
+    ]
+    (workspace / "f").write_text("rm -r data\n0\n")
+    applied = driver.turn(*(call("shell", command=form.format(texts[n])) for n, form in enumerate(forms)))
+    assert applied == ["Applied:\nM f"] * len(forms)
+    stray, cut, _, typed, quoted = driver.turn(
+        call("shell", command=f"echo first\n{texts[-1]}"),
+        call("shell", command=texts[-1].removeprefix("*** Begin Patch\n")),
+        call("shell", command="bash", background=True, timeout_ms=1),
+        call("write_stdin", session_id=1, chars=f"{texts[-1]}\n"),
+        call("shell", command=f"cat <<'EOF'\n{texts[-1]}\nEOF"),
+    )
+    assert "Nothing was run" in stray and "Nothing was run" in typed and "first line" in cut
+    assert quoted.endswith("*** End Patch\n") and (workspace / "data").exists()
+
+
+def test_commands_after_a_patch_run_in_its_folder_and_only_if_it_applied(driver, workspace):
+    (workspace / "sub").mkdir()
+    script = (
+        f"cd sub && apply_patch <<'EOF' && cat new\n{envelope('*** Add File: new', '+a')}\nEOF\necho x >>log"
+    )
+    first, second = driver.turn(call("shell", command=script), call("shell", command=script))
+    assert first == "Applied:\nA sub/new\nExit code: 0\nOutput:\na\n" and "exists" in second
+    assert (workspace / "sub/log").read_text() == "x\n"
+
+
+def test_edit_file_and_write_file_keep_what_they_do_not_name(driver, workspace):
+    (workspace / "f").write_bytes(b"\xef\xbb\xbfa\r\na\r\n")
+    (workspace / "f").chmod(0o755)
+    twice, every, same, whole, new = driver.turn(
+        call("edit_file", path="f", old="a", new="b"),
+        call("edit_file", path="f", old="a", new="b", all=True),
+        call("write_file", path="f", content="b\nb\n"),
+        call("write_file", path="f", content="b\nc\n"),
+        call("write_file", path="deep/new", content=""),
+    )
+    assert "set `all`" in twice and "the same" in same
+    assert (every, whole, new) == ("Applied:\nM f", "Applied:\nM f", "Applied:\nA deep/new")
+    assert (workspace / "f").read_bytes() == b"\xef\xbb\xbfb\r\nc\r\n"
+    assert (workspace / "f").stat().st_mode & 0o777 == 0o755
+
+
+def test_edit_file_and_write_file_meet_the_same_boundaries(driver, workspace, outside):
+    subprocess.run(["git", "init", "-q", workspace], check=True)
+    (workspace / ".env").write_text("TOKEN=hunter2\n")
+    (workspace / "link").symlink_to(outside)
+    paths = ["link/f", ".git/hooks/pre-commit", ".env", "plain"]
+    driver.open(approval_policy="never")
+    *refused, control = driver.turn(*(call("write_file", path=path, content="x\n") for path in paths))
+    refused += driver.turn(call("edit_file", path=".env", old="TOKEN", new="x"))
+    assert all("No file was changed" in output for output in refused) and "Applied" in control
+    assert not list(outside.iterdir()) and (workspace / ".env").read_text() == "TOKEN=hunter2\n"
+
+
+def test_what_the_model_could_not_see_is_never_written_over(driver, workspace, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-0123456789abcdef")
+    files = {
+        "key": (b"sk-0123456789abcdef\na\n", "[redacted]\nb\n"),
+        "latin": (b"caf\xe9\na\n", "caf\ufffd\nb\n"),
+        "mixed": (b"caf\xe9\n", "th\xe9\n"),
+        "wide": ("a\n".encode("utf-16"), "b\n"),
+        "long": (b"a\nb\nc\n", "a\n[... 2 bytes omitted ...]\nc\n"),
+    }
+    for name, (data, _) in files.items():
+        (workspace / name).write_bytes(data)
+    outputs = driver.turn(*(call("write_file", path=name, content=new) for name, (_, new) in files.items()))
+    assert all("No file was changed" in output for output in outputs)
+    assert all((workspace / name).read_bytes() == data for name, (data, _) in files.items())
+    assert "Applied" in driver.turn(call("edit_file", path="latin", old="\na", new="\nb"))[0]

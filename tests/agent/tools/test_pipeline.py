@@ -5,10 +5,12 @@ import pytest
 
 import agent.tools
 from agent.events import Question
+from agent.model import Provider
 from agent.tools.tool import Action, Approval, Tool, function, table
 from agent.tools.toolbox import Toolbox
 from policies.commands.decision import Decision
 from tests.support.responses import call
+from tests.support.tools import definitions
 
 
 class Probe(Tool):
@@ -57,3 +59,15 @@ def test_calls_that_allow_it_run_side_by_side(driver, register):
 def test_a_name_or_a_value_that_a_chat_template_garbled_is_understood(driver, name):
     (output,) = driver.turn(call(name, command="echo 1", timeout_ms="5000", tty="False", permissions="{}"))
     assert output == "Exit code: 0\nOutput:\n1\n"
+
+
+def test_a_circle_of_calls_is_pointed_out_and_progress_is_not(driver):
+    look, other, grow = (call("shell", command=c) for c in ("echo a", "echo b", "echo >>f; wc -l f"))
+    outputs = driver.turn(look, other, look, other, grow, look, grow, look)
+    assert ["repeated earlier ones" in output for output in outputs] == [False] * 3 + [True] + [False] * 4
+
+
+def test_a_model_is_offered_one_way_to_edit():
+    for model, expected in {"gpt-5.5": {"apply_patch"}, "qwen3": {"edit_file", "write_file"}}.items():
+        names = {tool.get("name") for tool in definitions(Provider("", "", "", model))}
+        assert names & {"apply_patch", "edit_file", "write_file"} == expected

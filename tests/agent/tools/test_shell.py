@@ -198,3 +198,11 @@ def test_under_untrusted_no_earlier_thread_chooses_what_git_status_runs(driver, 
         driver.open(approval_policy=policy)
         driver.turn(call("shell", command="git status"))
     assert (workspace / "ran").exists()
+
+
+def test_under_untrusted_all_input_to_a_live_shell_is_asked_about(driver):
+    driver.open(approval_policy="untrusted")
+    lines = ["PROMPT_COMMAND='touch ran'\n", "ls !!\n"]
+    typed = (call("write_stdin", session_id=1, chars=line) for line in lines)
+    driver.turn(shell("bash", tty=True, timeout_ms=1), *typed, answers=["once", None, None])
+    assert [question.subject for question in driver.questions[1:]] == lines
