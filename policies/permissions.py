@@ -1,7 +1,7 @@
 """The frozen value that is enforced, told to the model and shown to the user."""
 
 from collections.abc import Iterable
-from typing import Literal, NamedTuple, TypedDict, Unpack
+from typing import Literal, NamedTuple, NewType, TypedDict, Unpack
 
 from policies.errors import PolicyError as PolicyError
 from policies.paths import StrPath, depth
@@ -153,6 +153,11 @@ class Permissions(NamedTuple):
     def holding_up(self, lock: str) -> list[str]:
         """The protected paths for whose sake this lock is closed, so that git cannot stop half way."""
         return [path for own, path in self.tracked if own == lock != path and self.blocks_write(path)]
+
+
+# What was asked for, completed with what the workspace holds (its secrets, its git folder) and narrowed to
+# what the backend in use can deliver. Only the sandbox's pool makes one, and a backend takes nothing else.
+Enforced = NewType("Enforced", Permissions)
 
 
 class Enforcement(NamedTuple):

@@ -15,8 +15,8 @@ from sandbox.values import (
 )
 
 if TYPE_CHECKING:
+    from sandbox.backends.linux.prestart import prestart
     from sandbox.box import Sandbox
-    from sandbox.ipc.interpreter import prestart
     from sandbox.journal.history import History
     from sandbox.journal.results import Conflict, UndoError, UndoResult
     from sandbox.process import Process
@@ -41,7 +41,11 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `prestart` can run before the rest is imported.
-_LAZY = {"Sandbox": "sandbox.box", "Process": "sandbox.process", "prestart": "sandbox.ipc.interpreter"}
+_LAZY = {
+    "Sandbox": "sandbox.box",
+    "Process": "sandbox.process",
+    "prestart": "sandbox.backends.linux.prestart",
+}
 _LAZY |= {"History": "sandbox.journal.history"}
 _LAZY |= dict.fromkeys(("Conflict", "UndoError", "UndoResult"), "sandbox.journal.results")
 

@@ -116,7 +116,7 @@ class Sandbox:
         """
         with self._lock:
             old = self._pool
-            if old and (self._closed or _unconfined(old.permissions) == _unconfined(permissions)):
+            if old and (self._closed or old.permissions.confined == permissions.confined):
                 old.update(permissions)
             elif old:
                 self._pool = self._new_pool(permissions)
@@ -207,7 +207,7 @@ class Sandbox:
         """A regular file, as a command would read it. Raises OSError, past `limit` too unless `truncate`."""
         pool, lease = self._acquire(grants)
         try:
-            fd = lease.active.launcher.ask_for_fd("open", neutral(self._absolute(path)))
+            fd = lease.active.launcher.ask_for_fd(("open", neutral(self._absolute(path))))
         finally:
             pool.release(lease)
         try:
@@ -228,7 +228,7 @@ class Sandbox:
         """The names in a folder, sorted. Raises OSError."""
         pool, lease = self._acquire(())
         try:
-            names = lease.active.launcher.ask("list", neutral(self._absolute(path)), limit=MAX_LISTING)[1]
+            names = lease.active.launcher.ask(("list", neutral(self._absolute(path))), limit=MAX_LISTING)[1]
         finally:
             pool.release(lease)
         return sorted(os.fsdecode(name) for name in names.split(b"\0") if name and b"/" not in name)
@@ -267,7 +267,7 @@ class Sandbox:
                 (neutral(path), data, expect, mode_from and neutral(mode_from))
                 for path, data, expect, mode_from in writes.changes
             ]
-            lease.active.launcher.ask("write", request, writes.exact, lease.tag)
+            lease.active.launcher.ask(("write", request, writes.exact, lease.tag))
         finally:
             pool.release(lease)
 
@@ -362,10 +362,6 @@ class Sandbox:
 def _is_brokered(pool: Pool) -> bool:
     """Also where only a grant would let a command write."""
     return bool(pool.shared) and pool.backend.brokered(pool.permissions._replace(writable=("/",)))
-
-
-def _unconfined(permissions: Permissions) -> bool:
-    return not permissions.confined
 
 
 def _variables(lease: Lease, cwd: str, env: Mapping[str, str | None] | None, tty: bool) -> dict[str, str]:

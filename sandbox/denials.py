@@ -55,16 +55,16 @@ _SENTENCES = {
 
 
 def path_denial(
-    kind: Literal["read", "write"], path: str, rule: str, door: str, policy: Permissions
+    kind: Literal["read", "write"], path: str, rule: str, grantable: str, policy: Permissions
 ) -> Denial:
-    """With the grant of `door`, unless `path` is a new name that the policy would block even then."""
+    """With the grant of `grantable`, unless `path` is a new name that the policy would block even then."""
     from policies.grants import make_grant
     from sandbox.git.worktrees import top_to_grant
 
     if kind == "write" and (top := top_to_grant(path, policy)):
-        rule, door = "git needs the whole of its work tree to be writable", top
+        rule, grantable = "git needs the whole of its work tree to be writable", top
     try:
-        grant = make_grant(kind, door, policy, "/")
+        grant = make_grant(kind, grantable, policy, "/")
         wider = policy.with_grants([grant])
     except (PolicyError, OSError):
         return Denial(kind, path, rule)  # no grant opens it, as with our own home

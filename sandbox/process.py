@@ -11,9 +11,10 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from sandbox.backends.base import LauncherLost
+from sandbox.common import threads
 from sandbox.denials import explain
 from sandbox.ipc import protocol
+from sandbox.ipc.client import ChildLost
 from sandbox.kernel import tags
 from sandbox.runtime import streams
 from sandbox.runtime.output import Output
@@ -83,11 +84,13 @@ class Process:
     def _spawn(self, argv: tuple[str, ...], env: dict[str, str]) -> None:
         launcher, ends = self._lease.active.launcher, self._streams
         self._argv = argv
-        request = ("spawn", self.tag, [*map(streams.neutral, argv)], env, streams.neutral(self._cwd))
-        self._channel = launcher.send((*request, ends.stdio, ends.size), ends.theirs)
+        words, cwd = [*map(streams.neutral, argv)], streams.neutral(self._cwd)
+        self._channel = launcher.send(
+            ("spawn", self.tag, words, env, cwd, ends.stdio, ends.size), ends.theirs
+        )
         try:
             ends.started(launcher.receive(self._channel)[2])
-        except LauncherLost:
+        except ChildLost:
             # The command may have run, and killed the launcher. It ends as killed, and is never repeated.
             ends.started([])
             self._channel.close()
@@ -160,7 +163,7 @@ class Process:
         if self._pool.shared:
             self._pool.shared.withdraw(self.tag)
         self._lease.active.interrupt(self.tag, self._argv)
-        threading.Thread(target=self._kill_after_clean_up, name="interrupt", daemon=True).start()
+        threads.start("interrupt", self._kill_after_clean_up)
         return None
 
     def _kill_after_clean_up(self) -> None:
@@ -193,8 +196,7 @@ class Process:
     def _drain_in_background(self) -> None:
         """Between calls to `collect`, so that a server never blocks on its log."""
         if self._drains and self.returncode is None and not self._drainer:
-            self._drainer = threading.Thread(target=self._pump, args=(None, (None, None)), daemon=True)
-            self._drainer.start()
+            self._drainer = threads.start("drain", lambda: self._pump(None, (None, None)))
 
     def _stop_drainer(self) -> None:
         if self._drainer:
@@ -253,7 +255,7 @@ class Process:
             try:
                 code, note, fds = launcher.receive(self._channel)
                 protocol.close_all(fds)
-            except (LauncherLost, OSError):
+            except (ChildLost, OSError):
                 self.kill()  # nobody is left to say how it ends
             if self._deadline or code in (-_signal.SIGINT, 128 + _signal.SIGINT):
                 tags.await_clean_up(self.tag, self._deadline or time.monotonic() + tags.CLEAN_UP_SECONDS)

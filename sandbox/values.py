@@ -4,6 +4,8 @@ from typing import Any, Literal, NamedTuple
 
 from policies.permissions import Grant
 
+DenialKind = Literal["read", "write", "host", "port", "limit"]
+
 
 class SandboxError(Exception):
     """The sandbox could not confine, so nothing ran. The message names the cause and the fix."""
@@ -12,7 +14,7 @@ class SandboxError(Exception):
 class Denial(NamedTuple):
     """Something that the sandbox blocked, the rule that did, and the smallest grant that lifts it."""
 
-    kind: Literal["read", "write", "host", "port", "limit"]
+    kind: DenialKind
     target: str
     rule: str
     grant: Grant | None = None

@@ -1,85 +1,68 @@
 """What a backend provides: named protections, and confined launchers.
 
-Commands, output, files, limits, the proxy and denials are written once, above this line. A backend's package
-has a module `backend` with a subclass of `Backend`, which `sandbox.backends.registry` lists.
+Commands, output, files, limits, the proxy and denials are written once, for all backends. To add one,
+subclass `Backend` in a package beside this file, and list it in `registry`.
 """
 
 import _socket
-import _thread
 import os
-import select
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from policies.permissions import Permissions
-from sandbox.ipc import interpreter, protocol
+from policies.permissions import Enforced, Permissions
+from sandbox.home.private_home import View
+from sandbox.ipc import interpreter
+from sandbox.ipc.client import Client
 from sandbox.values import SandboxError
+from sandbox.workspace.broker_link import BrokerLink
+from sandbox.workspace.shared_folders import SharedFolders
 
 if TYPE_CHECKING:
     import socket
 
-    from sandbox.home.private_home import View
-    from sandbox.workspace.broker_link import Link
-    from sandbox.workspace.shared_folders import SharedFolders
-
-_REPLY_SECONDS = 60
+    from sandbox.ipc.requests import LauncherRequest  # noqa: F401 - named in a string below
 
 
-class LauncherLost(SandboxError):
-    """The launcher died, hung or sent nonsense."""
+class Surroundings(NamedTuple):
+    """What a launcher's commands find around them."""
+
+    temp: str  # the private temp folder, as they see it
+    home: View | None = None
+    environment: Mapping[str, str] = {}  # added to each one's
+    notes: Sequence[str] = ()  # what they will notice on this backend, one sentence each
 
 
-class Launcher:
-    """The trusted end of one confined launcher. All that it sends is untrusted and bounded."""
+class Launcher(Client["LauncherRequest"]):
+    """The agent's end of one confined launcher."""
 
     sees_package = False  # commands find our own files where we do
-    broker: "Link | None" = None
 
     def __init__(
         self,
         control: _socket.socket,
+        around: Surroundings,
         *,
-        temp: str,
         pid: int | None = None,
-        environment: Mapping[str, str] | None = None,
-        notes: Sequence[str] = (),
-        home: "View | None" = None,
+        broker: BrokerLink | None = None,
     ) -> None:
         """Waits until the launcher is confined, or raises SandboxError with its reason."""
-        self.control = control
-        self.temp = temp  # the private temp folder, as commands see it
-        self.pid = pid  # our own child, if there is one to reap
-        self.environment = dict(environment or {})  # added to each command's
-        self.notes = tuple(notes)  # what a command will notice, one sentence each
-        self.home = home
-        self.lost = False
-        self._sending = _thread.allocate_lock()
-        try:
-            interpreter.await_ready(control)
-        except SandboxError:
-            Launcher.close(self)
-            raise
-        control.settimeout(_REPLY_SECONDS)
-
-    def gone(self) -> bool:
-        """It never speaks unasked, so anything on the control socket is its end."""
-        if not self.lost:
-            poll = select.poll()
-            poll.register(self.control, select.POLLIN)
-            self.lost = bool(poll.poll(0))
-        return self.lost
+        super().__init__(control, pid)
+        self.temp, self.home, self.environment = around.temp, around.home, around.environment
+        self.notes = tuple(around.notes)
+        self.broker = broker
+        self.await_ready()
 
     def stale(self) -> bool:
         """Asked before each command, so it must be cheap: has the host undone a protection?"""
         return False
 
-    def repair(self, permissions: Permissions) -> bool:
+    def repair(self, permissions: Enforced) -> bool:
         """Restores protection for commands that still run here. If False, they are killed."""
         return True
 
     def tcp_socket(self, family: int) -> _socket.socket:
         """A new socket in the sandbox's network."""
-        fd = self.ask_for_fd("socket", family)
+        fd = self.ask_for_fd(("socket", family))
         try:
             return _socket.socket(family, _socket.SOCK_STREAM, 0, fd)
         except OSError:
@@ -115,72 +98,20 @@ class Launcher:
         raise OSError(code, os.strerror(code))
 
     def close(self) -> None:
-        """Ends the launcher and all that it started."""
-        self.lost = True
-        pid, self.pid = self.pid, None
         if self.broker:
             self.broker.expect_end()  # It serves the launcher to the last, which may be finishing a patch.
-        if pid is None:
-            self.control.close()
-        else:
-            interpreter.finish(pid, self.control)
+        super().close()
         if self.home:
             self.home.close()
 
-    def send(self, request: tuple[object, ...], fds: Sequence[int] = ()) -> _socket.socket:
-        """Sends one request, and returns the socket on which its replies come."""
-        ours, theirs = _socket.socketpair()
-        try:
-            with self._sending:
-                protocol.send_request(self.control, request, [theirs.fileno(), *fds])
-        except BaseException as error:
-            ours.close()
-            self.lost = True  # half a request may have gone out
-            if isinstance(error, OSError):
-                raise LauncherLost("the sandbox's launcher has ended") from None
-            raise
-        finally:
-            theirs.close()
-        ours.settimeout(_REPLY_SECONDS)
-        return ours
 
-    def receive(self, channel: _socket.socket, limit: int = 1 << 14) -> tuple[int, bytes, list[int]]:
-        """One reply's number, data and descriptors. Raises the OSError that the launcher met."""
-        fds: list[int] = []
-        try:
-            kind, number, data = protocol.receive_reply(channel, limit, fds)
-        except (EOFError, OSError):
-            protocol.close_all(fds)
-            self.lost = True
-            raise LauncherLost("the sandbox's launcher ended before it answered") from None
-        if kind == protocol.FAILED:
-            protocol.close_all(fds)
-            message, _, filename = os.fsdecode(data).partition("\0")
-            raise OSError(number, message or os.strerror(number), filename or None)
-        return number, data, fds
+class Setup(NamedTuple):
+    """What every backend is started with."""
 
-    def ask(
-        self, *request: object, limit: int = 1 << 14, seconds: float = _REPLY_SECONDS
-    ) -> tuple[int, bytes]:
-        channel = self.send(request)
-        try:
-            channel.settimeout(seconds)
-            number, data, fds = self.receive(channel, limit)
-        finally:
-            channel.close()
-        protocol.close_all(fds)
-        return number, data
-
-    def ask_for_fd(self, *request: object, fds: Sequence[int] = ()) -> int:
-        channel = self.send(request, fds)
-        try:
-            _, _, fds = self.receive(channel)
-        finally:
-            channel.close()
-        if not fds:
-            raise LauncherLost("the sandbox's launcher sent no descriptor")
-        protocol.close_all(fds[1:])
-        return fds[0]
+    permissions: Permissions  # as the user gave them
+    shared: SharedFolders
+    image: str | None
+    on_notice: Callable[[str], None]
 
 
 class Backend:
@@ -193,19 +124,6 @@ class Backend:
     shares_loopback = False  # servers inside are on the host's loopback already: `--publish` needs no relay
     separate_loopbacks = False  # each launcher has its own, and needs its own listeners
 
-    def __init__(
-        self,
-        permissions: Permissions,
-        *,
-        image: str | None,
-        shared: "SharedFolders",
-        on_notice: Callable[[str], None],
-    ) -> None:
-        """`permissions` is as the user gave it: the survey of the workspace runs after this returns."""
-        self.image = image
-        self.shared = shared
-        self.on_notice = on_notice
-
     def missing(self, permissions: Permissions) -> Mapping[str, str]:
         """The protections that it cannot enforce here, each with how to get it."""
         return {}
@@ -215,10 +133,10 @@ class Backend:
         return False
 
     def narrow(self, permissions: Permissions) -> Permissions:
-        """What it really delivers, if that is less. Applied after the survey, before each launch."""
+        """What it really delivers, if that is less. Applied before each launch."""
         return permissions
 
-    def launch(self, permissions: Permissions) -> Launcher:
+    def launch(self, permissions: Enforced) -> Launcher:
         """Starts one more launcher. Earlier ones keep running until they are closed."""
         raise SandboxError(f"the {self.name} backend starts no launcher")
 
@@ -240,6 +158,6 @@ class Unconfined(Backend):
     name = "none"
     shares_loopback = True
 
-    def launch(self, permissions: Permissions) -> Launcher:
+    def launch(self, permissions: Enforced) -> Launcher:
         pid, control = interpreter.start("sandbox.launcher.serve", None)
-        return Launcher(control, pid=pid, temp=os.environ.get("TMPDIR") or "/tmp")
+        return Launcher(control, Surroundings(os.environ.get("TMPDIR") or "/tmp"), pid=pid)

@@ -4,10 +4,11 @@ import os
 from collections.abc import Iterable, Mapping
 
 from policies.permissions import HIDDEN, Permissions
+from sandbox.ipc.requests import MountKind
 
 
-def access(permissions: Permissions, path: str) -> str:
-    """One of "hide", "stand-in", "cache", "write" and "read". What is not allow-listed counts as "read"."""
+def access(permissions: Permissions, path: str) -> MountKind:
+    """What is not allow-listed counts as "read"."""
     if permissions.blocks_read(path) == HIDDEN:
         return "stand-in" if any(path == masked for masked, _ in permissions.stand_ins) else "hide"
     if permissions.blocks_write(path):

@@ -2,27 +2,50 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
 
 from policies.permissions import Permissions, PolicyError
-from sandbox.backends.base import Backend, Unconfined
+from sandbox.backends.base import Backend, Setup
 from sandbox.common.log import log
 from sandbox.values import SandboxError
 
-T = TypeVar("T")
 
-# name: module, class, and the systems on which it can run. `auto` tries them in this order.
-BACKENDS = {
-    "linux": ("sandbox.backends.linux.backend", "LinuxBackend", ("linux",)),
-    "landlock": ("sandbox.backends.landlock.backend", "LandlockBackend", ("linux",)),
-    "seatbelt": ("sandbox.backends.seatbelt.backend", "SeatbeltBackend", ("darwin",)),
-    "docker": ("sandbox.backends.docker.backend", "DockerBackend", ("linux", "darwin")),
+# Each is imported only when it is tried: that takes 2 to 20 ms, and needs its own system.
+def _linux(setup: Setup) -> Backend:
+    from sandbox.backends.linux.backend import LinuxBackend
+
+    return LinuxBackend(setup)
+
+
+def _landlock(setup: Setup) -> Backend:
+    from sandbox.backends.landlock.backend import LandlockBackend
+
+    return LandlockBackend(setup)
+
+
+def _seatbelt(setup: Setup) -> Backend:
+    from sandbox.backends.seatbelt.backend import SeatbeltBackend
+
+    return SeatbeltBackend(setup)
+
+
+def _docker(setup: Setup) -> Backend:
+    from sandbox.backends.docker.backend import DockerBackend
+
+    return DockerBackend(setup)
+
+
+# How each starts, and the systems on which it can. `auto` tries them in this order.
+BACKENDS: dict[str, tuple[Callable[[Setup], Backend], tuple[str, ...]]] = {
+    "linux": (_linux, ("linux",)),
+    "landlock": (_landlock, ("linux",)),
+    "seatbelt": (_seatbelt, ("darwin",)),
+    "docker": (_docker, ("linux", "darwin")),
 }
 
 
 def candidates(wanted: str) -> list[str]:
     if wanted == "auto":
-        return [name for name, (_, _, systems) in BACKENDS.items() if sys.platform in systems]
+        return [name for name, (_, systems) in BACKENDS.items() if sys.platform in systems]
     if wanted not in BACKENDS:
         raise PolicyError(f"{wanted!r} is not a backend. Use one of: auto, {', '.join(BACKENDS)}.")
     return [wanted]
@@ -39,43 +62,32 @@ def require(backend: Backend, permissions: Permissions) -> None:
         raise SandboxError(f"cannot enforce {lacks}. To run without that protection, pass {flags}")
 
 
-def choose(
-    wanted: str,
-    permissions: Permissions,
-    prove: Callable[[Backend], T],
-    failures: dict[str, str],
-    **options: Any,
-) -> T:
-    """What `prove` returns for the first backend on which it works. Why others did not goes to `failures`."""
-    names = candidates(wanted)
-    if not permissions.confined:
-        log("backend: none, as the mode is danger-full-access")
-        return prove(Unconfined(permissions, **options))
-    for name in names:
+def choose(wanted: str, setup: Setup, prove: Callable[[Backend], None]) -> dict[str, str]:
+    """Stops at the first backend on which `prove` works. Returns why it did not on those before."""
+    failures: dict[str, str] = {}
+    for name in candidates(wanted):
         try:
-            proved = _attempt(name, permissions, prove, options)
+            _attempt(name, setup, prove)
         except (SandboxError, OSError) as error:
             log(f"backend {name}: cannot start", error=error)
             failures[name] = str(error)
         else:
-            log(f"backend {name}: started, {permissions.mode} in {permissions.workspace}")
-            return proved
+            log(f"backend {name}: started, {setup.permissions.mode} in {setup.permissions.workspace}")
+            return failures
     reasons = "".join(f"\n  {name}: {reason}" for name, reason in failures.items())
     raise SandboxError(
         f"No sandbox can start here, so nothing was run.{reasons or f' {sys.platform} has none.'}"
     )
 
 
-def _attempt(
-    name: str, permissions: Permissions, prove: Callable[[Backend], T], options: dict[str, Any]
-) -> T:
-    module, title, systems = BACKENDS[name]
+def _attempt(name: str, setup: Setup, prove: Callable[[Backend], None]) -> None:
+    start, systems = BACKENDS[name]
     if sys.platform not in systems:
         raise SandboxError(f"it does not run on {sys.platform}. Use --backend auto")
-    backend: Backend = getattr(__import__(module, fromlist=[title]), title)(permissions, **options)
+    backend = start(setup)
     try:
-        require(backend, permissions)
-        return prove(backend)
+        require(backend, setup.permissions)
+        prove(backend)
     except BaseException:
         backend.close()
         raise

@@ -18,37 +18,35 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from sandbox.broker.call import Call
+    from sandbox.broker.messages import Change, ToAgent
     from sandbox.journal.recorder import Recorder
-    from sandbox.protection.roles import Role
-
-    Version = tuple[bytes, int]  # a file's content or a link's target, and its st_mode
-    Change = tuple[Role, str, Version | None, Version | None]  # role, place, before, after
+    from sandbox.values import DenialKind
 
 CHANGED_MEANWHILE = "someone else changed it meanwhile"
 MAX_NOTES = 4096  # sent in one message
 MAX_REPORTS = 256  # denials for one command
 
 
-class Review:
+class AgentLink:
     def __init__(self, agent: _socket.socket) -> None:
-        self.agent = agent
+        self.socket = agent
         self.recorder: Recorder | None = None
-        self.gits = git_processes.Gits()
+        self.gits = git_processes.GitProcesses()
         self.notes: list[str] = []  # what commands have changed, for the agent
-        self.outbox: list[tuple[object, ...]] = []
+        self.outbox: list[tuple[list[str], ToAgent]] = []
         self.tag = 0  # of the command whose call is being handled
         self.waiting: dict[int, list[Call]] = {}  # commands that wait for the agent, with their calls
         self.verdicts: dict[int, dict[Change, bool]] = {}  # for the call that each command is in
         self.answers: dict[int, bool] = {}  # from the agent, and not yet acted on
         self.abandoned = False  # the agent has gone, and the launcher is finishing a set of writes
         self.rolling_back: set[int] = set()
-        self.on_stopped: Callable[[git_processes.Git], None] = lambda git: None
-        self._asked: dict[int, tuple[Change, git_processes.Git | None]] = {}
+        self.on_stopped: Callable[[git_processes.GitProcess], None] = lambda git: None
+        self._asked: dict[int, tuple[Change, git_processes.GitProcess | None]] = {}
         self._reported: dict[int, set[tuple[str, ...]]] = {}
 
-    def send(self, *message: object) -> None:
+    def send(self, message: ToAgent) -> None:
         """The notes go first, so that the agent knows of every change that came before."""
-        self.outbox.append((self.notes, *message))
+        self.outbox.append((self.notes, message))
         self.notes = []
 
     def deliver(self) -> None:
@@ -56,7 +54,7 @@ class Review:
         messages, self.outbox = self.outbox, []
         try:
             for message in messages:
-                protocol.send_request(self.agent, message)
+                protocol.send_request(self.socket, message)
         except OSError:
             pass  # The agent has gone, which the loop finds out.
 
@@ -69,20 +67,21 @@ class Review:
 
     def note(self, kind: str, place: str) -> None:
         if len(self.notes) >= MAX_NOTES:
-            self.send("notes")
+            self.send(("notes",))
         self.notes.append(kind + place)
 
     def retract(self) -> None:
         """The change that was noted last did not happen."""
         del self.notes[-1:]
 
-    def report(self, *denial: str) -> None:
+    def report(self, kind: DenialKind, target: str, rule: str, grant: str) -> None:
+        denial = kind, target, rule, grant
         reported = self._reported.setdefault(self.tag, set())
         if denial not in reported and len(reported) < MAX_REPORTS:
             reported.add(denial)
-            self.send("denied", self.tag, *denial)
+            self.send(("denied", self.tag, *denial))
 
-    def require(self, change: Change, git: git_processes.Git | None) -> None:
+    def require(self, change: Change, git: git_processes.GitProcess | None) -> None:
         """Returns if the change may land."""
         verdicts = self.verdicts.get(self.tag, {})
         verdict = verdicts.get(change)
@@ -92,7 +91,7 @@ class Review:
         if verdict is None and not self.abandoned:
             self._asked[self.tag] = change, git
             self.waiting.setdefault(self.tag, [])
-            self.send("judge", self.tag, *change, git is not None)
+            self.send(("judge", self.tag, change, git is not None))
             raise Wait
         if not verdict:
             raise error(errno.EACCES)
@@ -107,7 +106,7 @@ class Review:
                 self.on_stopped(git)
                 self.recorder.settle(tag)
                 self.rolling_back.add(tag)
-                self.send("roll_back", tag, git.savepoint)
+                self.send(("roll_back", tag, git.savepoint))
         return tag not in self._asked and tag not in self.rolling_back
 
     def ended(self, tag: int) -> None:
@@ -116,7 +115,7 @@ class Review:
         self.gits.forget(tag)
         if self.recorder:
             self.recorder.settle(tag)
-        self.send("settled", tag)
+        self.send(("settled", tag))
 
     def starting_git(self, call: Call) -> None:
         if self.recorder and not self.gits.around(self.tag, call.thread):

@@ -167,7 +167,7 @@ def link(
             _check_link(files, call, parent, name, place, os.fsencode(os.readlink("", dir_fd=fd)))
         elif stat.S_ISREG(mode):
             files.recorder.writing(files.tag, fd, source_place)
-            files.review.note(WROTE, source_place)
+            files.agent.note(WROTE, source_place)
         _announce_new(files, parent, name, place, zone, False)
     source = handle(fd).encode()
     return files.reparent(
@@ -248,7 +248,7 @@ def rename(
             return 0
         files.recorder.moving(files.tag, *old, *new, flags == RENAME_EXCHANGE)
         if flags == RENAME_EXCHANGE:
-            files.review.note(MOVED, f"{new_place}\0{place}")
+            files.agent.note(MOVED, f"{new_place}\0{place}")
         is_folder = stat.S_ISDIR(mode)
         files.announce(MOVED if is_folder else WROTE, f"{place}\0{new_place}" if is_folder else new_place)
     files.reparent(

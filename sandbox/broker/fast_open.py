@@ -11,7 +11,7 @@ import struct
 
 from sandbox.broker import syscall_table
 from sandbox.broker.call import ENCODING, Call, Descriptor
-from sandbox.broker.file_policy import DELETED, Access
+from sandbox.broker.file_policy import DELETED, FilePolicy
 from sandbox.broker.resolve import AT_FDCWD, HOW, HOW_SIZE, OPENAT2, in_another_proc, own_descriptors, start
 from sandbox.kernel.syscalls import libc
 
@@ -21,7 +21,7 @@ PLAIN = os.O_CLOEXEC | os.O_NONBLOCK | os.O_NOCTTY | os.O_DIRECTORY | LARGE_FILE
 SPECIAL = ("/proc", "/dev")  # where a name means one thing to the caller and another to the broker
 
 
-def open_to_read(access: Access, call: Call) -> int | Descriptor | None:
+def open_to_read(access: FilePolicy, call: Call) -> int | Descriptor | None:
     """Needs no lock, because it changes nothing, and a hidden file that can move is known by its inode."""
     folder, address, flags = REGISTERS.unpack_from(call.registers)
     if call.number != OPENAT or flags & ~PLAIN:

@@ -17,11 +17,13 @@ from sandbox.protection import roles
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Iterable
     from typing import Any
 
+    from sandbox.broker.confinement import Confinement
+    from sandbox.broker.messages import Report
     from sandbox.protection.roles import Role
-    from sandbox.workspace.broker_setup import Plan
+    from sandbox.values import DenialKind
 
 REMEMBERED = 4096
 DELETED = " (deleted)"
@@ -57,8 +59,8 @@ def _with_ancestors(paths: Iterable[str]) -> set[str]:
     return found
 
 
-class Access:
-    def __init__(self, plan: Plan, report: Callable[[str, str, str, str], None]) -> None:
+class FilePolicy:
+    def __init__(self, plan: Confinement, report: Report) -> None:
         self.permissions = Permissions(**plan["permissions"])
         self.private = tuple(plan["private"])  # the sandbox's own folders; the first is $TMPDIR
         self.direct = tuple(plan["direct"])  # those of them that Landlock lets commands write
@@ -238,19 +240,19 @@ class Access:
     def refuse_name(self, parent: int, place: str) -> OSError:
         rule = self.blocks_write(place) or NOT_WRITABLE
         by_name = rule == PROTECTED or place in self.permissions.hidden
-        door = self.locked.get(place.casefold()) or (place if by_name else os.path.dirname(place))
-        return self._refusal("write", place, rule, handle(parent), door)
+        grantable = self.locked.get(place.casefold()) or (place if by_name else os.path.dirname(place))
+        return self._refusal("write", place, rule, handle(parent), grantable)
 
     def check_not_fixed(self, parent: int, place: str) -> None:
         if place.casefold() in self.fixed:
             raise self._refusal("write", place, PROTECTED, handle(parent), "")
 
-    def _refusal(self, kind: str, place: str, rule: str, needed: str, door: str) -> OSError:
-        """`door` is what a grant would have to open. What fails outside the sandbox too is no denial."""
+    def _refusal(self, kind: DenialKind, place: str, rule: str, needed: str, grantable: str) -> OSError:
+        """`grantable` is what a grant would have to open. What fails outside the sandbox too is no denial."""
         works_outside = os.access(needed, os.R_OK if kind == "read" else os.W_OK, effective_ids=True)
         # Programs try these in passing and carry on, as npm does with ~/.npmrc.
         in_passing = "/__pycache__" in place or place.startswith(KERNEL)
         in_passing |= kind == "read" and not beneath(place, self.permissions.workspace)
         if (works_outside or not os.path.lexists(needed)) and not in_passing:
-            self.report(kind, place, rule, door)
+            self.report(kind, place, rule, grantable)
         return error(errno.EACCES)

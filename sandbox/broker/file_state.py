@@ -24,10 +24,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
-    from sandbox.broker.agent_link import Review, Version
+    from sandbox.broker.agent_link import AgentLink
     from sandbox.broker.call import Answer, Call
-    from sandbox.broker.file_policy import Access
-    from sandbox.broker.git_processes import Git
+    from sandbox.broker.file_policy import FilePolicy
+    from sandbox.broker.git_processes import GitProcess
+    from sandbox.broker.messages import Version
     from sandbox.broker.ownership import Owned
     from sandbox.journal.recorder import Recorder
     from sandbox.protection.roles import Role
@@ -43,12 +44,18 @@ class _Again(Exception):
 
 class Files:
     def __init__(
-        self, access: Access, review: Review, recorder: Recorder, owned: Owned, lock: int, reparent: Reparent
+        self,
+        access: FilePolicy,
+        agent: AgentLink,
+        recorder: Recorder,
+        owned: Owned,
+        lock: int,
+        reparent: Reparent,
     ) -> None:
         """Every broker of this user takes `lock`: shared for an ordinary change, and alone for one that can
         alter what another place means, such as a rename."""
         self.access = access
-        self.review = review
+        self.agent = agent
         self.recorder = recorder
         self.owned = owned
         self.reparent = reparent  # runs a link or rename
@@ -59,10 +66,10 @@ class Files:
         self._lock = lock
         self._alone = False
         self._announced = False  # the journal has been told of a change that is yet to happen
-        review.on_stopped = self._drop_staged
+        agent.on_stopped = self._drop_staged
 
     def run(self, tag: int, handler: Callable[[Call], Answer], call: Call) -> Answer:
-        self.tag = self.review.tag = tag
+        self.tag = self.agent.tag = tag
         flock(self._lock, LOCK_SH)
         try:
             try:
@@ -91,12 +98,12 @@ class Files:
     def announce(self, kind: str, place: str) -> None:
         """After the journal was told of a change, and before it is made."""
         self._announced = True
-        self.review.note(kind, place)
+        self.agent.note(kind, place)
 
     def retract(self) -> None:
         if self._announced:
             self._announced = False
-            self.review.retract()
+            self.agent.retract()
             self.recorder.failed(self.tag)
 
     def role(self, place: str, zone: int, link: bool = False) -> Role | None:
@@ -105,10 +112,10 @@ class Files:
         self.alone()
         return self.access.role(place, link)
 
-    def git(self, call: Call) -> Git | None:
-        return self.review.gits.around(self.tag, call.thread)
+    def git(self, call: Call) -> GitProcess | None:
+        return self.agent.gits.around(self.tag, call.thread)
 
-    def check_new(self, parent: int, name: str, place: str, git: Callable[[], Git | None]) -> int:
+    def check_new(self, parent: int, name: str, place: str, git: Callable[[], GitProcess | None]) -> int:
         """Before a name is made. Returns its zone."""
         zone = self.access.zone_at(parent, place)
         if zone == CLOSED:
@@ -126,10 +133,10 @@ class Files:
         if zone == CLOSED:
             raise self.access.refuse_new(parent, name, place)
         if name.casefold() in roles.SIGNS or self.role(place, zone):
-            self.review.report("write", place, PROTECTED, "")
+            self.agent.report("write", place, PROTECTED, "")
             raise error(errno.EACCES)
 
-    def adopt_git_folder(self, folder: int, place: str, git: Git | None) -> None:
+    def adopt_git_folder(self, folder: int, place: str, git: GitProcess | None) -> None:
         """A folder is about to become one that git obeys at `place`, with all that was put there before."""
         found = list(_obeyed(folder))
         for role, name, version in found:
@@ -147,19 +154,19 @@ class Files:
                     os.close(parent)
 
     def require(
-        self, role: Role, place: str, before: Version | None, after: Version | None, git: Git | None
+        self, role: Role, place: str, before: Version | None, after: Version | None, git: GitProcess | None
     ) -> None:
         if after and len(after[0]) > staging.MAX_SIZE:
-            self.review.report("write", place, TOO_LARGE, place)
+            self.agent.report("write", place, TOO_LARGE, place)
             raise error(errno.EFBIG)
         if after and stat.S_IFMT(after[1]) not in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR):
-            self.review.report("write", place, PROTECTED, place)  # A FIFO gives each reader what it likes.
+            self.agent.report("write", place, PROTECTED, place)  # A FIFO gives each reader what it likes.
             raise error(errno.EACCES)
         if before != after:
-            self.review.require((role, place, before, after), git)
+            self.agent.require((role, place, before, after), git)
 
     def judge(
-        self, role: Role, parent: int, name: str, place: str, after: Version | None, git: Git | None
+        self, role: Role, parent: int, name: str, place: str, after: Version | None, git: GitProcess | None
     ) -> None:
         """Returns if the name may come to hold `after`. Git's lock file stands for the file that it locks."""
         name = name.rstrip("/")
@@ -192,7 +199,7 @@ class Files:
             if not os.fstat(parent).st_nlink:
                 raise error(errno.ENOENT)
             if not staged.is_current():
-                self.review.report("write", place, CHANGED_MEANWHILE, "")
+                self.agent.report("write", place, CHANGED_MEANWHILE, "")
                 raise error(errno.ESTALE)
             zone = self.check_new(parent, name, place, lambda: staged.git)
             if role := self.role(place, zone):
@@ -211,21 +218,21 @@ class Files:
     def land_closed(self, tag: int) -> None:
         """Each staged file of a command's that no process has open any more."""
         for staged in [staged for staged in self.staged if staged.tag == tag and staged.is_closed()]:
-            self.tag = self.review.tag = tag
+            self.tag = self.agent.tag = tag
             try:
                 self.land(staged)
             except OSError as failure:
                 self.retract()
                 if failure.errno not in (errno.EACCES, errno.ESTALE, errno.EFBIG):  # Those were reported.
-                    self.review.report("write", staged.name, os.strerror(failure.errno or 0), "")
+                    self.agent.report("write", staged.name, os.strerror(failure.errno or 0), "")
             finally:
                 self._alone = False
                 flock(self._lock, LOCK_UN)
-            self.review.verdicts.pop(tag, None)
+            self.agent.verdicts.pop(tag, None)
             self.staged.remove(staged)
             staged.close()
 
-    def _drop_staged(self, git: Git) -> None:
+    def _drop_staged(self, git: GitProcess) -> None:
         for staged in [staged for staged in self.staged if staged.git is git]:
             self.staged.remove(staged)
             staged.close()

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     from sandbox.broker.call import Call
     from sandbox.broker.file_state import Files
-    from sandbox.broker.git_processes import Git
+    from sandbox.broker.git_processes import GitProcess
     from sandbox.protection.roles import Role
 
     Entry = tuple[int, str, str]
@@ -98,7 +98,7 @@ def _can_be_judged(files: Files, place: str) -> bool:
     return not in_git and folded not in access.fixed and folded not in access.pinned
 
 
-def _judge_contents(files: Files, folder: int, place: str, new_place: str, git: Git | None) -> None:
+def _judge_contents(files: Files, folder: int, place: str, new_place: str, git: GitProcess | None) -> None:
     arriving = []
     for inner, was, will in _changing_roles(files, folder, place, new_place, git):
         version = staging.version_at(folder, inner)
@@ -111,7 +111,7 @@ def _judge_contents(files: Files, folder: int, place: str, new_place: str, git: 
 
 
 def _changing_roles(
-    files: Files, folder: int, place: str, new_place: str, git: Git | None
+    files: Files, folder: int, place: str, new_place: str, git: GitProcess | None
 ) -> Iterator[tuple[str, Role | None, Role | None]]:
     """Each file that must be judged, with its role before and after. Skips folders that can hold none."""
     access, queue, count = files.access, [""], 0

@@ -16,7 +16,7 @@ from sandbox.kernel import syscalls, tags
 MAX_PASSES = 100
 
 
-class Git:
+class GitProcess:
     """One that no other git started."""
 
     def __init__(self, pid: int, savepoint: int) -> None:
@@ -42,14 +42,14 @@ def _descends(pid: int, ancestor: int) -> bool:
     return True
 
 
-class Gits:
+class GitProcesses:
     def __init__(self) -> None:
-        self._running: dict[int, list[Git]] = {}  # by command
+        self._running: dict[int, list[GitProcess]] = {}  # by command
 
     def add(self, tag: int, pid: int, savepoint: int) -> None:
-        self._running.setdefault(tag, []).append(Git(pid, savepoint))
+        self._running.setdefault(tag, []).append(GitProcess(pid, savepoint))
 
-    def around(self, tag: int, thread: int) -> Git | None:
+    def around(self, tag: int, thread: int) -> GitProcess | None:
         """The git that this thread belongs to, or descends from."""
         self.forget(tag)
         return next((git for git in self._running.get(tag, ()) if _descends(thread, git.pid)), None)
@@ -62,7 +62,7 @@ class Gits:
             else:
                 os.close(git.pidfd)
 
-    def kill(self, tag: int, git: Git) -> None:
+    def kill(self, tag: int, git: GitProcess) -> None:
         """Stops its whole tree first, as a process whose parent is killed no longer descends from it."""
         if git not in self._running.get(tag, ()) or not git.lives():
             return

@@ -50,9 +50,9 @@ def read(files: Files, call: Call, fd: int) -> Answer:
     if copy is not None and not queued and not os.get_blocking(copy):
         return -errno.EAGAIN
     # The answer covers only the events that were queued before the question, so it is asked for each length.
-    review = files.review
-    if not review.abandoned and len(review.verdicts.get(files.tag, ())) < MAX_ROUNDS:
-        review.require(("catch up", str(queued), None, None), None)
+    agent = files.agent
+    if not agent.abandoned and len(agent.verdicts.get(files.tag, ())) < MAX_ROUNDS:
+        agent.require(("catch up", str(queued), None, None), None)
     return CONTINUE
 
 

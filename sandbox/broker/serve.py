@@ -16,9 +16,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
-    from sandbox.broker.agent_link import Review
+    from sandbox.broker.agent_link import AgentLink
     from sandbox.broker.call import Answer, Descriptor
     from sandbox.broker.file_state import Files
+    from sandbox.broker.messages import ToBroker
     from sandbox.broker.ownership import Owned
 
 ERESTARTSYS = 512  # the kernel runs the caller's handler, then restarts the call or returns EINTR
@@ -30,10 +31,10 @@ LONGEST_SWEEP = 5.0
 
 class Broker:
     def __init__(
-        self, review: Review, files: Files | None, network: socket_calls.Sockets, owned: Owned
+        self, agent: AgentLink, files: Files | None, network: socket_calls.Sockets, owned: Owned
     ) -> None:
         """Without `files`, commands have no shared folder to change, or the user did without this."""
-        self.review, self.files, self.sockets = review, files, network
+        self.agent, self.files, self.sockets = agent, files, network
         self.file_handlers = handlers.by_number(handlers.FILES, files) if files else {}
         self.handlers = handlers.by_number(handlers.SOCKETS, network)
         self.handlers |= handlers.by_number(handlers.PROCESSES, owned)
@@ -45,7 +46,7 @@ class Broker:
         self.next_look = self.next_sweep = 0.0
         self.sweep_after = TICK
         self.poll, self.from_agent = select.poll(), select.poll()
-        self.from_agent.register(review.agent, select.POLLIN)
+        self.from_agent.register(agent.socket, select.POLLIN)
         if files:
             files.catch_up = self.hear_agent
 
@@ -53,7 +54,7 @@ class Broker:
         """Until no command is left, or an event returns False."""
         _signal.signal(CANCEL, lambda *_: None)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals() - {_signal.SIGCHLD})
-        events = {self.review.agent.fileno(): self.hear_agent, **events}
+        events = {self.agent.socket.fileno(): self.hear_agent, **events}
         poll, staged = self.poll, self.files.staged if self.files else []
         for fd in (*events, listener):  # The listener comes last, so that new rules come before a call.
             poll.register(fd, select.POLLIN)
@@ -61,9 +62,9 @@ class Broker:
             due = self.tidy() if self.slow or self.sockets.copies or staged else None
             while self.resumed:
                 self.resume(self.resumed.pop())
-            if self.review.outbox:
-                self.review.deliver()
-            recorder = self.review.recorder
+            if self.agent.outbox:
+                self.agent.deliver()
+            recorder = self.agent.recorder
             if not (ready := poll.poll(recorder.idle if recorder and due is None else due)) and recorder:
                 recorder.catch_up()
             elif recorder and recorder.idle:
@@ -100,31 +101,31 @@ class Broker:
 
     def change(self, files: Files, handler: Callable[[Call], Answer], call: Call) -> Answer | None:
         """None if the call was put aside, as all of a command's are while the agent is being asked."""
-        review = self.review
-        unsettled = files.staged or review.waiting or review.verdicts
+        agent = self.agent
+        unsettled = files.staged or agent.waiting or agent.verdicts
         if self.reads and not unsettled and (opened := fast_open.open_to_read(self.reads, call)) is not None:
             return opened
         tag = call.tag()
         try:
             if unsettled:
-                if tag in review.waiting:
+                if tag in agent.waiting:
                     raise Wait
                 files.land_closed(tag)
             return files.run(tag, handler, call)
         except Wait:
             call.let_go()
-            review.waiting[tag].append(call)
+            agent.waiting[tag].append(call)
             return None
         finally:
-            if unsettled and tag not in review.waiting:
-                review.verdicts.pop(tag, None)
+            if unsettled and tag not in agent.waiting:
+                agent.verdicts.pop(tag, None)
 
     def other(self, call: Call) -> Answer:
         copies, handler = len(self.sockets.copies), self.handlers[call.number]
         try:
             if self.files:
                 return self.files.run(call.tag(), handler, call)
-            self.review.tag = call.tag()
+            self.agent.tag = call.tag()
             return handler(call)
         finally:
             if len(self.sockets.copies) > copies:
@@ -133,50 +134,57 @@ class Broker:
 
     def hear_agent(self) -> bool:
         """Also runs in the midst of a call, so it only takes note of what is to be done."""
-        while not self.review.abandoned and self.from_agent.poll(0):
+        while not self.agent.abandoned and self.from_agent.poll(0):
             try:
-                message = protocol.receive_request(self.review.agent)[0]
+                message: ToBroker = protocol.receive_request(self.agent.socket)[0]
             except EOFError:
-                self.poll.unregister(self.review.agent)
-                self.resumed += self.review.lose_agent()
+                self.poll.unregister(self.agent.socket)
+                self.resumed += self.agent.lose_agent()
                 break
-            match message:
-                case "protect", named, routes if self.files:
-                    self.files.access.protect(named, routes)
-                case "tighten", hidden, read_only, stand_ins if self.files:
-                    self.files.access.tighten(hidden, read_only, stand_ins)
-                case "flush", number:
-                    self.review.send("flushed", number)
-                case "verdict", tag, allowed:
-                    self.review.answers[tag] = allowed
-                    self.resumed.append(tag)
-                case "rolled_back", tag:
-                    self.review.rolling_back.discard(tag)
-                    self.resumed.append(tag)
-                case "settle", tag:
-                    self.ending.add(tag)
-                    self.resumed.append(tag)
+            self.take_note(message)
         return True
+
+    def take_note(self, message: ToBroker) -> None:
+        match message[0]:
+            case "protect":
+                if self.files:
+                    self.files.access.protect(*message[1:])
+            case "tighten":
+                if self.files:
+                    self.files.access.tighten(*message[1:])
+            case "flush":
+                self.agent.send(("flushed", message[1]))
+            case "verdict":
+                self.agent.answers[message[1]] = message[2]
+                self.resumed.append(message[1])
+            case "rolled_back":
+                self.agent.rolling_back.discard(message[1])
+                self.resumed.append(message[1])
+            case "settle":
+                self.ending.add(message[1])
+                self.resumed.append(message[1])
+            case _:
+                protocol.unknown(message)
 
     def resume(self, tag: int) -> None:
         """Carries a command on as far as it goes without the agent."""
-        review = self.review
-        if not review.may_go_on(tag):
+        agent = self.agent
+        if not agent.may_go_on(tag):
             return
-        calls = review.waiting.pop(tag, [])
+        calls = agent.waiting.pop(tag, [])
         try:
             if self.files:
                 self.files.land_closed(tag)
         except Wait:
-            review.waiting[tag] = calls
+            agent.waiting[tag] = calls
             return
         for call in calls:
             self.answer(call)
-        if tag in self.ending and tag not in review.waiting:
+        if tag in self.ending and tag not in agent.waiting:
             self.ending.remove(tag)
             if self.files:
                 inotify_calls.forget_closed(self.files)
-            review.ended(tag)
+            agent.ended(tag)
 
     def start(self, call: Call, slow: Slow) -> None:
         try:

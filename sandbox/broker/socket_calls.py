@@ -23,6 +23,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Collection
 
+    from sandbox.broker.messages import Report
+
 UNIX, INET, INET6 = _socket.AF_UNIX, _socket.AF_INET, _socket.AF_INET6
 TYPE_MASK = 0xF
 MAX_ADDRESS, MAX_FILE_NAME = 128, 108
@@ -37,7 +39,7 @@ class Sockets:
     def __init__(
         self,
         owned: Owned,
-        report: Callable[[str, str, str, str], None],
+        report: Report,
         check_new: Callable[[int, str, str], None],
         ports: Collection[int] | None,
         proxy: int = 0,

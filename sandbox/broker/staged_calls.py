@@ -17,9 +17,9 @@ from sandbox.kernel import syscalls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from sandbox.broker.agent_link import Version
     from sandbox.broker.call import Answer, Call, Descriptor
     from sandbox.broker.file_state import Files
+    from sandbox.broker.messages import Version
     from sandbox.protection.roles import Role
 
 _STATUS = ctypes.create_string_buffer(144 if os.uname().machine == "x86_64" else 128)  # a `struct stat`
@@ -114,7 +114,7 @@ def start_program(files: Files, call: Call) -> Answer:
     """By now all that the command has closed has landed, so the program finds it. It may continue."""
     try:
         if read_whole(f"/proc/{call.thread}/comm") == b"git\n":
-            files.review.starting_git(call)
+            files.agent.starting_git(call)
     except OSError:
         pass  # It has been killed.
     return CONTINUE

@@ -20,9 +20,9 @@ from sandbox.kernel import syscalls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from sandbox.broker.agent_link import Version
     from sandbox.broker.call import Call
-    from sandbox.broker.git_processes import Git
+    from sandbox.broker.git_processes import GitProcess
+    from sandbox.broker.messages import Version
 
 MAX_SIZE = 16 << 20
 MAX_STAGED = 256
@@ -86,7 +86,7 @@ class Staged:
     """One protected file that a command has open."""
 
     def __init__(
-        self, tag: int, git: Git | None, parent: int, name: str, base: bytes | None, version: Version
+        self, tag: int, git: GitProcess | None, parent: int, name: str, base: bytes | None, version: Version
     ) -> None:
         self.tag, self.git, self.name = tag, git, name
         self.base = base  # what the real file holds

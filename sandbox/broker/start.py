@@ -19,8 +19,8 @@ import resource
 from _queue import SimpleQueue
 
 from sandbox.broker import process_calls
-from sandbox.broker.agent_link import Review
-from sandbox.broker.file_policy import Access
+from sandbox.broker.agent_link import AgentLink
+from sandbox.broker.file_policy import FilePolicy
 from sandbox.broker.file_state import Files
 from sandbox.broker.ownership import Owned
 from sandbox.broker.serve import Broker
@@ -35,8 +35,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import NoReturn
 
+    from sandbox.broker.confinement import Confinement
     from sandbox.broker.file_state import Reparent
-    from sandbox.workspace.broker_setup import Plan
 
 WAIT_KILLABLE_RECV = 32  # since Linux 5.19: a signal cannot restart a call that the broker has begun
 SET_FLAGS, SYNC_WAKE_UP = 0x40082104, 1  # since Linux 6.6: hands the processor straight to the other side
@@ -49,11 +49,11 @@ NO_LISTENER = (
 
 
 def confine_and_serve(
-    control: _socket.socket, plan: Plan, fds: list[int], keeper: int | None = None
+    control: _socket.socket, plan: Confinement, fds: list[int], reaper: int | None = None
 ) -> NoReturn:
     """No step can be undone, and any failure ends the process before it serves.
 
-    With no `fds` there is no broker. One ends with its launcher, or with `keeper`.
+    With no `fds` there is no broker. One ends with its launcher, or with `reaper`.
     """
     syscalls.drop_privileges(syscalls.FILE_CAPABILITIES if os.geteuid() == 0 else 0)
     syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)  # Yama lets only an ancestor read a process's memory.
@@ -64,21 +64,21 @@ def confine_and_serve(
         outer.enforce()
     seccomp.load(plan["base_filter"])
     if fds:
-        _split(control, plan, fds, keeper, reparent)
+        _split(control, plan, fds, reaper, reparent)
     serve(control, tags.set_tag if plan["files"] else seccomp.set_tag, reaps_orphans=True)
 
 
 def _split(
-    control: _socket.socket, plan: Plan, fds: list[int], keeper: int | None, reparent: Reparent
+    control: _socket.socket, plan: Confinement, fds: list[int], reaper: int | None, reparent: Reparent
 ) -> None:
     """Returns in the launcher."""
     ours, theirs = _socket.socketpair()
     if launcher := os.fork():
         theirs.close()
         control.close()
-        _broker(plan, fds, ours, launcher, keeper, reparent)
+        _broker(plan, fds, ours, launcher, reaper, reparent)
     ours.close()
-    protocol.close_all(fds if keeper is None else [*fds, keeper])
+    protocol.close_all(fds if reaper is None else [*fds, reaper])
     os.setsid()  # so that no signal to its group reaches the broker
     syscalls.prctl(syscalls.PR_SET_PDEATHSIG, _signal.SIGKILL)
     syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)
@@ -144,15 +144,20 @@ def _reparenting(abi: int) -> Reparent:
 
 
 def _broker(
-    plan: Plan, fds: list[int], link: _socket.socket, launcher: int, keeper: int | None, reparent: Reparent
+    plan: Confinement,
+    fds: list[int],
+    link: _socket.socket,
+    launcher: int,
+    reaper: int | None,
+    reparent: Reparent,
 ) -> NoReturn:
-    review = Review(_socket.socket(fileno=fds[AGENT]))
+    agent = AgentLink(_socket.socket(fileno=fds[AGENT]))
     try:
         null = os.open(os.devnull, os.O_RDWR)
         for standard in range(3):  # These are the control socket, whose end must be the launcher's.
             os.dup2(null, standard)
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-        broker = _assemble(plan, fds, review, launcher, reparent)
+        broker = _assemble(plan, fds, agent, launcher, reparent)
         child_changed = wake_on_child()
 
         def tend_launcher() -> bool:
@@ -164,38 +169,40 @@ def _broker(
 
         listener = _take_listener(link)
         protocol.send(link, b".")
-        events = {child_changed: tend_launcher} | ({} if keeper is None else {keeper: lambda: False})
+        events = {child_changed: tend_launcher} | ({} if reaper is None else {reaper: lambda: False})
         broker.run(listener, events)
-        review.send("ended")
+        agent.send(("ended",))
     except EOFError:
         pass  # The launcher could not start and has said why.
     except BaseException as failure:
-        review.send("failed", _describe(failure))
+        agent.send(("failed", _describe(failure)))
     finally:
         try:
-            review.deliver()
+            agent.deliver()
             process_calls.kill_descendants()
-            if review.recorder:
-                review.recorder.close()
+            if agent.recorder:
+                agent.recorder.close()
         finally:
             os._exit(0)
 
 
-def _assemble(plan: Plan, fds: list[int], review: Review, launcher: int, reparent: Reparent) -> Broker:
+def _assemble(
+    plan: Confinement, fds: list[int], agent: AgentLink, launcher: int, reparent: Reparent
+) -> Broker:
     owned, files, host = Owned(fds[OWNED]), None, plan["host"]
     ended = syscalls.pidfd_open(launcher)
     owned.add(ended, "launcher", launcher)
     owned.add(os.dup(ended), "broker", os.getpid())
     if plan["files"]:
-        review.recorder = Recorder(plan["journal"], fds[STORE:])
-        files = Files(Access(plan, review.report), review, review.recorder, owned, fds[LOCK], reparent)
+        agent.recorder = Recorder(plan["journal"], fds[STORE:])
+        files = Files(FilePolicy(plan, agent.report), agent, agent.recorder, owned, fds[LOCK], reparent)
     if files and host:
-        network = Sockets(owned, review.report, files.check_socket, host["ports"], host["proxy"])
+        network = Sockets(owned, agent.report, files.check_socket, host["ports"], host["proxy"])
     elif files:
         network = Sockets(owned, lambda *_: None, files.check_socket, None, landlocked=plan["abi"] > 0)
     else:
         network = Sockets(owned, lambda *_: None, lambda *_: None, ports=None)
-    return Broker(review, files, network, owned)
+    return Broker(agent, files, network, owned)
 
 
 def _take_listener(launcher: _socket.socket) -> int:

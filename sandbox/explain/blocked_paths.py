@@ -119,9 +119,9 @@ def _check(name: str, line: ErrorLine, command: _Command) -> Denial | None:
         return None
     for path in paths:
         rule = command.permissions.blocks_write(path)
-        door = _door(path, line, command.permissions)
-        if rule and os.access(door, os.W_OK) and not _is_private(path, line, command, in_home):
-            return path_denial("write", path, rule, door, command.permissions)
+        grantable = _door(path, line, command.permissions)
+        if rule and os.access(grantable, os.W_OK) and not _is_private(path, line, command, in_home):
+            return path_denial("write", path, rule, grantable, command.permissions)
     return None
 
 

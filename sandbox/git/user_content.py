@@ -26,7 +26,7 @@ SUBMODULE = 0o160000
 Changed = Callable[[str], bool]
 
 
-class History:
+class UserContent:
     """Make it before any command runs. Several threads may then ask it at once."""
 
     def __init__(self, git_folder: str) -> None:

@@ -17,7 +17,6 @@ from sandbox.values import SandboxError
 PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
 PYTHON = os.path.realpath(getattr(sys, "_base_executable", None) or sys.executable)
 FLAGS = ("-I", "-S", "-X", "utf8")
-MOUNTER = "sandbox.backends.linux.namespaces"
 _START_SECONDS = 60
 
 # Our packages are stubs in there, so that none of the trusted side is imported. The control socket
@@ -43,8 +42,6 @@ try:
 except (OSError, EOFError) as error:
     sys.exit(str(error))
 """
-
-_spare: dict[str, tuple[int, _socket.socket]] = {}
 
 
 def command(
@@ -79,27 +76,14 @@ def spawn(argv: Sequence[str]) -> tuple[int, _socket.socket]:
     return pid, ours
 
 
-def prestart() -> None:
-    """Sets up namespaces for the next sandbox while the caller still imports. Unused, they end when we do."""
-    if sys.platform == "linux" and MOUNTER not in _spare:
-        from sandbox.backends.linux.support import mounter_plan
-
-        try:
-            _spare[MOUNTER] = start(MOUNTER, mounter_plan())
-        except SandboxError:
-            pass  # the start that is needed reports it
-
-
 def start(entry: str, plan: object, *, wrapper: Sequence[str] = ()) -> tuple[int, _socket.socket]:
     """Calls `main(control, plan)` of the module `entry` in a fresh interpreter, which `wrapper` runs."""
-    if ready := _spare.pop(entry, None):
-        return ready
     pid, control = spawn([*wrapper, *command(entry)])
     begin(control, entry, plan)
     return pid, control
 
 
-def begin(control: _socket.socket, entry: str = "sandbox.launcher.serve", plan: object = None) -> None:
+def begin(control: _socket.socket, entry: str, plan: object) -> None:
     """`plan` holds built-in types only: no NamedTuple."""
     try:
         protocol.send_request(control, (entry, plan))

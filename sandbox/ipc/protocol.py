@@ -14,8 +14,8 @@ import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from typing import Any
+    from collections.abc import Callable, Sequence
+    from typing import Any, NoReturn
 
 READY = b"\0"  # ends set-up; anything else on the control socket is the reason why set-up failed
 DONE, FAILED, EXITED = range(3)  # a reply's kind; its number is then a result, an errno or an exit code
@@ -80,6 +80,12 @@ def send_reply(
         pass  # whoever asked has stopped listening
 
 
+def send_descriptor(sock: _socket.socket, fd: int) -> None:
+    """Replies with it, and closes our copy."""
+    send_reply(sock, DONE, 0, fds=[fd])
+    os.close(fd)
+
+
 def receive_reply(sock: _socket.socket, limit: int, fds: list[int]) -> tuple[int, int, bytes]:
     """The kind, number and data of one reply. A malformed one counts as a closed socket."""
     kind, number, size = _REPLY.unpack(receive(sock, _REPLY.size, fds))
@@ -88,13 +94,14 @@ def receive_reply(sock: _socket.socket, limit: int, fds: list[int]) -> tuple[int
     return kind, number, receive(sock, size, fds)
 
 
-def answer(server: object, request: tuple[Any, ...], fds: list[int]) -> None:
-    """Calls `server.do_NAME(reply, fds, *arguments)`. The first descriptor is the socket for replies."""
+def answer(control: _socket.socket, handle: Callable[[Any, _socket.socket, list[int]], None]) -> None:
+    """Calls `handle` with the next request, the socket for its replies, and its other descriptors."""
+    request, fds = receive_request(control)
     if not fds:
         return  # out of descriptors: the caller sees its socket close
     reply = _socket.socket(fileno=fds[0])
     try:
-        getattr(server, "do_" + request[0])(reply, fds[1:], *request[1:])
+        handle(request, reply, fds[1:])
     except OSError as error:
         detail = f"{error.strerror or ''}\0{error.filename or ''}"
         send_reply(reply, FAILED, error.errno or errno.EIO, os.fsencode(detail)[:8192])
@@ -103,6 +110,11 @@ def answer(server: object, request: tuple[Any, ...], fds: list[int]) -> None:
     finally:
         close_all(fds[1:])
         reply.close()
+
+
+def unknown(message: NoReturn) -> NoReturn:
+    """`typing.assert_never`, which the confined side cannot afford to import."""
+    raise TypeError(f"unknown message {message!r}")
 
 
 def close_all(fds: Sequence[int]) -> None:

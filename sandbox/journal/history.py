@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, Self
 from policies.permissions import Permissions
 from sandbox.journal import store as notes
 from sandbox.journal.journal import BROKERS_LOCK, open_roots
-from sandbox.journal.recorder import EVERYTHING, YES
+from sandbox.journal.recorder import YES
+from sandbox.journal.records import EVERYTHING
 from sandbox.journal.results import Changed, UndoError, UndoResult, shown
 from sandbox.journal.segment import READ_FOLDER
 from sandbox.journal.store import Store

@@ -4,13 +4,13 @@ import fcntl
 import os
 import threading
 import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from policies.paths import outermost
 from policies.permissions import Permissions
 from sandbox.journal import segment
-from sandbox.journal.recorder import FROM_SAVEPOINTS, OFF, Recorder
-from sandbox.journal.records import LOG, OFFSET_BITS
+from sandbox.journal.recorder import Recorder
+from sandbox.journal.records import FROM_SAVEPOINTS, LOG, NOT_RECORDED, OFFSET_BITS, RecorderSettings
 from sandbox.journal.segment import READ_FOLDER
 
 if TYPE_CHECKING:
@@ -21,7 +21,6 @@ SCRATCH = "savepoints"  # in our home: stores that last only as long as their sa
 MAX_ROOTS = 60  # in further writable roots, a removed file is kept by a copy
 NO_RECORD = "(all of it: no record of its changes could be kept)"
 UNLIMITED = 1 << 62
-NOTHING: tuple[Any, ...] = (OFF, 0, [], 0, 0)  # the plan of a recorder that records nothing
 
 
 class Journal:
@@ -32,7 +31,7 @@ class Journal:
         self._lock = threading.Lock()
         self._scratch: tuple[str, int] | None = None  # its path, and a descriptor that holds its lock
 
-    def for_broker(self, permissions: Permissions) -> tuple[Any, list[int]]:
+    def for_broker(self, permissions: Permissions) -> tuple[RecorderSettings, list[int]]:
         """What a `Recorder` takes. The caller closes the descriptors."""
         try:
             if self._keep:
@@ -43,7 +42,7 @@ class Journal:
                 return (FROM_SAVEPOINTS, UNLIMITED, roots, time.time_ns(), 0), [store, *fds]
         except OSError:
             pass  # our home cannot be written
-        return NOTHING, [os.open(os.devnull, os.O_RDWR)]
+        return NOT_RECORDED, [os.open(os.devnull, os.O_RDWR)]
 
     def roll_back(self, tag: int, savepoint: int = 0, permissions: Permissions | None = None) -> list[str]:
         """Puts back what a command has changed since a savepoint, or in this turn. Returns what it could not.
@@ -73,7 +72,7 @@ class Journal:
             if keep and keep.turn:
                 failed = keep.store.apply(plan, permissions, keep.turn, tag)
             else:
-                failed = Restorer(permissions, Recorder(NOTHING, []), tag).apply(plan.steps)
+                failed = Restorer(permissions, Recorder(NOT_RECORDED, []), tag).apply(plan.steps)
         except OSError:
             return [NO_RECORD]
         left = {*conflicts, *plan.skipped, *failed}

@@ -15,16 +15,22 @@ from sandbox.journal import records as r
 from sandbox.journal import segment as segments
 from sandbox.journal.backups import Keeper, is_git_state
 from sandbox.journal.rebuilt import Rebuilt
-from sandbox.journal.records import LOST, NONE, encode, stamp_of
+from sandbox.journal.records import (
+    EVERYTHING,
+    FROM_SAVEPOINTS,
+    LOST,
+    NONE,
+    RecorderSettings,
+    encode,
+    stamp_of,
+)
 from sandbox.journal.segment import Segment
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
 
 SMALL = 64 << 10  # a file of this size is copied even if it only moves, so that it can come back unaltered
-OFF, FROM_SAVEPOINTS, EVERYTHING = 0, 1, 2
 YES = b"y"
 IDLE_MS, STILL_OPEN_MS = 20, 500
 BUSY_SECONDS = 0.5
@@ -44,12 +50,12 @@ class _Entry:
 class Recorder:
     """`tag` names a command, `place` is a resolved path, `parent` pins its folder and `fd` the file."""
 
-    def __init__(self, plan: Any, fds: list[int]) -> None:
+    def __init__(self, settings: RecorderSettings, fds: list[int]) -> None:
         """`fds` are the store, each root, a file that holds the turn's number, and a socket to the agent.
 
-        Without the last two, as in an undo, the turn is the plan's, and what cannot be kept is refused.
+        Without the last two, as in an undo, `settings` gives the turn, and what cannot be kept is refused.
         """
-        self._scope, self._limit, roots, began, self._turn = plan
+        self._scope, self._limit, roots, began, self._turn = settings
         self._roots = dict(zip(roots, fds[1:], strict=False))
         self._store, self._clock, self._agent = (*fds[:1], *fds[1 + len(roots) :], -1, -1, -1)[:3]
         self._rebuilt = Rebuilt(roots, began)

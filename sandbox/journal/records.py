@@ -30,6 +30,11 @@ UNCOVERED = "U"  # the scans saw it change, but it cannot be put back; the other
 
 NEW_FILE, NEW_FOLDER = f"{stat.S_IFREG:o}", f"{stat.S_IFDIR:o}"
 
+OFF, FROM_SAVEPOINTS, EVERYTHING = 0, 1, 2  # how much is recorded
+# That, the most bytes to keep, the writable roots, when the history began in nanoseconds, and the turn.
+RecorderSettings = tuple[int, int, list[str], int, int]
+NOT_RECORDED: RecorderSettings = (OFF, 0, [], 0, 0)
+
 
 def is_file(content: str) -> bool:
     return content[0] not in (NONE, LOST, "=")

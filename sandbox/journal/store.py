@@ -17,7 +17,8 @@ from policies.permissions import Permissions
 from sandbox.common import files
 from sandbox.journal import records as r
 from sandbox.journal.journal import UNLIMITED
-from sandbox.journal.recorder import EVERYTHING, Recorder
+from sandbox.journal.recorder import Recorder
+from sandbox.journal.records import EVERYTHING
 from sandbox.journal.results import UndoError
 from sandbox.journal.segment import CHUNK, READ_FOLDER, Segment
 

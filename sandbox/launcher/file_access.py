@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    Change = tuple[str, bytes | None, bytes | None, str | None]
+    from sandbox.ipc.requests import FileChange
 
 ANYTHING: Any = ...  # in place of the expected content, for a lone write: no old content is kept to put back
 
@@ -39,7 +39,7 @@ class Transaction:
         self._exact = exact
         self._undo: list[Callable[[], object]] = []
 
-    def apply(self, changes: list[Change]) -> None:
+    def apply(self, changes: list[FileChange]) -> None:
         path = ""
         try:
             for path, _, expect, _ in changes:

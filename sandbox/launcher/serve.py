@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import NoReturn
 
+    from sandbox.ipc.requests import FileChange, LauncherRequest
+
 
 def main(control: _socket.socket, plan: object) -> NoReturn:
     """The entry point where something else confines the whole interpreter, or nothing does."""
@@ -89,12 +91,40 @@ class _Launcher:
         while True:
             for fd, _ in self.poll.poll():
                 if fd == self.control.fileno():
-                    protocol.answer(self, *protocol.receive_request(self.control))
+                    protocol.answer(self.control, self.handle)
                 elif fd == self.child_changed:
                     os.read(fd, 4096)
                     self.report_exits()
                 else:
                     self.discard(fd)
+
+    def handle(self, request: LauncherRequest, reply: _socket.socket, fds: list[int]) -> None:
+        result, data = 0, b""
+        match request[0]:
+            case "spawn":
+                return self.spawn(reply, fds, *request[1:])
+            case "open":
+                return protocol.send_descriptor(reply, file_access.open_regular(request[1]))
+            case "socket":  # It stays in the sandbox's network wherever it is used.
+                return protocol.send_descriptor(
+                    reply, _socket.socket(request[1], _socket.SOCK_STREAM).detach()
+                )
+            case "signal":
+                self.signal(*request[1:])
+            case "stop_all":
+                self.kill_all()
+            case "busy":
+                result = self.busy()
+            case "drain":  # Output that a background process still writes to must neither block nor break.
+                for fd in fds:
+                    self.poll.register(os.dup(fd), select.POLLIN)
+            case "list":
+                data = b"\0".join(os.listdir(os.fsencode(request[1])))
+            case "write":
+                self.write(*request[1:])
+            case _:
+                protocol.unknown(request)
+        return protocol.send_reply(reply, protocol.DONE, result, data)
 
     def report_exits(self) -> None:
         for pid, status in reap():
@@ -122,7 +152,7 @@ class _Launcher:
         if self.last_tag is not None:
             tags.kill(self.last_tag, tags.LAUNCHER)
 
-    def do_spawn(
+    def spawn(
         self,
         reply: _socket.socket,
         fds: list[int],
@@ -131,7 +161,7 @@ class _Launcher:
         env: dict[str, str],
         cwd: str,
         stdio: tuple[int, int, int],
-        size: tuple[int, int] = (24, 80),
+        size: tuple[int, int],
     ) -> None:
         """Replies with the pid and any terminal's master, and later with the exit code."""
         # Opened in here: a descriptor from outside would lead back to the host's writable mounts.
@@ -156,61 +186,29 @@ class _Launcher:
         finally:
             protocol.close_all([*own.values(), *master])
 
-    def do_signal(self, reply: _socket.socket, fds: list[int], tag: int, number: int) -> None:
+    def signal(self, tag: int, number: int) -> None:
         """Signals a command's process group, as a terminal would. SIGKILL takes its whole tree."""
         for pid, (own, _) in self.running.items():
             if own == tag:
                 _signal_group(pid, number)
         if number == _signal.SIGKILL:
             tags.kill(tag, tags.COMMAND)
-        protocol.send_reply(reply, protocol.DONE, 0)
 
-    def do_stop_all(self, reply: _socket.socket, fds: list[int]) -> None:
-        self.kill_all()
-        protocol.send_reply(reply, protocol.DONE, 0)
-
-    def do_busy(self, reply: _socket.socket, fds: list[int]) -> None:
-        """Replies 1 while anything that this launcher started still runs."""
+    def busy(self) -> bool:
+        """Whether anything that this launcher started still runs."""
         self.report_exits()
         if self.reaps_orphans:
             left = _has_children()
         else:
             left = self.last_tag is not None and bool(tags.find(self.last_tag, tags.LAUNCHER))
-        protocol.send_reply(reply, protocol.DONE, bool(self.running or self.groups or left))
+        return bool(self.running or self.groups or left)
 
-    def do_drain(self, reply: _socket.socket, fds: list[int]) -> None:
-        """Takes over output that a background process still writes to, so it neither blocks nor breaks."""
-        for fd in fds:
-            self.poll.register(os.dup(fd), select.POLLIN)
-
-    def do_open(self, reply: _socket.socket, fds: list[int], path: str) -> None:
-        fd = file_access.open_regular(path)
-        protocol.send_reply(reply, protocol.DONE, 0, fds=[fd])
-        os.close(fd)
-
-    def do_list(self, reply: _socket.socket, fds: list[int], path: str) -> None:
-        protocol.send_reply(reply, protocol.DONE, 0, b"\0".join(os.listdir(os.fsencode(path))))
-
-    def do_write(
-        self,
-        reply: _socket.socket,
-        fds: list[int],
-        changes: list[file_access.Change],
-        exact: bool = False,
-        tag: int = tags.UNTAGGED,
-    ) -> None:
+    def write(self, changes: list[FileChange], exact: bool, tag: int) -> None:
         self.set_tag(tag)  # so that the broker knows whose changes these are
         try:
             file_access.Transaction(exact).apply(changes)
         finally:
             self.set_tag(tags.UNTAGGED)
-        protocol.send_reply(reply, protocol.DONE, 0)
-
-    def do_socket(self, reply: _socket.socket, fds: list[int], family: int) -> None:
-        """A new TCP socket, which stays in the sandbox's network wherever it is used."""
-        made = _socket.socket(family, _socket.SOCK_STREAM)
-        protocol.send_reply(reply, protocol.DONE, 0, fds=[made.fileno()])
-        made.close()
 
 
 def _signal_group(group: int, number: int) -> bool:

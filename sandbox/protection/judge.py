@@ -14,9 +14,9 @@ from policies.paths import beneath, depth
 from policies.tables.protected import PACKAGE_FOLDERS
 from sandbox.common import files
 from sandbox.git import gitconfig, repository
-from sandbox.git.user_content import SUBMODULE, History
+from sandbox.git.user_content import SUBMODULE, UserContent
 from sandbox.protection import roles
-from sandbox.protection.protected_paths import Rules
+from sandbox.protection.protected_paths import ProtectedPaths
 from sandbox.workspace.authors import Authors
 
 if TYPE_CHECKING:
@@ -73,7 +73,11 @@ class Judge:
     """Safe from any thread. `flush` is true once `authors` knows of every change so far."""
 
     def __init__(
-        self, rules: Rules, authors: Authors, histories: dict[str, History], flush: Callable[[], bool]
+        self,
+        rules: ProtectedPaths,
+        authors: Authors,
+        histories: dict[str, UserContent],
+        flush: Callable[[], bool],
     ) -> None:
         self._rules, self._authors, self._histories, self._flush = rules, authors, histories, flush
         self._lock = threading.Lock()

@@ -17,7 +17,7 @@ from sandbox.protection import referenced
 _INNER = r"\.git/(?:modules|worktrees)(?:/(?!\.\.?(?:/|$))[^/]+)+"
 
 
-class Rules:
+class ProtectedPaths:
     """Safe from any thread. `publish` takes the named paths and the routes."""
 
     def __init__(self, home: str, workspace: str, publish: Callable[[list[str], list[str]], None]) -> None:

@@ -4,10 +4,15 @@ import _signal  # type: ignore[import-not-found]
 import os
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from policies.permissions import Permissions
-from sandbox.backends.base import Launcher, LauncherLost
+from policies.permissions import Enforced, Permissions
+from sandbox.backends.base import Launcher
+from sandbox.ipc.client import ChildLost
 from sandbox.kernel import tags
+
+if TYPE_CHECKING:
+    from sandbox.ipc.requests import LauncherRequest
 
 _SHELLS = ("bash", "sh", "dash", "zsh")
 KILL_SECONDS = 5  # for a launcher to confirm a kill, before it counts as hung
@@ -25,10 +30,10 @@ def tags_work() -> bool:
 class ActiveLauncher:
     """A grant, or a change on the host, starts a new one. The old one lives until its last process ends."""
 
-    def __init__(self, launcher: Launcher, asked: Permissions, enforced: Permissions, tag: int) -> None:
+    def __init__(self, launcher: Launcher, asked: Permissions, enforced: Enforced, tag: int) -> None:
         self.launcher = launcher
         self.asked = asked
-        self.enforced = enforced  # with what the survey of the workspace added
+        self.enforced = enforced
         self.tag = tag
         self.environment: dict[str, str] = {}
         self.outdated = False  # takes no new commands
@@ -50,7 +55,7 @@ class ActiveLauncher:
         started = self.started
         self._witness = next(iter(tags.find(self.tag, tags.LAUNCHER)), 0)
         # A scan can miss a process that keeps forking and exiting, so the launcher has the last word.
-        if self._witness or self._ask("busy"):
+        if self._witness or self._ask(("busy",)):
             return True
         if not self.running and started == self.started:
             self.leftovers = False
@@ -59,7 +64,7 @@ class ActiveLauncher:
     def signal(self, tag: int, number: int) -> None:
         if number == _signal.SIGKILL:
             tags.kill(tag, tags.COMMAND)  # from out here first: that works whatever became of the launcher
-        self._ask("signal", tag, int(number))
+        self._ask(("signal", tag, int(number)))
 
     def interrupt(self, tag: int, argv: Sequence[str]) -> None:
         """A shell goes on with its script if a program handles SIGINT, so that is killed first."""
@@ -73,15 +78,15 @@ class ActiveLauncher:
 
     def stop_all(self) -> None:
         tags.kill(self.tag, tags.LAUNCHER)
-        self._ask("stop_all")
+        self._ask(("stop_all",))
 
     def close(self) -> None:
         if self.running or self.leftovers:
             tags.kill(self.tag, tags.LAUNCHER)
         self.launcher.close()
 
-    def _ask(self, *request: object) -> int:
+    def _ask(self, request: "LauncherRequest") -> int:
         try:
-            return 0 if self.launcher.lost else self.launcher.ask(*request, seconds=KILL_SECONDS)[0]
-        except (LauncherLost, OSError):
-            return 0
+            return 0 if self.launcher.lost else self.launcher.ask(request, seconds=KILL_SECONDS)[0]
+        except (ChildLost, OSError):
+            return 0  # A launcher that is gone has no commands left.

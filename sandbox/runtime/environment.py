@@ -8,6 +8,8 @@ from policies.paths import depth
 from policies.permissions import Permissions
 from sandbox.backends.base import Launcher
 from sandbox.git import repository
+from sandbox.ipc.requests import FileChange
+from sandbox.kernel.tags import UNTAGGED
 from sandbox.network import NODE_PRELOAD, proxy_environment
 from sandbox.secrets import git_rules
 
@@ -27,7 +29,7 @@ def environment(
     for name in _RUNTIME_FOLDERS:
         if name not in variables or permissions.blocks_write(os.path.realpath(variables[name])):
             variables[name] = launcher.temp
-    variables |= {"TMPDIR": launcher.temp} | launcher.environment
+    variables |= {"TMPDIR": launcher.temp, **launcher.environment}
     variables |= proxy_environment(proxy_port, variables, _node_preload(permissions, launcher))
     if ignore_rules and (path := _put(launcher, "gitignore", ignore_rules)):
         _set_for_git(variables, "core.excludesFile", path)
@@ -75,8 +77,9 @@ def _node_preload(permissions: Permissions, launcher: Launcher) -> str | None:
 def _put(launcher: Launcher, name: str, data: bytes) -> str | None:
     """A file in the private temp folder. It is a convenience, so a full folder is no error."""
     path = f"{launcher.temp}/.sandbox/{zlib.crc32(data):08x}-{name}"
+    changes: list[FileChange] = [(path, data, None, None)]
     try:
-        launcher.ask("write", [(path, data, None, None)])
+        launcher.ask(("write", changes, False, UNTAGGED))
     except FileExistsError:
         pass
     except OSError:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from policies.permissions import Permissions
+from policies.permissions import Enforced, Permissions
 from sandbox.backends import registry
-from sandbox.backends.base import Backend
+from sandbox.backends.base import Backend, Setup, Unconfined
+from sandbox.common import threads
 from sandbox.common.log import log
 from sandbox.kernel import tags
 from sandbox.runtime import import_guard, limits
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from socket import socket
 
     from sandbox.journal.history import History
-    from sandbox.workspace.broker_link import Link
+    from sandbox.workspace.broker_link import BrokerLink
 
 TICK = 0.1  # seconds between rounds while any process lives
 _MAX_SHARE = 0.03  # of one core, for those rounds
@@ -35,7 +36,7 @@ class Lease(NamedTuple):
 
     active: ActiveLauncher
     tag: int
-    permissions: Permissions  # as enforced, with its own grants
+    permissions: Enforced  # with its own grants
     alone: bool  # nothing else was under way when it began
     lent: bool  # it has hosts or ports of its own
     widened: bool  # its launcher was started for its grants alone
@@ -95,8 +96,13 @@ class Pool:
                 raise
 
         try:
-            options = {"image": image, "shared": self.shared, "on_notice": notice}
-            registry.choose(backend, permissions, prove, self.failures, **options)
+            if self.shared:
+                self.failures = registry.choose(
+                    backend, Setup(permissions, self.shared, image, notice), prove
+                )
+            else:
+                log("backend: none, as the mode is danger-full-access")
+                prove(Unconfined())
         except BaseException:
             if self.shared:
                 self.shared.close()
@@ -146,8 +152,10 @@ class Pool:
                     self._ports.lend(wanted.network)
             active.running += 1
             if not self._watchdog:
-                self._watchdog = threading.Thread(target=self._watch, name="sandbox-watchdog", daemon=True)
-                self._watchdog.start()
+                # Without it, nothing would hold the limits, or hide a new secret.
+                self._watchdog = threads.start(
+                    "sandbox-watchdog", self._watch, lambda why: self._fail(f"its watchdog failed ({why})")
+                )
             enforced = active.enforced._replace(network=wanted.network) if lent else active.enforced
             return Lease(active, active.next_tag(), enforced, active.running == 1, lent, widened)
 
@@ -215,7 +223,7 @@ class Pool:
         if self._closed.is_set():
             raise SandboxError("The sandbox is closed.")
 
-    def _broker_failed(self, link: "Link", why: str) -> None:
+    def _broker_failed(self, link: "BrokerLink", why: str) -> None:
         """Nothing checks its commands' changes any more. The next command gets a new launcher."""
         log(f"commands are stopped: {why}")
         for active in self.launchers:
@@ -237,14 +245,16 @@ class Pool:
         except SandboxError as error:
             raise OSError(str(error)) from None
 
-    def _expand(self, permissions: Permissions) -> Permissions:
+    def _expand(self, permissions: Permissions) -> Enforced:
         if not self.shared:
-            return permissions
-        return self.backend.narrow(self.shared.expand(permissions, self.backend.brokered(permissions)))
+            return Enforced(permissions)
+        return Enforced(
+            self.backend.narrow(self.shared.expand(permissions, self.backend.brokered(permissions)))
+        )
 
     @contextmanager
-    def _expanded(self, permissions: Permissions) -> Iterator[Permissions]:
-        """Meanwhile no broker moves a secret's folder, so the secret is covered where the survey saw it."""
+    def _expanded(self, permissions: Permissions) -> Iterator[Enforced]:
+        """Meanwhile no broker moves a secret's folder, so the secret is covered where the scanner saw it."""
         enforced = self._expand(permissions)
         if self.shared and any(os.path.dirname(path) != enforced.workspace for path, _ in enforced.stand_ins):
             with self.shared.brokers.hold(fcntl.LOCK_SH):
@@ -317,12 +327,7 @@ class Pool:
         pause = TICK
         while not self._closed.wait(pause):
             began = time.thread_time()
-            try:
-                self._make_round()
-            except Exception as error:  # Nothing would hold the limits, or hide a new secret.
-                log("the watchdog failed", error=error)
-                self._fail(f"its watchdog failed ({type(error).__name__}: {error})")
-                return
+            self._make_round()
             pause = min(max(TICK, (time.thread_time() - began) / _MAX_SHARE), 5 * TICK)
 
     def _make_round(self) -> None:

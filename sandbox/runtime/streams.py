@@ -6,8 +6,9 @@ import sys
 import threading
 from collections import deque
 
-from sandbox.backends.base import Launcher, LauncherLost
+from sandbox.backends.base import Launcher
 from sandbox.ipc import protocol
+from sandbox.ipc.client import ChildLost
 from sandbox.values import DEVNULL, PIPE, STDOUT
 
 _SAME_ENCODING = sys.getfilesystemencoding() == "utf-8"
@@ -129,7 +130,7 @@ class Streams:
         try:
             if launcher and self.readers:
                 launcher.send(("drain",), list(self.readers)).close()
-        except LauncherLost:
+        except ChildLost:
             pass
         with self._lock:
             held = (*self._given_away, *self.readers, *self.wakers, self._writer, self._wake)

@@ -1,53 +1,23 @@
-"""What the agent tells a broker before it starts. It is marshalled, so it holds built-in types only."""
+"""Works out the `Confinement` of one launcher: its Landlock rules, its filters, and what its broker does."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypedDict
 
 from policies.paths import beneath, unique
 from policies.permissions import Permissions
 from sandbox.broker import filters
+from sandbox.broker.confinement import Confinement, Host, Rule
+from sandbox.journal.records import NOT_RECORDED
 from sandbox.kernel import landlock_rights
 from sandbox.kernel.filters import base_rules, compiled
-
-if TYPE_CHECKING:
-    from sandbox.workspace.broker_link import Link
-    from sandbox.workspace.shared_folders import SharedFolders
-
-Rule = tuple[str, int]  # a path, and its Landlock rights
+from sandbox.workspace.broker_link import BrokerLink
+from sandbox.workspace.shared_folders import SharedFolders
 
 UNIX_SOCKETS_ABI = 9  # from here Landlock closes the host's unix sockets; below it, the broker does
 FILE_RIGHTS = (1 << 16) - 1  # all of Landlock's but the one for unix sockets
 _ABOUT_FILES = (
     "mode workspace home agent_home writable protected unprotected hidden revealed readable stand_ins"
 )
-
-
-class Host(TypedDict):
-    """For `landlock`, where no namespace stands between commands and the host."""
-
-    devices: tuple[str, ...]
-    shared_memory: str  # the folder that stands for /dev/shm
-    ports: tuple[int, ...]
-    proxy: int
-
-
-class Plan(TypedDict):
-    abi: int  # Landlock's; 0 without it
-    files: bool  # whether it makes the changes to files, or only connects sockets
-    permissions: dict[str, Any]
-    private: Sequence[str]  # the sandbox's own folders; the first is $TMPDIR
-    direct: Sequence[str]  # those of them that commands write themselves
-    host: Host | None
-    locked: dict[str, str]  # git's index locks, each with a work tree that commands cannot write as a whole
-    journal: Any
-    broker_handles: tuple[int, ...]  # what its Landlock layer denies unless allowed: files, network, scopes
-    broker_rights: list[Rule]
-    store_rights: int
-    command_handles: tuple[int, ...]
-    command_rights: list[Rule]
-    base_filter: bytes
-    filter: bytes
 
 
 def guards_files(permissions: Permissions) -> bool:
@@ -63,14 +33,14 @@ def waived_with_the_broker(permissions: Permissions, abi: int) -> dict[str, str]
 
 @contextmanager
 def confining(
-    shared: "SharedFolders",
+    shared: SharedFolders,
     permissions: Permissions,
     abi: int,
     rights: list[Rule],
     private: Sequence[str],
     for_broker: Sequence[Rule] = (),
     may_borrow: bool = True,
-) -> "Iterator[tuple[Plan, Link | None, list[int]]]":
+) -> Iterator[tuple[Confinement, BrokerLink | None, list[int]]]:
     """Where namespaces confine: a launcher's plan, and its broker's link and descriptors if it needs one.
 
     `may_borrow`: the broker may call `pidfd_getfd`, which container engines refuse.
@@ -109,7 +79,7 @@ def make_plan(
     every_open: bool = False,
     for_broker: Sequence[Rule] = (),
     command_handles: tuple[int, ...] = (FILE_RIGHTS,),
-) -> Plan:
+) -> Confinement:
     """`rights` are all that commands need outside the shared and `private` folders."""
     home, bits = permissions.agent_home, landlock_rights.rights(permissions.agent_home)
     # Landlock's rule for a folder covers all beneath it, mounts too.
@@ -119,7 +89,7 @@ def make_plan(
     direct = [path for path in direct if not (host and path == host["shared_memory"])]  # It is redirected to.
     every = (*permissions.writable, *private)
     rules = filters.rules(files=files, sockets=sockets, host=bool(host), abi=abi, every_open=every_open)
-    return Plan(
+    return Confinement(
         abi=abi,
         files=files,
         permissions={name: getattr(permissions, name) for name in _ABOUT_FILES.split()},
@@ -127,7 +97,7 @@ def make_plan(
         direct=direct,
         host=host,
         locked={},
-        journal=None,
+        journal=NOT_RECORDED,
         broker_handles=(FILE_RIGHTS,),
         broker_rights=[*rights, *((path, bits["write"]) for path in every), *for_broker],
         store_rights=bits["write"],

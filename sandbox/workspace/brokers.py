@@ -11,20 +11,22 @@ from contextlib import contextmanager
 from policies.permissions import Permissions
 from sandbox.ipc import protocol
 from sandbox.journal.journal import BROKERS_LOCK
-from sandbox.workspace.broker_link import Link, Listener
+from sandbox.workspace.broker_link import BrokerEvents, BrokerLink
 
 
 class Brokers:
-    def __init__(self, agent_home: str, listener: Listener) -> None:
-        self.owned = select.epoll()  # see sandbox.broker.owned
-        self.links: tuple[Link, ...] = ()
+    def __init__(self, agent_home: str, listener: BrokerEvents) -> None:
+        self.owned = select.epoll()  # see sandbox.broker.ownership
+        self.links: tuple[BrokerLink, ...] = ()
         self._listener = listener
         self._changing = threading.Lock()
-        self._rules: tuple[object, ...] = ((), ())
+        self._rules: tuple[list[str], list[str]] = [], []
         self._lock_file = _open_lock(agent_home)
 
     @contextmanager
-    def starting(self, permissions: Permissions, journal: list[int]) -> Iterator[tuple[Link, list[int]]]:
+    def starting(
+        self, permissions: Permissions, journal: list[int]
+    ) -> Iterator[tuple[BrokerLink, list[int]]]:
         """Gives a link, and the descriptors that its broker must be sent meanwhile. Closes `journal`."""
         fds = list(journal)
         try:
@@ -32,20 +34,20 @@ class Brokers:
             fds.insert(0, theirs.detach())
             fds.insert(0, self._own_lock())
             fds.insert(0, os.dup(self.owned.fileno()))
-            link = Link(ours, permissions, self._listener)
+            link = BrokerLink(ours, permissions, self._listener)
             yield link, fds
         finally:
             protocol.close_all(fds)
         link.start()
         with self._changing:
             self.links = (*(other for other in self.links if not other.closed), link)
-            link.send("protect", *self._rules)
+            link.send(("protect", *self._rules))
 
     def protect(self, named: list[str], routes: list[str]) -> None:
         """Returns once no broker can still finish a move or a link by the rules from before."""
         with self._changing:
             self._rules = named, routes
-            if not [link for link in self.links if link.send("protect", *self._rules)]:
+            if not [link for link in self.links if link.send(("protect", *self._rules))]:
                 return
         with self.hold(fcntl.LOCK_SH):
             pass

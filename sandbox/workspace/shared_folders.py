@@ -10,7 +10,7 @@ import stat
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from policies.paths import depth, unique
 from policies.permissions import PROTECTED, Permissions
@@ -18,22 +18,23 @@ from sandbox.common import files
 from sandbox.common.log import log
 from sandbox.denials import path_denial
 from sandbox.git import repository, worktrees
-from sandbox.git.user_content import History
+from sandbox.git.user_content import UserContent
 from sandbox.journal.journal import Journal
 from sandbox.kernel.tags import UNTAGGED
 from sandbox.protection import roles
-from sandbox.protection.protected_paths import Rules
+from sandbox.protection.protected_paths import ProtectedPaths
 from sandbox.secrets import stand_ins
 from sandbox.secrets.scanner import SecretScanner
 from sandbox.values import Denial, FileWrite, ProtectedChange
 from sandbox.workspace.authors import Authors
 
 if TYPE_CHECKING:
-    from sandbox.journal.history import History as Kept
+    from sandbox.broker import messages
+    from sandbox.broker.confinement import Confinement
+    from sandbox.journal.history import History
     from sandbox.protection.judge import Change, Judge
     from sandbox.protection.questions import Questions
-    from sandbox.workspace.broker_link import Link
-    from sandbox.workspace.broker_setup import Plan
+    from sandbox.workspace.broker_link import BrokerLink
     from sandbox.workspace.brokers import Brokers
 
 MAX_WRITE = 16 << 20  # as the broker stages
@@ -49,9 +50,9 @@ class SharedFolders:
         *,
         ask_change: Callable[[ProtectedChange], bool] | None,
         report: Callable[[Denial, int | None], None],
-        on_failure: "Callable[[Link, str], None]",
+        on_failure: "Callable[[BrokerLink, str], None]",
         catch_up: Callable[[], None],
-        keep: "Kept | None" = None,
+        keep: "History | None" = None,
     ) -> None:
         self.journal = Journal(permissions, keep)
         self.work_tree = worktrees.WorkTree(permissions)
@@ -59,12 +60,12 @@ class SharedFolders:
         self._ask, self._report, self.failed = ask_change, report, on_failure
         self._catch_up = catch_up
         self._lock = threading.RLock()
-        self._survey = SecretScanner(permissions)
+        self._scanner = SecretScanner(permissions)
         self._authors = Authors()
         self.noted = self._authors.noted
-        self._rules = Rules(permissions.home, permissions.workspace, self._publish)
+        self._rules = ProtectedPaths(permissions.home, permissions.workspace, self._publish)
         self._published: tuple[list[str], list[str]] = [], []
-        self._histories: dict[str, History] = {}  # by git folder, noted before commands could write it
+        self._repositories: dict[str, UserContent] = {}  # by git folder, noted before commands could write it
         self._brokers: Brokers | None = None
         self._judging: tuple[Judge, Questions] | None = None
         self._judging_lock = threading.Lock()
@@ -74,10 +75,10 @@ class SharedFolders:
         """With the secrets to hide and the git folder to write. With no broker, also with what to protect."""
         permissions = self.work_tree.with_git_folder(permissions)
         with self._lock:
-            permissions = self._survey.expand(permissions)
+            permissions = self._scanner.expand(permissions)
             if fresh := tuple(root for root in permissions.writable if root not in self._rules.roots):
-                self._note_histories(fresh)
-            self._rules.update(permissions.writable, self._survey.tops, self._survey.links)
+                self._note_repositories(fresh)
+            self._rules.update(permissions.writable, self._scanner.tops, self._scanner.links)
             if unseen := self.unseen_worktrees(permissions):
                 permissions = permissions._replace(revealed=(*permissions.revealed, *unseen))
             if brokered or not permissions.writable:
@@ -90,24 +91,24 @@ class SharedFolders:
     def unseen_worktrees(self, permissions: Permissions) -> list[str]:
         """What must yet be revealed, so that git prunes none of the user's worktrees."""
         with self._lock:
-            folders = list(self._histories) if permissions.writable else []
+            folders = list(self._repositories) if permissions.writable else []
         found = {path for folder in folders for path in worktrees.pointers_outside(folder, permissions)}
         return sorted(found.difference(permissions.revealed))
 
     def refresh(self, brokered: bool) -> bool:
         """Catches up with what the user has done. True if running launchers lack a protection."""
         with self._lock:
-            changed = self._survey.refresh(self._written)
-            more = self._rules.update((), self._survey.tops, self._survey.links)
-            for history in self._histories.values() if brokered else ():
-                history.catch_up(self._changed)
+            changed = self._scanner.refresh(self._written)
+            more = self._rules.update((), self._scanner.tops, self._scanner.links)
+            for content in self._repositories.values() if brokered else ():
+                content.catch_up(self._changed)
         return changed or (more and not brokered)
 
     def ignore_rules(self) -> bytes:
         with self._lock:
-            return self._survey.ignore_rules()
+            return self._scanner.ignore_rules()
 
-    def settle(self, link: "Link | None", tag: int) -> None:
+    def settle(self, link: "BrokerLink | None", tag: int) -> None:
         """A command has ended. Returns once all that it wrote has landed or was refused."""
         if link:
             link.settle(tag)
@@ -116,7 +117,7 @@ class SharedFolders:
             self._judging[0].ended(tag)
             self._judging[1].withdraw(tag)
         with self._lock:
-            self._survey.settle(self._authors.take_written())
+            self._scanner.settle(self._authors.take_written())
         self.journal.end(tag)
 
     def withdraw(self, tag: int) -> None:
@@ -140,7 +141,9 @@ class SharedFolders:
             return self._brokers
 
     @contextmanager
-    def starting_broker(self, permissions: Permissions, plan: "Plan") -> "Iterator[tuple[Link, list[int]]]":
+    def starting_broker(
+        self, permissions: Permissions, plan: "Confinement"
+    ) -> "Iterator[tuple[BrokerLink, list[int]]]":
         """Completes the plan. Gives the link, and the descriptors that the broker must be sent meanwhile."""
         fds: list[int] = []
         if plan["files"]:
@@ -154,8 +157,8 @@ class SharedFolders:
         if self._judging:
             self._judging[1].close()
         with self._lock:
-            self._survey.settle(self._authors.take_written())
-            self._survey.close()
+            self._scanner.settle(self._authors.take_written())
+            self._scanner.close()
             self.journal.close()
             if self._brokers:
                 self._brokers.close()
@@ -163,13 +166,13 @@ class SharedFolders:
     def denied(self, denial: Denial, tag: int) -> None:
         self._report(denial, tag)
 
-    def judge(self, link: "Link", tag: int, *fields: Any) -> bool:
+    def judge(self, link: "BrokerLink", tag: int, fields: "messages.Change", by_git: bool) -> bool:
         if fields[0] == "catch up":  # for a watcher, which is about to hear of a change
             self._catch_up()
             return True
         from sandbox.protection.judge import Change
 
-        change = Change(*fields)
+        change = Change(*fields, by_git)
         masked = change.role == "masked config"
         if reason := self._change_masked(change, tag) if masked else self._refusal(change, tag):
             rule = f"{PROTECTED}: {reason}" + (f"; {ROLLED_BACK}" if change.by_git else "")
@@ -246,7 +249,7 @@ class SharedFolders:
         """For what writes unconfined: with the paths that only the judge would otherwise know to protect."""
         return permissions._replace(protected=(*permissions.protected, *self._rules.paths))
 
-    def roll_back(self, link: "Link", tag: int, savepoint: int) -> None:
+    def roll_back(self, link: "BrokerLink", tag: int, savepoint: int) -> None:
         with self.hold():
             left = self.journal.roll_back(tag, savepoint, self.with_named(link.permissions))
         for path in left:
@@ -265,7 +268,7 @@ class SharedFolders:
 
         with self._judging_lock:
             if not self._judging:
-                judge = Judge(self._rules, self._authors, self._histories, self._flush)
+                judge = Judge(self._rules, self._authors, self._repositories, self._flush)
                 self._judging = judge, Questions(self._ask)
             return self._judging
 
@@ -284,17 +287,17 @@ class SharedFolders:
     def _changed(self, path: str) -> bool:
         return not self._flush() or self._authors.changed(path)
 
-    def _note_histories(self, roots: tuple[str, ...]) -> None:
+    def _note_repositories(self, roots: tuple[str, ...]) -> None:
         """Of each repository that these roots open to commands for the first time."""
-        for top in self._survey.tops:
+        for top in self._scanner.tops:
             folder = repository.git_folder_of(top)
-            if not folder or folder in self._histories or depth(folder, self._rules.roots):
+            if not folder or folder in self._repositories or depth(folder, self._rules.roots):
                 continue
             if depth(top, roots) or top == self.work_tree.top:
-                self._histories[folder] = History(folder)
+                self._repositories[folder] = UserContent(folder)
 
     def _git_settings(self) -> Iterator[str]:
-        for top in self._survey.tops:
+        for top in self._scanner.tops:
             entry = f"{top}/.git"
             if os.path.isfile(entry):
                 yield entry
@@ -303,6 +306,6 @@ class SharedFolders:
 
     def _index_locks(self, permissions: Permissions) -> dict[str, str]:
         locks: dict[str, str] = {}
-        for folder in self._histories:
+        for folder in self._repositories:
             locks |= worktrees.index_locks(folder, permissions)
         return {path: top for path, top in locks.items() if not self._authors.made(os.path.dirname(path))}

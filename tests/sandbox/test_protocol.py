@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandbox import SandboxError
-from sandbox.backends.base import Launcher, LauncherLost
+from sandbox.backends.base import Launcher
 from sandbox.ipc import interpreter, protocol
+from sandbox.ipc.client import ChildLost
 from sandbox.runtime.output import Output
 
 
@@ -34,7 +35,7 @@ def test_any_reply_is_a_value_or_a_clean_error_and_leaks_no_descriptor(reply):
             _, data, fds = launcher.receive(ours, limit=8)
             assert len(data) <= 8
             protocol.close_all(fds)
-        except (LauncherLost, OSError):
+        except (ChildLost, OSError):
             pass
     assert psutil.Process().num_fds() <= held
 

@@ -6,21 +6,23 @@ import struct
 import subprocess
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import policies
 from policies.paths import depth, unique
-from policies.permissions import Permissions
-from sandbox.backends.base import Backend, Launcher
+from policies.permissions import Enforced, Permissions
+from sandbox.backends.base import Backend, Launcher, Setup, Surroundings
 from sandbox.backends.docker import arguments, engine, image, mounts
 from sandbox.backends.docker.mounts import Bind
-from sandbox.backends.linux import support
 from sandbox.backends.linux.rootfs import write_stand_in
+from sandbox.backends.scratch import ScratchFolder
 from sandbox.home import private_home
 from sandbox.ipc import interpreter, protocol
+from sandbox.ipc.requests import Container
 from sandbox.kernel import landlock_rights
+from sandbox.kernel.abi import abi_cap
 from sandbox.values import SandboxError
-from sandbox.workspace.broker_link import Link
+from sandbox.workspace.broker_link import BrokerLink
 from sandbox.workspace.broker_setup import confining, guards_files, waived_with_the_broker
 
 _PACKAGE, _HOME, _SOCKET = "/.agent/sandbox", "/.agent/home", "/.agent/control"  # inside
@@ -46,23 +48,24 @@ def _network_of(control: socket.socket) -> _Network:
 class DockerBackend(Backend):
     name = "docker"
 
-    def __init__(self, permissions: Permissions, **options: Any) -> None:
-        super().__init__(permissions, **options)
+    def __init__(self, setup: Setup) -> None:
+        permissions, self._shared = setup.permissions, setup.shared
         self.engine = engine.find(permissions)
-        self._image = image.obtain(self.engine.client, self.image, self.on_notice)
+        self._image = image.obtain(self.engine.client, setup.image, setup.on_notice)
         self._name = f"agent-{os.urandom(8).hex()}"  # also of the volume that is /tmp in every container
         self._folder = os.path.join(permissions.agent_home, "containers", self._name)
         self._containers: list[_Container] = []
         self._launches = 0
         self._homes = private_home.Homes(self.name, lambda: self._folder)
-        # Each container's client holds this socket too, so the janitor acts after the last has gone.
+        # Each container's client holds its lifeline too, so it goes after the last container.
         program, environment = self.engine.client
-        chore = (self._folder, [program, "volume", "rm", "--force", self._name], environment)
-        self._cleanup_pid, self._lifeline = interpreter.start("sandbox.backends.cleanup", chore)
+        self._scratch = ScratchFolder(
+            self._folder, [program, "volume", "rm", "--force", self._name], environment
+        )
         try:
-            interpreter.await_ready(self._lifeline)
+            self._scratch.await_made()
         except SandboxError as error:
-            interpreter.finish(self._cleanup_pid, self._lifeline)
+            self._scratch.close()
             raise SandboxError(f"{error}. Set AGENT_HOME to a writable folder") from None
 
     def narrow(self, permissions: Permissions) -> Permissions:
@@ -74,7 +77,7 @@ class DockerBackend(Backend):
     def brokered(self, permissions: Permissions) -> bool:
         return guards_files(permissions)
 
-    def launch(self, permissions: Permissions) -> Launcher:
+    def launch(self, permissions: Enforced) -> Launcher:
         self._launches += 1
         name = f"{self._name}-{self._launches}"
         for container in self._containers:
@@ -116,18 +119,18 @@ class DockerBackend(Backend):
             "Of the host's files only the workspace and granted paths exist: ask to read any other.",
             "A server from before a grant stays reachable, but its process cannot be seen or killed.",
         )
-        rest = {"temp": temp, "environment": environment, "notes": notes, "home": home}
+        around = Surroundings(temp, home, environment, notes)
         bits = landlock_rights.rights(permissions.agent_home)
         rights = [("/", bits["read"]), ("/dev", bits["device"])]
         private = [temp, *(bind.target for bind in own_binds if bind.writable), "/dev/shm", "/dev/mqueue"]
         memory = [("/proc", bits["memory"])]
-        confined = confining(self.shared, permissions, abi, rights, private, memory, may_borrow=False)
+        confined = confining(self._shared, permissions, abi, rights, private, memory, may_borrow=False)
         with confined as (confinement, link, fds):
             try:
                 protocol.send_request(control, confinement, fds)
             except OSError:
                 pass  # it died already, and waiting for it says why
-            container = _Container(self.engine.client, name, client, plan, network, link, control, **rest)
+            container = _Container(self.engine.client, name, client, plan, network, link, control, around)
         masked = (bind for bind in shared if plan.kinds[bind.target] == "stand-in")
         container.stand_ins = {plan.snapshot.existing[bind.target]: bind.source for bind in masked}
         if self.engine.podman and earlier and not (network.inode and network.inode == earlier.network.inode):
@@ -166,7 +169,9 @@ class DockerBackend(Backend):
             listener.bind(f"/proc/self/fd/{by_descriptor}/control")
             listener.listen(1)
             log = stack.enter_context(open(f"{folder}/log", "w+b"))
-            client = self.engine.client.start(*words, stdin=self._lifeline.fileno(), output=log.fileno())
+            client = self.engine.client.start(
+                *words, stdin=self._scratch.lifeline.fileno(), output=log.fileno()
+            )
             listener.settimeout(0.05)
             for _ in range(_START_SECONDS * 20):
                 try:
@@ -185,11 +190,7 @@ class DockerBackend(Backend):
     def close(self) -> None:
         for container in self._containers:
             container.close()
-        self._lifeline.close()
-        try:
-            os.waitpid(self._cleanup_pid, 0)
-        except ChildProcessError:
-            pass  # the application reaps children itself
+        self._scratch.close()
         self._homes.close()
 
 
@@ -203,8 +204,7 @@ def _landlock_abi(control: socket.socket) -> int:
         return 0
 
 
-def _inside_plan(plan: mounts.Plan, shared: list[Bind], temp: str) -> Mapping[str, object]:
-    """What `sandbox.backends.docker.init` checks and adds."""
+def _inside_plan(plan: mounts.Plan, shared: list[Bind], temp: str) -> Container:
 
     def identity(bind: Bind) -> tuple[int, int]:
         if bind.source == bind.target:
@@ -215,7 +215,7 @@ def _inside_plan(plan: mounts.Plan, shared: list[Bind], temp: str) -> Mapping[st
     return {
         "mounts": {bind.target: (identity(bind), bind.writable) for bind in shared},
         "temp": temp,
-        "abi_cap": support.abi_cap(),
+        "abi_cap": abi_cap(),
     }
 
 
@@ -227,23 +227,19 @@ class _Container(Launcher):
         process: "subprocess.Popen[bytes]",
         plan: mounts.Plan,
         network: _Network,
-        broker: Link | None,
+        broker: BrokerLink | None,
         control: socket.socket,
-        **rest: Any,
+        around: Surroundings,
     ) -> None:
         self.name, self._engine, self._process, self._plan = name, engine_client, process, plan
-        self.network, self.broker = network, broker
+        self.network = network
         self.stand_ins: dict[tuple[int, int], str] = {}  # by the identity of the file that each covers
-        try:
-            super().__init__(control, **rest)
-        except SandboxError:
-            self.close()
-            raise
+        super().__init__(control, around, broker=broker)
 
     def stale(self) -> bool:
         return self._plan.snapshot.changed()
 
-    def repair(self, permissions: Permissions) -> bool:
+    def repair(self, permissions: Enforced) -> bool:
         """No engine can add a mount to a running container. So it may go on only if it lacks none."""
         old, new = self._plan, mounts.make_plan(permissions)
         guarded = {path for path, kind in new.kinds.items() if kind != "write" and depth(path, old.kinds)}

@@ -13,10 +13,12 @@ from sandbox.kernel import landlock, syscalls
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import _socket
-    from typing import Any, NoReturn
+    from typing import NoReturn
+
+    from sandbox.ipc.requests import Container
 
 
-def main(control: _socket.socket, plan: dict[str, Any]) -> NoReturn:
+def main(control: _socket.socket, plan: Container) -> NoReturn:
     protocol.send_reply(
         control, protocol.DONE, landlock.kernel_abi(plan["abi_cap"])
     )  # An engine can turn it off.
@@ -56,7 +58,7 @@ def _check_mounts(expected: dict[str, tuple[tuple[int, int], bool]]) -> None:
             sys.exit(f"the engine left the mount {path!r} writable inside {outer!r}: hide it, or unmount it")
 
 
-def _close_host_sockets(plan: dict[str, Any], abi: int, journal: list[int]) -> None:
+def _close_host_sockets(plan: Container, abi: int, journal: list[int]) -> None:
     """A socket in a shared folder leads to the host, even through a read-only mount."""
     if landlock.known(abi)[0] & landlock.RESOLVE_UNIX:  # Otherwise the broker does this.
         ruleset = landlock.Ruleset(abi, landlock.RESOLVE_UNIX | landlock.REFER)

@@ -14,6 +14,7 @@ from sandbox.backends.linux.rootfs import write_stand_in
 from sandbox.git.repository import outer_git_folder, top_of
 from sandbox.home.dotfiles import Settings
 from sandbox.home.private_home import with_settings
+from sandbox.ipc.requests import MountKind
 from sandbox.values import SandboxError
 
 _SKILLS = ".agents/skills"  # the user's own, which the model reads with a command
@@ -26,7 +27,7 @@ class Bind(NamedTuple):
 
 
 class Plan(NamedTuple):
-    kinds: dict[str, str]  # "read", "write" or "hide" for each mount; a folder comes before what it holds
+    kinds: dict[str, MountKind]  # a folder comes before what it holds
     snapshot: mount_layout.Snapshot
 
 
@@ -78,7 +79,7 @@ def make_plan(permissions: Permissions) -> Plan:
     for path in dict(permissions.stand_ins).keys() - snapshot.existing.keys():
         if not depth(path, [hidden for hidden in permissions.hidden if hidden != path]):
             raise SandboxError(f"{path} moved or was locked just as it was to be masked. Try again")
-    kinds: dict[str, str] = {}
+    kinds: dict[str, MountKind] = {}
     # Only what exists: the engine would create a missing mount point, and leave it in the workspace.
     for path in mount_layout.in_order(snapshot.existing):
         kind, outer = mount_layout.access(permissions, path), kinds.get(mount_layout.enclosing(path, kinds))

@@ -2,22 +2,23 @@
 
 import _socket
 import os
-from typing import Any
 
-from policies.permissions import Permissions
-from sandbox.backends.base import Backend, Launcher
+from policies.permissions import Enforced, Permissions
+from sandbox.backends.base import Backend, Launcher, Setup, Surroundings
 from sandbox.backends.landlock.allow_list import DEVICES, TEMP_PREFIX, Rights
-from sandbox.backends.linux import support
 from sandbox.backends.narrowing import hiding_link_targets, without_overlays
+from sandbox.backends.scratch import ScratchFolder
 from sandbox.broker.call import read_whole
+from sandbox.broker.confinement import Host
 from sandbox.broker.ownership import Owned
 from sandbox.common import folders
 from sandbox.home import private_home
 from sandbox.ipc import interpreter, protocol
 from sandbox.kernel import landlock, landlock_rights
+from sandbox.kernel.abi import abi_cap
 from sandbox.values import SandboxError
-from sandbox.workspace.broker_link import Link
-from sandbox.workspace.broker_setup import Host, make_plan
+from sandbox.workspace.broker_link import BrokerLink
+from sandbox.workspace.broker_setup import make_plan
 
 NOTES = (
     "/tmp is not writable: use $TMPDIR.",
@@ -35,9 +36,9 @@ class LandlockBackend(Backend):
     name = "landlock"
     shares_loopback = True
 
-    def __init__(self, permissions: Permissions, **options: Any) -> None:
-        super().__init__(permissions, **options)
-        self.abi = landlock.kernel_abi(support.abi_cap())
+    def __init__(self, setup: Setup) -> None:
+        self._shared = setup.shared
+        self.abi = landlock.kernel_abi(abi_cap())
         if not self.abi:
             raise SandboxError(
                 f"there is no Landlock ({landlock_rights.why_no_landlock()}). "
@@ -45,24 +46,25 @@ class LandlockBackend(Backend):
                 "lsm= list, and a container's seccomp profile must allow it"
             )
         try:
-            os.makedirs(permissions.agent_home, 0o700, exist_ok=True)  # now, or it would outdate the rules
+            os.makedirs(
+                setup.permissions.agent_home, 0o700, exist_ok=True
+            )  # later, it would outdate the rules
         except OSError:
-            pass
+            pass  # A read-only home is never made.
         self._homes = private_home.Homes(self.name, lambda: self._folder)
         self.proxy = _socket.socket(_socket.AF_INET, _socket.SOCK_STREAM)
         self.proxy.bind(("127.0.0.1", 0))
         self.proxy_port: int = self.proxy.getsockname()[1]
         name = f"{TEMP_PREFIX}{int.from_bytes(os.urandom(4))}"
         self._folder = os.path.join(os.path.realpath(os.environ.get("TMPDIR") or "/tmp"), name)
-        # Each keeper holds this socket too, so the janitor acts once the last command is dead.
-        self._cleanup_pid, self._lifeline = interpreter.start(
-            "sandbox.backends.cleanup", (self._folder, [], {})
-        )
+        self._scratch = ScratchFolder(
+            self._folder
+        )  # Each reaper holds its lifeline, until the last command is dead.
         self._furnished = False
 
     def admits(self, address: tuple[str, int]) -> bool:
         """The proxy is on the host's loopback, where any user could connect."""
-        return address[0] == "127.0.0.1" and Owned(self.shared.brokers.owned.fileno()).has(
+        return address[0] == "127.0.0.1" and Owned(self._shared.brokers.owned.fileno()).has(
             "client", address[1]
         )
 
@@ -73,7 +75,7 @@ class LandlockBackend(Backend):
         permissions = private_home.with_settings(permissions, real_home_shows=True, stand_ins=True)
         return hiding_link_targets(without_overlays(permissions))
 
-    def launch(self, permissions: Permissions) -> Launcher:
+    def launch(self, permissions: Enforced) -> Launcher:
         try:
             temp, shared_memory = self._private_folders()
         except (OSError, SandboxError) as error:
@@ -99,17 +101,17 @@ class LandlockBackend(Backend):
             for_broker=rights.for_broker(),
             command_handles=_COMMAND_HANDLES,
         )
-        with self.shared.starting_broker(permissions, plan) as (link, fds):
+        with self._shared.starting_broker(permissions, plan) as (link, fds):
             pid, control = interpreter.start("sandbox.backends.landlock.reaper", permissions.limits.processes)
             try:
-                protocol.send_request(control, plan, [self._lifeline.fileno(), *fds])
+                protocol.send_request(control, plan, [self._scratch.lifeline.fileno(), *fds])
             except OSError:
                 pass  # It died already, and waiting for it says why.
             return _Launcher(self, link, rights, control, pid=pid, temp=temp, home=home)
 
     def _private_folders(self) -> tuple[str, str]:
         if not self._furnished:
-            interpreter.await_ready(self._lifeline)
+            self._scratch.await_made()
             self._furnished = True
             for part in ("tmp", "shm"):
                 os.mkdir(f"{self._folder}/{part}", 0o700)
@@ -119,8 +121,8 @@ class LandlockBackend(Backend):
         self.proxy.close()
         self._homes.close()
         if self._furnished:
-            folders.remove(self._folder)  # the janitor may have been killed
-        interpreter.finish(self._cleanup_pid, self._lifeline)
+            folders.remove(self._folder)  # the cleanup process may have been killed
+        self._scratch.close()
 
 
 def _tool_settings(temp: str, home: str) -> dict[str, str]:
@@ -143,7 +145,7 @@ class _Launcher(Launcher):
     def __init__(
         self,
         backend: LandlockBackend,
-        link: Link,
+        link: BrokerLink,
         rights: Rights,
         control: _socket.socket,
         *,
@@ -152,14 +154,13 @@ class _Launcher(Launcher):
         home: private_home.View,
     ) -> None:
         self._backend, self._link, self._rights = backend, link, rights
-        self.broker = link
-        environment = _tool_settings(temp, home.path)
-        super().__init__(control, pid=pid, temp=temp, environment=environment, notes=NOTES, home=home)
+        around = Surroundings(temp, home, _tool_settings(temp, home.path), NOTES)
+        super().__init__(control, around, pid=pid, broker=link)
 
     def stale(self) -> bool:
         return self._rights.outdated()
 
-    def repair(self, permissions: Permissions) -> bool:
+    def repair(self, permissions: Enforced) -> bool:
         """The broker can refuse more at any time. What Landlock lets a running command read, it keeps."""
         fresh = set(permissions.hidden) - set(self._link.permissions.hidden)
         return not any(map(self._rights.exposes, fresh)) and self._link.follow(permissions)

@@ -1,6 +1,6 @@
 """Sets up one launcher of the `landlock` backend. With no pid namespace, a process must see to the end.
 
-keeper      unconfined; only waits, and then kills whatever is left
+reaper      unconfined; only waits, and then kills whatever is left
   broker    see `start`
     launcher and commands
 """
@@ -23,24 +23,26 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-    from sandbox.workspace.broker_setup import Plan
+    from sandbox.broker.confinement import Confinement
 
 ROOM_FOR_THE_HOST = 4096  # threads that the user may start meanwhile, outside
 GRACE_SECONDS = 2  # for the launcher to finish a change to files
 
 
 def main(control: _socket.socket, most_processes: int | None) -> NoReturn:
-    plan, (lifeline, *fds) = protocol.receive_request(control)  # the janitor waits until we have ended
+    plan, (lifeline, *fds) = protocol.receive_request(
+        control
+    )  # the cleanup process waits until we have ended
     _yield_to_the_host(most_processes)
     syscalls.drop_privileges(syscalls.FILE_CAPABILITIES)
     syscalls.rename_process(b"agent-sandbox")
     _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals())
     syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)
-    keeper = syscalls.pidfd_open(os.getpid())
+    reaper = syscalls.pidfd_open(os.getpid())
     if not (broker := os.fork()):
         os.close(lifeline)
-        _launch(control, plan, fds, keeper)
-    protocol.close_all([keeper, *fds])
+        _launch(control, plan, fds, reaper)
+    protocol.close_all([reaper, *fds])
     ended = syscalls.pidfd_open(broker)
     poll = select.poll()
     poll.register(ended, select.POLLIN)
@@ -51,9 +53,9 @@ def main(control: _socket.socket, most_processes: int | None) -> NoReturn:
     os._exit(0)
 
 
-def _launch(control: _socket.socket, plan: Plan, fds: list[int], keeper: int) -> NoReturn:
+def _launch(control: _socket.socket, plan: Confinement, fds: list[int], reaper: int) -> NoReturn:
     try:
-        start.confine_and_serve(control, plan, fds, keeper)
+        start.confine_and_serve(control, plan, fds, reaper)
     except EOFError:
         pass  # The broker could not start, and has told the agent.
     except BaseException as failure:

@@ -5,13 +5,11 @@ import os
 import select
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 from policies.paths import depth
-from policies.permissions import Permissions
+from policies.permissions import Enforced, Permissions
 from sandbox.backends import mount_layout
-from sandbox.backends.base import Backend, Launcher
-from sandbox.backends.linux import support
+from sandbox.backends.base import Backend, Launcher, Setup, Surroundings
 from sandbox.backends.linux.mounts import (
     PRIVATE_KINDS,
     Plan,
@@ -20,14 +18,17 @@ from sandbox.backends.linux.mounts import (
     landlock_rules,
     make_plan,
 )
+from sandbox.backends.linux.prestart import start_mounter
 from sandbox.common import folders
 from sandbox.home import location, private_home
-from sandbox.ipc import interpreter
+from sandbox.ipc.client import Client
+from sandbox.ipc.requests import Guard, MounterRequest, RootFileSystem
 from sandbox.kernel import landlock_rights
 from sandbox.values import SandboxError
-from sandbox.workspace.broker_link import Link
+from sandbox.workspace.broker_link import BrokerLink
 from sandbox.workspace.broker_setup import confining, guards_files, waived_with_the_broker
 
+_GET_LANDLOCK = "it needs Landlock: Linux 5.13 or later, with `landlock` in the kernel's lsm= list"
 _NO_NAMESPACES = (
     "It needs Linux 5.14 or later, and user namespaces that may mount: a default container has none, and "
     "Ubuntu restricts them with kernel.apparmor_restrict_unprivileged_userns"
@@ -37,23 +38,25 @@ _NO_NAMESPACES = (
 class LinuxBackend(Backend):
     name = "linux"
 
-    def __init__(self, permissions: Permissions, **options: Any) -> None:
-        super().__init__(permissions, **options)
-        pid, control = interpreter.start(interpreter.MOUNTER, support.mounter_plan())
+    def __init__(self, setup: Setup) -> None:
+        pid, control = start_mounter()
+        self.mounter: Client[MounterRequest] = Client(control, pid)
         try:
-            self.mounter = Launcher(control, pid=pid, temp="")
+            self.mounter.await_ready()
         except SandboxError as error:
             raise SandboxError(f"{error}. {_NO_NAMESPACES}") from None
-        self._agent_home, self._scratch = permissions.agent_home, ""
+        self._shared, self._agent_home, self._scratch = setup.shared, setup.permissions.agent_home, ""
         self._homes = private_home.Homes(self.name, self._scratch_folder)
         self._overlays: dict[tuple[str, str], str] = {}  # by home and cache: its upper folder, if it worked
         self._launches = 0
-        self.abi = self.mounter.ask("abi")[0]
+        self.abi = self.mounter.ask(("abi",))[0]
 
     def missing(self, permissions: Permissions) -> Mapping[str, str]:
-        lacking = support.missing(self.abi)
-        waived = waived_with_the_broker(permissions, self.abi)
-        return waived | {name: f"{landlock_rights.why_no_landlock()}; {fix}" for name, fix in lacking.items()}
+        missing = waived_with_the_broker(permissions, self.abi)
+        # Read-only mounts and namespaces cover all else that Landlock would, but do not close a named pipe.
+        if not self.abi:
+            missing["host-sockets"] = f"{landlock_rights.why_no_landlock()}; {_GET_LANDLOCK}"
+        return missing
 
     def brokered(self, permissions: Permissions) -> bool:
         return guards_files(permissions)
@@ -61,40 +64,35 @@ class LinuxBackend(Backend):
     def narrow(self, permissions: Permissions) -> Permissions:
         return private_home.with_settings(permissions, real_home_shows=False)
 
-    def launch(self, permissions: Permissions) -> Launcher:
+    def launch(self, permissions: Enforced) -> Launcher:
         plan, view = self._plan(permissions)
-        request = {
-            "mounts": [
-                (
-                    path,
-                    kind,
-                    plan.mounts[mount_layout.enclosing(path, plan.mounts)],
-                    plan.sources.get(path, path),
-                )
-                for path, kind in plan.mounts.items()
+        outer = {path: plan.mounts[mount_layout.enclosing(path, plan.mounts)] for path in plan.mounts}
+        root = RootFileSystem(
+            mounts=[
+                (path, kind, outer[path], plan.sources.get(path, path)) for path, kind in plan.mounts.items()
             ],
-            "stand_ins": permissions.stand_ins,
-            "temp_size": _temp_size(permissions),
-            "pins": mount_layout.pins(plan.mounts),
-            "processes": permissions.limits.processes,
-        }
+            pins=mount_layout.pins(plan.mounts),
+            stand_ins=permissions.stand_ins,
+            temp_size=_temp_size(permissions),
+        )
         private = [
             plan.temp,
             *(path for path, kind in plan.mounts.items() if kind in PRIVATE_KINDS),
         ]
         rules = landlock_rules(permissions, plan.mounts)
         self._launches += 1
-        with confining(self.shared, permissions, self.abi, rules, private) as (confinement, link, fds):
+        with confining(self._shared, permissions, self.abi, rules, private) as (confinement, link, fds):
             ours, theirs = _socket.socketpair()
             try:
                 try:
                     mountinfo = self.mounter.ask_for_fd(
-                        "launch", self._launches, request, confinement, fds=[theirs.fileno(), *fds]
+                        ("launch", self._launches, root, permissions.limits.processes, confinement),
+                        fds=[theirs.fileno(), *fds],
                     )
                 finally:
                     theirs.close()
-                notes = self._notes(plan, guards_files(permissions))
-                return _Launcher(self, self._launches, plan, mountinfo, link, ours, notes=notes, home=view)
+                around = Surroundings(plan.temp, view, notes=self._notes(plan, guards_files(permissions)))
+                return _Launcher(self, self._launches, plan, mountinfo, link, ours, around)
             except OSError as error:
                 ours.close()
                 view.close()
@@ -126,7 +124,7 @@ class LinuxBackend(Backend):
         if (key := (home.folder, cache)) not in self._overlays:
             try:
                 upper, work = home.layers(cache)
-                self.mounter.ask("overlay", cache, upper, work)
+                self.mounter.ask(("overlay", cache, upper, work))
             except OSError:
                 upper = ""  # it has a mount inside, or our home is itself on an overlay
             self._overlays[key] = upper
@@ -138,7 +136,7 @@ class LinuxBackend(Backend):
             usable = os.access(self._agent_home, os.W_OK)
             parent = f"{self._agent_home}/homes" if usable else os.environ.get("TMPDIR") or "/var/tmp"
             self._scratch = f"{os.path.realpath(parent)}/agent-{os.urandom(8).hex()}"
-            self.mounter.ask("discard", self._scratch)
+            self.mounter.ask(("discard", self._scratch))
         return self._scratch
 
     def _notes(self, plan: Plan, brokered: bool) -> list[str]:
@@ -165,32 +163,28 @@ class _Launcher(Launcher):
         number: int,
         plan: Plan,
         mountinfo: int,
-        broker: Link | None,
+        broker: BrokerLink | None,
         control: _socket.socket,
-        **rest: Any,
+        around: Surroundings,
     ) -> None:
-        self._backend, self._number, self._plan, self.broker = backend, number, plan, broker
+        self._backend, self._number, self._plan = backend, number, plan
         # When the host replaces a file, the kernel drops the mount on it and signals this descriptor.
         self._mountinfo = mountinfo
         self._mounts_changed = select.poll()
         self._mounts_changed.register(mountinfo, select.POLLPRI)
-        try:
-            super().__init__(control, temp=plan.temp, **rest)
-        except SandboxError:
-            self.close()
-            raise
+        super().__init__(control, around, broker=broker)
 
     def stale(self) -> bool:
         return bool(self._mounts_changed.poll(0)) or self._plan.snapshot.changed()
 
-    def repair(self, permissions: Permissions) -> bool:
+    def repair(self, permissions: Enforced) -> bool:
         pinned = set().union(*mount_layout.pins(self._plan.mounts).values())
         self._plan = plan = make_plan(permissions, self._plan.home, landlock=self._backend.abi > 0)
-        guarded = [
+        guarded: list[Guard] = [
             (path, "read" if kind == "read" else "hide", identity)
             for path, kind in plan.mounts.items()
             if (identity := plan.snapshot.existing.get(path))
-            and (kind in ("hide", "veil") or (kind == "read" and depth(path, permissions.writable)))
+            and (kind in ("hide", "unlisted") or (kind == "read" and depth(path, permissions.writable)))
         ]
         pins = [
             pin for folders in mount_layout.pins(plan.mounts).values() for pin in folders if pin not in pinned
@@ -198,7 +192,7 @@ class _Launcher(Launcher):
         if self.broker:
             self.broker.follow(permissions)
         try:
-            self._backend.mounter.ask("repair", self._number, guarded, pins, permissions.stand_ins)
+            self._backend.mounter.ask(("repair", self._number, guarded, pins, permissions.stand_ins))
         except (OSError, SandboxError):
             return False
         return True  # our own mounts make it look stale once more, and that repair finds nothing to do

@@ -20,7 +20,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-    from sandbox.workspace.broker_setup import Plan
+    from sandbox.broker.confinement import Confinement
 
 NEWNS = 0x00020000
 _LAST_SECONDS = 2
@@ -108,7 +108,7 @@ def _limit_pids(processes: int | None, launchers: int) -> None:
         write_setting("/proc/sys/kernel/ns_last_pid", _RESERVED_PIDS - 1, optional=True)
 
 
-def _fork_launcher(plan: Plan, fds: list[int], processes: int | None) -> int:
+def _fork_launcher(plan: Confinement, fds: list[int], processes: int | None) -> int:
     namespace, control, *brokers = fds
     try:
         pid = os.fork()

@@ -10,12 +10,13 @@ from sandbox.backends import mount_layout
 from sandbox.backends.narrowing import hiding_link_targets
 from sandbox.home import private_home
 from sandbox.ipc import interpreter
+from sandbox.ipc.requests import MountKind
 from sandbox.kernel.landlock_rights import rights
 
 PRIVATE = ("/tmp", "/dev/shm")
 PRIVATE_KINDS = ("private", "home", "cache")  # of mounts that commands write, and the user does not share
-_OURS = {"/dev": "dev", "/proc": "proc"}
-_MAX_VEILED = 500  # names masked one by one in a hidden folder that leads to a revealed path
+_OURS: dict[str, MountKind] = {"/dev": "dev", "/proc": "proc"}
+_MAX_MASKED = 500  # names masked one by one in a hidden folder that leads to a revealed path
 
 
 class PrivateHome(NamedTuple):
@@ -25,9 +26,7 @@ class PrivateHome(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """Kinds of mount: read, write, hide, stand-in, cache, device, veil, way, private, home, dev, proc."""
-
-    mounts: dict[str, str]  # each folder before what it holds
+    mounts: dict[str, MountKind]  # each folder before what it holds
     sources: dict[str, str]  # of those that do not come from their own path
     temp: str
     snapshot: mount_layout.Snapshot
@@ -44,8 +43,9 @@ def can_mount_home(permissions: Permissions) -> bool:
 def make_plan(permissions: Permissions, home: PrivateHome, *, landlock: bool) -> Plan:
     """Without Landlock, mounts close all that is not readable."""
     shared = (permissions.workspace, *permissions.writable, *permissions.revealed)
-    private = {os.path.realpath(path): "private" for path in PRIVATE if os.path.isdir(path)}
-    private = {path: kind for path, kind in private.items() if path not in shared} or {"/dev/shm": "private"}
+    temps = [os.path.realpath(path) for path in PRIVATE if os.path.isdir(path)]
+    private: dict[str, MountKind] = {path: "private" for path in temps if path not in shared}
+    private = private or {"/dev/shm": "private"}
     temp = next(iter(private))
     home_path = permissions.home if home.mounted else f"{temp}/.home"
     # Where all else is absent, these lead to what is not.
@@ -57,7 +57,7 @@ def make_plan(permissions: Permissions, home: PrivateHome, *, landlock: bool) ->
     permissions = hiding_link_targets(permissions)
     snapshot = mount_layout.Snapshot([*_boundaries(permissions, (*private, home_path, *tops)), *tops])
 
-    mounts = {
+    mounts: dict[str, MountKind] = {
         "/": mount_layout.access(permissions, "/"),
         **_OURS,
         "/sys": "read",
@@ -71,10 +71,10 @@ def make_plan(permissions: Permissions, home: PrivateHome, *, landlock: bool) ->
         closed = permissions.blocks_read(path)
         if path in tops and closed:
             # Landlock's rule for a private folder covers it too, so mounts must close it.
-            kind = "way" if os.path.isdir(path) else "hide"
+            kind = "parent" if os.path.isdir(path) else "hide"
         elif kind == "hide" and outer == "dev":
             continue  # not there to be seen
-        elif closed and (outer == "hide" or (outer in ("way", "private", "home") and kind != "stand-in")):
+        elif closed and (outer == "hide" or (outer in ("parent", "private", "home") and kind != "stand-in")):
             continue
         elif kind == "cache" and path not in home.layers:
             kind = "cache" if outer == "cache" else "read"
@@ -82,7 +82,7 @@ def make_plan(permissions: Permissions, home: PrivateHome, *, landlock: bool) ->
             kind = "device" if kind == "write" else "read"
         if kind != outer and outer != "proc":
             mounts[path] = kind
-    _veil(mounts)
+    _open_ways_through(mounts)
     # Masks are made from /dev and /proc, so these come first.
     ordered = {path: mounts[path] for path in ("/", *_OURS, *mount_layout.in_order(mounts))}
     sources = {path: upper for path, upper in home.layers.items() if ordered.get(path) == "cache"}
@@ -118,21 +118,21 @@ def _host_folders(permissions: Permissions, private: Iterable[str]) -> set[str]:
     }
 
 
-def _veil(mounts: dict[str, str]) -> None:
+def _open_ways_through(mounts: dict[str, MountKind]) -> None:
     """Rebuilds each hidden folder that holds a revealed path: the way through is open, the rest is masked."""
-    veils = set()
+    folders = set()
     for path in mounts:
         outer = mount_layout.enclosing(path, mounts)
         while mounts[outer] == "hide" and path != outer:
             path = os.path.dirname(path)
-            veils.add(path)
-    mounts |= dict.fromkeys(veils, "veil")
-    for folder in veils:
-        for entry in entries(folder)[:_MAX_VEILED]:
+            folders.add(path)
+    mounts |= dict.fromkeys(folders, "unlisted")
+    for folder in folders:
+        for entry in entries(folder)[:_MAX_MASKED]:
             mounts.setdefault(entry.path, "hide")
 
 
-def landlock_rules(permissions: Permissions, mounts: dict[str, str]) -> list[tuple[str, int]]:
+def landlock_rules(permissions: Permissions, mounts: dict[str, MountKind]) -> list[tuple[str, int]]:
     """For all but the writable and private folders. Mounts then take away what Landlock cannot."""
     bits = rights(permissions.agent_home)
     rules = [(path, bits["device"]) for path, kind in mounts.items() if kind in ("dev", "device")]

@@ -1,8 +1,8 @@
 """Builds the file system that one launcher sees, in a mount namespace of its own.
 
-It runs on the stage that `mounter` sets up. Commands of an earlier launcher may be moving things meanwhile,
-so every path is opened without following links, and mounted by descriptor: the working directory is
-/proc/self/fd.
+It runs in the staging root that `mounter` sets up. Commands of an earlier launcher may be moving things
+meanwhile, so every path is opened without following links, and mounted by descriptor: the working directory
+is /proc/self/fd.
 """
 
 from __future__ import annotations
@@ -14,6 +14,10 @@ import stat
 from sandbox.kernel.landlock import open_exactly
 from sandbox.kernel.syscalls import call, kernel_is_at_least
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from sandbox.ipc.requests import Guard, Mount, MountKind
+
 HOST, VIEW, SHARED = "/host", "/view", "/shared"
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC = 1, 2, 4, 8  # the same bits as MOUNT_ATTR_*
 MS_REMOUNT, MS_BIND, MS_REC, MS_PRIVATE = 1 << 5, 1 << 12, 1 << 14, 1 << 18
@@ -24,9 +28,13 @@ PLAIN = MS_NOSUID | MS_NODEV
 _READ_ONLY = PLAIN | MS_RDONLY  # unlike Landlock, this also stops chmod, chown, times and xattrs
 _DEVICE = MS_NOSUID | MS_NOEXEC | MS_RDONLY  # a device stays writable, but its node cannot be changed
 _ATTRIBUTES = {"read": _READ_ONLY, "stand-in": _READ_ONLY, "proc": _READ_ONLY, "device": _DEVICE}
-_SYNTHETIC = {"dev": "0755", "veil": "0111", "way": "0555"}  # folders of our own making, and their modes
+_SYNTHETIC = {
+    "dev": "0755",
+    "unlisted": "0111",
+    "parent": "0555",
+}  # folders of our own making, and their modes
 
-# Root ignores modes. These folders open only to those who may trace the keeper, and commands may not.
+# Root ignores modes. These folders open only to those who may trace our init, and commands may not.
 _SHUT_TO_ROOT = "/proc/1/fdinfo" if kernel_is_at_least(5, 18) else "/proc/1/map_files"
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
@@ -129,11 +137,8 @@ def _pin(root: str, folders: list[str]) -> None:
             _bind(root + folder, root + folder, PLAIN)
 
 
-def build(mounts: list[tuple[str, str, str, str]], pins: dict[str, list[str]]) -> list[str]:
-    """Each mount is a path, its kind, the kind that encloses it, and its source on the stage.
-
-    Returns the mount points that it had to make in the private temp folders.
-    """
+def build(mounts: list[Mount], pins: dict[str, list[str]]) -> list[str]:
+    """Returns the mount points that it had to make in the private temp folders."""
     placeholders = []
     for path, kind, outer, source in mounts:
         found = _status(source)
@@ -154,11 +159,11 @@ def build(mounts: list[tuple[str, str, str, str]], pins: dict[str, list[str]]) -
             _restrict(VIEW + path, MS_RDONLY, recursive=0)
     os.chdir(VIEW)
     call("pivot_root", ".", ".")
-    call("umount2", ".", _MNT_DETACH)  # the stage, and with it the host's writable mounts
+    call("umount2", ".", _MNT_DETACH)  # the staging root, and with it the host's writable mounts
     return placeholders
 
 
-def _place(path: str, kind: str, source: str, is_folder: bool, pins: list[str]) -> None:
+def _place(path: str, kind: MountKind, source: str, is_folder: bool, pins: list[str]) -> None:
     target = VIEW + path
     if kind == "hide":
         _mask(VIEW, path, is_folder)
@@ -174,12 +179,9 @@ def _place(path: str, kind: str, source: str, is_folder: bool, pins: list[str]) 
         _bind(source, target, PLAIN)
 
 
-def repair(
-    guarded: list[tuple[str, str, tuple[int, int]]], pins: list[str], stand_ins: dict[str, int]
-) -> None:
+def repair(guarded: list[Guard], pins: list[str], stand_ins: dict[str, int]) -> None:
     """In a view that is in use: covers again what the host has replaced or added.
 
-    Each entry is a path, "read" or "hide", and the device and inode that the host has there.
     `stand_ins` holds a detached mount for each path.
     """
     for path, copy in stand_ins.items():

@@ -1,14 +1,15 @@
 """The `seatbelt` backend: the launcher under sandbox-exec."""
 
+import _socket
 import os
 import socket
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from policies.permissions import Permissions
+from policies.permissions import Enforced, Permissions
 from sandbox.backends import narrowing
-from sandbox.backends.base import Backend, Launcher
+from sandbox.backends.base import Backend, Launcher, Setup, Surroundings
+from sandbox.backends.scratch import ScratchFolder
 from sandbox.backends.seatbelt import profile, self_test
 from sandbox.backends.seatbelt.tracked import Tracked
 from sandbox.home import location, private_home
@@ -57,18 +58,15 @@ class SeatbeltBackend(Backend):
     name = "seatbelt"
     shares_loopback = True
 
-    def __init__(self, permissions: Permissions, **options: Any) -> None:
-        super().__init__(permissions, **options)
+    def __init__(self, setup: Setup) -> None:
         if not os.path.exists(SANDBOX_EXEC):
             raise SandboxError(f"it needs macOS, and its {SANDBOX_EXEC}")
         self._failures = self_test.failures(wrap)
         self._homes = private_home.Homes(self.name, lambda: f"{self._folder}/homes")
         # Not in $TMPDIR, whose long name would leave a unix socket too few of its 104 bytes.
         self._folder = os.path.realpath(f"/tmp/agent-{os.urandom(6).hex()}")
-        self._cleanup_pid, self._lifeline = interpreter.start(
-            "sandbox.backends.cleanup", (self._folder, [], {})
-        )
-        interpreter.await_ready(self._lifeline)
+        self._scratch = ScratchFolder(self._folder)
+        self._scratch.await_made()
         self._temp = location.make(f"{self._folder}/t")
         self.proxy = socket.create_server(("127.0.0.1", 0), backlog=1024)  # a profile must name its port
         self.tracked = Tracked(self._wrap)
@@ -86,7 +84,7 @@ class SeatbeltBackend(Backend):
     def _wrap(self, permissions: Permissions, private: Sequence[str] = ()) -> list[str]:
         return wrap(permissions, self._temp, self.proxy.getsockname()[1], private)
 
-    def launch(self, permissions: Permissions) -> Launcher:
+    def launch(self, permissions: Enforced) -> Launcher:
         home = self._homes.get(permissions).show(permissions)
         environment = {"TMPPREFIX": f"{self._temp}/zsh"}  # zsh's here-documents ignore TMPDIR
         if home.path:  # Foundation and Java ignore HOME
@@ -99,29 +97,25 @@ class SeatbeltBackend(Backend):
         )
         if any(permissions.holding_up(lock) for lock, _ in permissions.tracked):
             notes = (*notes, _TRACKED_NOTE)
-        return _Launcher(
-            self,
-            permissions,
-            control,
-            pid=pid,
-            temp=self._temp,
-            environment=environment,
-            notes=notes,
-            home=home,
-        )
+        return _Launcher(self, permissions, control, Surroundings(self._temp, home, environment, notes), pid)
 
     def close(self) -> None:
         self.proxy.close()
-        interpreter.finish(self._cleanup_pid, self._lifeline, seconds=60)
+        self._scratch.close()
         self._homes.close()
 
 
 class _Launcher(Launcher):
     def __init__(
-        self, backend: SeatbeltBackend, permissions: Permissions, *rest: Any, **options: Any
+        self,
+        backend: SeatbeltBackend,
+        permissions: Enforced,
+        control: _socket.socket,
+        around: Surroundings,
+        pid: int,
     ) -> None:
         self._backend, self._permissions = backend, permissions
-        super().__init__(*rest, **options)
+        super().__init__(control, around, pid=pid)
 
     def listen(self, port: int) -> socket.socket | None:
         return None if port else self._backend.proxy
@@ -129,7 +123,7 @@ class _Launcher(Launcher):
     def stale(self) -> bool:
         return self._backend.tracked.add_to(self._permissions).tracked != self._permissions.tracked
 
-    def repair(self, permissions: Permissions) -> bool:
+    def repair(self, permissions: Enforced) -> bool:
         """Rules go by name, so replacing a file undoes none. But a running profile cannot take a new one."""
         old = self._permissions
         new_secrets = (path for path in permissions.hidden if permissions.blocks_read(path))

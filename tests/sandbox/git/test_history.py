@@ -6,7 +6,7 @@ import zlib
 import pytest
 
 from sandbox.git import objects, user_content
-from sandbox.git.user_content import History
+from sandbox.git.user_content import UserContent
 
 NAME = ".vscode/settings.json"
 
@@ -51,7 +51,7 @@ def test_each_committed_version_is_held_and_no_other(workspace, init, packing):
     git(workspace, "reset", "-q", "--hard", "HEAD~2")
     if packing:
         git(workspace, "-c", f"repack.useDeltaBaseOffset={packing}", "gc", "-q")
-    noted = History(f"{workspace}/.git")
+    noted = UserContent(f"{workspace}/.git")
     commit(workspace, version(4))
     assert [holds(noted, version(number)) for number in range(6)] == [True] * 4 + [False] * 2
     assert holds(noted, version(0).replace(b"\n", b"\r\n"))
@@ -68,7 +68,7 @@ def test_the_index_the_stash_and_a_detached_worktree_count(top, outside):
     (top / NAME).write_bytes(version(5))
     (top / ".envrc").symlink_to("target")
     git(top, "add", "-A")
-    noted = History(f"{top}/.git")
+    noted = UserContent(f"{top}/.git")
     git(top, "reset", "-q", "--hard")
     git(top, "stash", "clear")
     assert all(holds(noted, version(number)) for number in range(6))
@@ -79,12 +79,12 @@ def test_the_index_the_stash_and_a_detached_worktree_count(top, outside):
 def test_clones_that_borrow_or_lack_objects(top, outside, option, oldest):
     git(outside, "clone", "-q", option, top if oldest else f"file://{top}", ".")
     (outside / ".git/index").unlink()
-    noted = History(f"{outside}/.git")
+    noted = UserContent(f"{outside}/.git")
     assert holds(noted, version(1)) and holds(noted, version(0)) == oldest
 
 
 def test_a_later_commit_counts_only_if_the_user_moved_the_ref(top):
-    noted = History(f"{top}/.git")
+    noted = UserContent(f"{top}/.git")
     commit(top, version(2))
     by_command = f"{top}/.git/refs/heads/main".__eq__
     assert not holds(noted, version(2), changed=by_command)
@@ -94,7 +94,7 @@ def test_a_later_commit_counts_only_if_the_user_moved_the_ref(top):
 
 
 def test_the_users_commit_is_remembered_when_a_command_moves_the_ref_on(top):
-    noted = History(f"{top}/.git")
+    noted = UserContent(f"{top}/.git")
     commit(top, version(2))
     noted.catch_up(lambda path: False)
     commit(top, version(3))
@@ -103,7 +103,7 @@ def test_the_users_commit_is_remembered_when_a_command_moves_the_ref_on(top):
 
 
 def test_a_forged_object_proves_nothing(top):
-    noted, real = History(f"{top}/.git"), git(top, "rev-parse", "HEAD~:.vscode")
+    noted, real = UserContent(f"{top}/.git"), git(top, "rev-parse", "HEAD~:.vscode")
     commit(top, b"planted")
     planted = git(top, "rev-parse", "HEAD:.vscode")
     os.replace(*(top / ".git/objects" / name[:2] / name[2:] for name in (planted, real)))
@@ -115,7 +115,7 @@ def test_the_walk_is_bounded(top, monkeypatch):
     monkeypatch.setattr(user_content, "MAX_COMMITS", 4)
     for number in range(2, 5):
         commit(top, version(number))
-    noted = History(f"{top}/.git")
+    noted = UserContent(f"{top}/.git")
     assert holds(noted, version(1)) and not holds(noted, version(0))
 
 
@@ -130,14 +130,14 @@ def test_damaged_files_give_an_answer(top):
                 data[chance.randrange(len(data))] = chance.choice((0, 0xFF, chance.randrange(256)))
             path.unlink()
             path.write_bytes(data[: chance.choice((len(data), chance.randrange(len(data))))])
-            noted = History(f"{top}/.git")
+            noted = UserContent(f"{top}/.git")
             assert holds(noted, version(0)) in (True, False) and not holds(noted, version(9))
         path.unlink()
         os.mkfifo(path)
-        assert not holds(History(f"{top}/.git"), version(9))
+        assert not holds(UserContent(f"{top}/.git"), version(9))
         path.unlink()
         path.write_bytes(whole)
-    assert holds(History(f"{top}/.git"), version(0)) and len(os.listdir("/dev/fd")) == descriptors
+    assert holds(UserContent(f"{top}/.git"), version(0)) and len(os.listdir("/dev/fd")) == descriptors
 
 
 def test_an_object_that_inflates_past_the_limit_is_missing(workspace):

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from sandbox.backends.linux import support
 from sandbox.common import cache
 from sandbox.kernel import landlock, syscalls
+from sandbox.kernel.abi import abi_cap
 from tests.support.boxes import box, python, start  # noqa: F401
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Linux only")
@@ -55,7 +55,7 @@ def test_our_rights_by_abi_are_the_landlock_packages():
 
 def test_the_abi_cap_only_lowers(monkeypatch):
     monkeypatch.setenv("AGENT_LANDLOCK_ABI", "999")
-    assert landlock.kernel_abi(support.abi_cap()) == landlock.kernel_abi()
+    assert landlock.kernel_abi(abi_cap()) == landlock.kernel_abi()
     assert landlock.kernel_abi(0) == 0
 
 

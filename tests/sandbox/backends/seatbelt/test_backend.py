@@ -30,7 +30,7 @@ os.execv(sys.argv[end + 1], sys.argv[end + 1 :])
 def sandbox_exec(outside, monkeypatch):
     path = outside / "sandbox-exec"
     monkeypatch.setattr(backend, "SANDBOX_EXEC", str(path))
-    monkeypatch.setitem(registry.BACKENDS, "seatbelt", (*registry.BACKENDS["seatbelt"][:2], (sys.platform,)))
+    monkeypatch.setitem(registry.BACKENDS, "seatbelt", (registry.BACKENDS["seatbelt"][0], ("linux",)))
 
     def install(code):
         path.write_text(f"#!{sys.executable} -IS\n{code}")

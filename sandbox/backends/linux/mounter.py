@@ -1,7 +1,7 @@
 """Makes a sandbox's namespaces, and a view of the file system for each of its launchers.
 
     mounter      outside the pid namespace, where commands cannot see it; takes requests from the host
-    └─ keeper    pid 1: forks launchers, and takes every process along when it ends
+    └─ init      pid 1: forks launchers, and takes every process along when it ends
        └─ broker ── launcher ── commands, once for each set of permissions
 
 Mounting has a process of its own because Landlock forbids it, and launchers need a common domain.
@@ -24,7 +24,9 @@ from sandbox.kernel.syscalls import CAP_NET_ADMIN, CAP_SYS_ADMIN, CAP_SYS_CHROOT
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, NoReturn
+    from typing import NoReturn
+
+    from sandbox.ipc.requests import Guard, MounterRequest, MountKind, RootFileSystem, StandIns
 
 _NEWIPC, _NEWUSER, _NEWPID, _NEWNET = 0x08000000, 0x10000000, 0x20000000, 0x40000000
 _NEEDED = 1 << CAP_SYS_ADMIN | 1 << CAP_NET_ADMIN | 1 << CAP_SYS_CHROOT
@@ -33,11 +35,11 @@ _CLONE = 1  # OPEN_TREE_CLONE
 _stand_ins: dict[str, int] = {}  # a number for each path that has had one
 
 
-def main(control: _socket.socket, plan: dict[str, Any]) -> NoReturn:
-    abi = landlock.kernel_abi(plan["abi_cap"])
+def main(control: _socket.socket, abi_cap: int | None) -> NoReturn:
+    abi = landlock.kernel_abi(abi_cap)
     own_users = _enter_namespaces()
     proc = os.open("/proc/self", os.O_PATH)
-    _set_stage()
+    _enter_staging_root()
     ours, theirs = _socket.socketpair()
     if (pid := os.fork()) == 0:
         ours.close()
@@ -50,8 +52,8 @@ def main(control: _socket.socket, plan: dict[str, Any]) -> NoReturn:
         mounter = _Mounter(proc, ours, abi, discarded)
         protocol.receive(ours, len(protocol.READY), [])
         protocol.send(control, protocol.READY)
-        while ours not in select.select([control, ours], [], [])[0]:  # the keeper speaks only by ending
-            protocol.answer(mounter, *protocol.receive_request(control))
+        while ours not in select.select([control, ours], [], [])[0]:  # init speaks only by ending
+            protocol.answer(control, mounter.handle)
     except OSError as error:
         os.write(2, f"{error}\n".encode(errors="replace"))
     finally:
@@ -77,7 +79,7 @@ def _enter_namespaces() -> bool:
     return own_users
 
 
-def _set_stage() -> None:
+def _enter_staging_root() -> None:
     """Moves into an empty root that holds the host's files, and what the launchers share."""
     mount("none", "/", None, rootfs.MS_REC | rootfs.MS_PRIVATE)  # nothing that we mount reaches the host
     mount("tmpfs", "/dev", "tmpfs", PLAIN, "mode=0755")
@@ -89,15 +91,15 @@ def _set_stage() -> None:
 
 
 class _Mounter:
-    def __init__(self, proc: int, to_keeper: _socket.socket, abi: int, discarded: list[str]) -> None:
+    def __init__(self, proc: int, to_init: _socket.socket, abi: int, discarded: list[str]) -> None:
         self.discarded = discarded
         self.proc = proc
-        self.to_keeper = to_keeper
+        self.to_init = to_init
         self.abi = abi
-        self.stage = os.open("ns/mnt", os.O_RDONLY, dir_fd=proc)
+        self.staging = os.open("ns/mnt", os.O_RDONLY, dir_fd=proc)
         self.views: dict[int, tuple[int, set[str]]] = {}  # each one's namespace and mount points
         self.placeholders: set[str] = set()
-        self.enter(self.stage)
+        self.enter(self.staging)
 
     def enter(self, namespace: int) -> None:
         call("setns", namespace, init.NEWNS)
@@ -107,15 +109,25 @@ class _Mounter:
         os.fchdir(self.proc)
         os.chdir("fd")
 
-    def do_abi(self, reply: _socket.socket, fds: list[int]) -> None:
-        protocol.send_reply(reply, protocol.DONE, self.abi)
+    def handle(self, request: MounterRequest, reply: _socket.socket, fds: list[int]) -> None:
+        match request[0]:
+            case "launch":
+                return protocol.send_descriptor(reply, self.launch(fds, *request[1:]))
+            case "abi":
+                return protocol.send_reply(reply, protocol.DONE, self.abi)
+            case "discard":  # a folder of the host's, to be removed however the sandbox ends
+                self.discarded.append(request[1])
+            case "overlay":
+                self.overlay(*request[1:])
+            case "repair":
+                self.repair(*request[1:])
+            case "release":
+                self.release(request[1])
+            case _:
+                protocol.unknown(request)
+        return protocol.send_reply(reply, protocol.DONE, 0)
 
-    def do_discard(self, reply: _socket.socket, fds: list[int], folder: str) -> None:
-        """Has a folder of the host's removed when the sandbox ends, however it ends."""
-        self.discarded.append(folder)
-        protocol.send_reply(reply, protocol.DONE, 0)
-
-    def do_overlay(self, reply: _socket.socket, fds: list[int], cache: str, upper: str, work: str) -> None:
+    def overlay(self, cache: str, upper: str, work: str) -> None:
         """Once for each cache and private home: all their launchers see the same overlay."""
         target = shared("cache", upper)
         os.makedirs(target, exist_ok=True)
@@ -124,12 +136,11 @@ class _Mounter:
             # Without `volatile`, unmounting would wait for the whole disk to be flushed.
             layers = f"lowerdir={lower},upperdir={top},workdir={scratch}"
             mount("overlay", target, "overlay", PLAIN, f"userxattr,volatile,{layers}")
-        protocol.send_reply(reply, protocol.DONE, 0)
 
-    def do_launch(
-        self, reply: _socket.socket, fds: list[int], number: int, plan: dict[str, Any], confinement: object
-    ) -> None:
-        """`fds` holds the new launcher's control socket, then its broker's. Replies with its mountinfo."""
+    def launch(
+        self, fds: list[int], number: int, plan: RootFileSystem, processes: int | None, confinement: object
+    ) -> int:
+        """`fds` holds the new launcher's control socket, then its broker's. Returns its mountinfo."""
         for path, content in plan["stand_ins"]:
             rootfs.write_stand_in(_stand_in(path), content)
         mounts = [
@@ -144,21 +155,12 @@ class _Mounter:
             self.views[number] = namespace, {mount[0] for mount in mounts}
             mountinfo = os.open("mountinfo", os.O_RDONLY, dir_fd=self.proc)
         finally:
-            self.enter(self.stage)
-        protocol.send_request(self.to_keeper, (plan["processes"], confinement), [namespace, *fds])
-        protocol.send_reply(reply, protocol.DONE, 0, fds=[mountinfo])
-        os.close(mountinfo)
+            self.enter(self.staging)
+        protocol.send_request(self.to_init, (processes, confinement), [namespace, *fds])
+        return mountinfo
 
-    def do_repair(
-        self,
-        reply: _socket.socket,
-        fds: list[int],
-        number: int,
-        guarded: list[Any],
-        pins: list[str],
-        stand_ins: list[Any],
-    ) -> None:
-        copies = {}  # of each stand-in's mount, as the stage is out of sight from the view
+    def repair(self, number: int, guarded: list[Guard], pins: list[str], stand_ins: StandIns) -> None:
+        copies = {}  # of each stand-in's mount, as the staging root is out of sight from the view
         try:
             for path, content in stand_ins:
                 rootfs.write_stand_in(_stand_in(path), content)
@@ -167,10 +169,9 @@ class _Mounter:
             rootfs.repair(guarded, pins, copies)
         finally:
             protocol.close_all(list(copies.values()))
-            self.enter(self.stage)
-        protocol.send_reply(reply, protocol.DONE, 0)
+            self.enter(self.staging)
 
-    def do_release(self, reply: _socket.socket, fds: list[int], number: int) -> None:
+    def release(self, number: int) -> None:
         """Lets a view go, and the empty mount points that only it needed."""
         if number in self.views:
             os.close(self.views.pop(number)[0])
@@ -204,8 +205,8 @@ def _stand_in(path: str) -> str:
     return shared("stand-in", f"-{_stand_ins.setdefault(path, len(_stand_ins))}")
 
 
-def _source(path: str, kind: str, real: str) -> str:
-    """Where on the stage a mount comes from."""
+def _source(path: str, kind: MountKind, real: str) -> str:
+    """Where in the staging root a mount comes from."""
     if kind == "stand-in":
         return _stand_in(path)
     if kind == "private" and not os.path.isdir(shared(kind, path)):
