@@ -28,7 +28,7 @@ class Broken(Backend):
 
 
 def offer(monkeypatch, *backends):
-    table = {b.__name__.lower(): (__name__, b.__name__, ("linux", "darwin")) for b in backends}
+    table = {b.__name__.lower(): (lambda setup, b=b: b(), ("linux", "darwin")) for b in backends}
     monkeypatch.setattr(registry, "BACKENDS", table)
 
 

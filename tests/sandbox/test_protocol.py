@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandbox import SandboxError
-from sandbox.backends.base import Launcher
+from sandbox.backends.base import Launcher, Surroundings
 from sandbox.ipc import interpreter, protocol
 from sandbox.ipc.client import ChildLost
 from sandbox.runtime.output import Output
@@ -28,7 +28,7 @@ def test_any_reply_is_a_value_or_a_clean_error_and_leaks_no_descriptor(reply):
     ours, theirs = socket.socketpair()
     with ours, theirs:
         theirs.sendall(protocol.READY)
-        launcher = Launcher(ours, temp="/tmp")
+        launcher = Launcher(ours, Surroundings("/tmp"))
         protocol.send(theirs, reply, [0, 1] if reply else [])
         theirs.close()
         try:
@@ -43,7 +43,7 @@ def test_any_reply_is_a_value_or_a_clean_error_and_leaks_no_descriptor(reply):
 def test_a_failed_set_up_says_why():
     pid, control = interpreter.start("sandbox.no_such_module", None)
     with pytest.raises(SandboxError, match="no_such_module"):
-        Launcher(control, pid=pid, temp="/tmp")
+        Launcher(control, Surroundings("/tmp"), pid=pid)
     with pytest.raises(ChildProcessError):
         os.waitpid(pid, os.WNOHANG)
 
