@@ -31,6 +31,11 @@ def printable(text: str) -> str:
     return re.sub(_UNSAFE, lambda match: _escape(match[0]), re.sub(_STYLING, "", text))
 
 
+def inline(text: str) -> str:
+    """For a name inside a prompt's markup: one line, which opens and closes no tag."""
+    return exact(text).replace("<", "&lt;").replace(">", "&gt;").replace("\n", "\\n")
+
+
 def element(tag: str, body: str) -> str:
     """`body` between tags that it cannot close."""
     return f"<{tag}>\n{re.sub(rf'(?i)<(?=/[ ]*{tag})', '&lt;', body)}\n</{tag}>"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from agent import config, exits
-from agent.cli import complain
+from agent.cli import attended, complain
 from agent.cli.flags import Shared
 from agent.frontends import passthrough
 from agent.frontends.console import Console
@@ -46,8 +46,9 @@ def confine(given: Shared) -> int:
                 note(history, "command", " ".join(words), settings.cwd)
                 if not box.records_changes and settings.permissions.mode != "read-only":
                     history.not_recorded("without a broker, `agent sandbox` keeps nothing for undo")
+            env = attended.prepare(words, box.permissions)
             began = time.monotonic()
-            code = passthrough.run(box, command, cwd=settings.cwd, timeout=timeout, console=console)
+            code = passthrough.run(box, command, cwd=settings.cwd, env=env, timeout=timeout, console=console)
             if history:
                 note(history, "exit", code, round((time.monotonic() - began) * 1000))
             return code

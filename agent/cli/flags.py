@@ -71,6 +71,13 @@ EXEC = NEW_THREAD | {
     "fail_on_denial": Flag("--fail-on-denial", bool, None, "Exit 6 if anything was denied."),
     "ephemeral": Flag("--ephemeral", bool, None, "Store no thread or log, and nothing for undo."),
 }
+_NOT_FOR_REVIEW = ("sandbox_mode", "approval_policy", "add_dirs", "resume")
+REVIEW = {key: flag for key, flag in EXEC.items() if key not in _NOT_FOR_REVIEW} | {
+    "prompt": Flag("", str, "[FOCUS]", "What to look at most."),
+    "base": Flag(
+        "--base", str, "REF", "Review all since this branch left REF. Default: what is uncommitted."
+    ),
+}
 CONFINE = SANDBOX | {
     "command": Flag("", _Words, "-- COMMAND...", "One word is a script."),
     "timeout": _TIMEOUT,

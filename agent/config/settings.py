@@ -41,6 +41,7 @@ _FALLBACKS = {
 }
 _NO_EFFECT = {"read-only": ("add_dirs",), "danger-full-access": ("hide", "read")}
 _INSTRUCTIONS = ("AGENTS.md", "AGENTS.override.md")
+_PROJECT_INSTRUCTIONS = (".agents/skills", "CLAUDE.md", ".claude/CLAUDE.md", ".claude/skills")
 
 
 class Settings(NamedTuple):
@@ -259,8 +260,12 @@ def _reveal_instructions(
     skills = [f"{permissions.agent_home}/skills", f"{permissions.home}/.agents/skills"]
     own = [*(os.path.join(permissions.agent_home, name) for name in _INSTRUCTIONS), *skills]
     found = [path for path in own if os.path.exists(path) and os.path.realpath(path) == path]
+    # Claude Code's folder is hidden for the sake of its sign-in and history. These parts hold neither.
+    claude = [f"{permissions.home}/.claude/{name}" for name in ("CLAUDE.md", "skills")]
+    hidden = [resolve(path, permissions.workspace) for path in values.get("hide", ())]
+    claude = [p for p in claude if os.path.exists(p) and os.path.realpath(p) == p and not depth(p, hidden)]
     if permissions.readable is not None:
-        links = [entry.path for folder in skills for entry in entries(folder) if entry.is_symlink()]
+        links = [entry.path for folder in skills + claude for entry in entries(folder) if entry.is_symlink()]
         found += filter(None, (mentions.opens(path, permissions) for path in (*own, *links)))
         folder, names = (
             permissions.workspace,
@@ -268,11 +273,15 @@ def _reveal_instructions(
         )
         while folder != project:
             folder = os.path.dirname(folder)
-            above = (os.path.join(folder, name) for name in (*names, ".agents/skills"))
+            above = (os.path.join(folder, name) for name in (*names, *_PROJECT_INSTRUCTIONS))
             found += [path for path in above if mentions.opens(path, permissions) == path]
     ours = permissions.agent_home
     closed = (
         p for p in found if permissions.blocks_read(p) == (HIDDEN if beneath(p, ours) else NOT_READABLE)
     )
-    allowed = (path for path in closed if not limit.refuses([Grant("read", path)]))
+    allowed = (
+        path
+        for path in (*closed, *filter(permissions.blocks_read, claude))
+        if not limit.refuses([Grant("read", path)])
+    )
     return permissions._replace(revealed=unique((*permissions.revealed, *allowed)))

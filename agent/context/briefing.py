@@ -1,13 +1,12 @@
 """The messages that open a thread, and are said again when what they describe changes."""
 
-import os
-
 from agent.config import Settings
 from agent.context.documents import Warn, read_documents
 from agent.context.items import Json, message
+from agent.context.machine import describe_machine
 from agent.context.prompts import prompt
 from agent.context.skills import Skill, describe_skills, find_skills
-from agent.text import element, exact
+from agent.text import element, inline
 from policies import ApprovalPolicy, Permissions, PolicyError
 from policies.instructions import render
 from policies.paths import depth
@@ -27,7 +26,7 @@ class Briefing:
             "planning": prompt("planning") if settings.plan else "",
             "developer": settings.developer_instructions or "",
             "instructions": _user_instructions(box, settings, self.skills, warn),
-            "environment": _environment(settings.cwd),
+            "environment": element("environment_context", describe_machine(box, settings.cwd)),
         }
 
     def instructions(self, *, small: bool) -> str:
@@ -67,18 +66,9 @@ def _read_instructions(box: Sandbox, settings: Settings, path: str) -> str:
 
 def _user_instructions(box: Sandbox, settings: Settings, skills: list[Skill], warn: Warn) -> str:
     parts = [
-        element("file", f"<path>{_inline(document.path)}</path>\n{document.text}")
+        element("file", f"<path>{inline(document.path)}</path>\n{document.text}")
         for document in read_documents(box, settings, warn)
     ]
     if skills:
         parts.append(element("skills", describe_skills(skills)))
     return element("user_instructions", "\n".join(parts)) if parts else ""
-
-
-def _environment(cwd: str) -> str:
-    shell = "bash" if os.path.exists("/bin/bash") else "sh"
-    return element("environment_context", f"<cwd>{_inline(cwd)}</cwd>\n<shell>{shell}</shell>")
-
-
-def _inline(text: str) -> str:
-    return exact(text).replace("<", "&lt;").replace(">", "&gt;").replace("\n", "\\n")

@@ -1,7 +1,8 @@
-"""Finds and reads AGENTS.md files. A repository chooses where its links point, so the sandbox reads them."""
+"""Finds AGENTS.md and CLAUDE.md. A repository chooses where its links point, so the sandbox reads them."""
 
 import codecs
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from sandbox import Sandbox
 Warn = Callable[[str], None]
 
 _NAMES = ("AGENTS.override.md", "AGENTS.md")
+_CLAUDE = "CLAUDE.md"
 
 
 class Document(NamedTuple):
@@ -35,6 +37,11 @@ def named(folder: str, names: Sequence[str]) -> list[str]:
         return []
     found = [entry for name in names for entry in entries if entry.lower() == name.lower()]
     return [os.path.join(folder, entry) for entry in found]
+
+
+def readable(box: Sandbox, paths: Sequence[str]) -> list[str]:
+    """For another agent's files: if the user has hidden them from us, that needs no warning."""
+    return [path for path in paths if not box.permissions.blocks_read(os.path.realpath(path))]
 
 
 def in_project(paths: Sequence[str], project: str, warn: Warn) -> list[str]:
@@ -63,6 +70,7 @@ def read_text(box: Sandbox, path: str, limit: int, warn: Warn) -> tuple[str, boo
     except UnicodeDecodeError as error:
         warn(f"{path} was not read: byte {error.start} is not UTF-8. Save the file as UTF-8.")
         return "", False
+    text = re.sub(r"\0|\x1b\[[\d;]*m", "", text)  # padding and colour codes, as exports and pastes leave them
     return text.replace("\r\n", "\n").replace("\r", "\n").strip(), len(data) > limit
 
 
@@ -71,11 +79,14 @@ def read_documents(box: Sandbox, settings: Settings, warn: Warn) -> list[Documen
     budget = settings.project_doc_max_bytes
     if not budget:
         return []
-    names = (*_NAMES, *settings.project_doc_fallback_filenames)
+    names = (*_NAMES, *settings.project_doc_fallback_filenames, _CLAUDE)
     folders = folders_down(settings.project, settings.cwd)
-    project = [in_project(named(folder, names), settings.project, warn) for folder in folders]
+    home = box.permissions.home
+    found = (named(f, names) + named(f"{f}/.claude", [_CLAUDE]) * (f != home) for f in folders)
+    project = [in_project(paths, settings.project, warn) for paths in found]
     # The user's own file has a budget to itself, so that no repository can crowd it out.
-    own = _read_within(box, [named(settings.home, _NAMES)], budget, warn)
+    brought = readable(box, named(f"{home}/.claude", [_CLAUDE]))
+    own = _read_within(box, [named(settings.home, _NAMES) + brought], budget, warn)
     return own + _read_within(box, project, budget, warn)
 
 

@@ -11,7 +11,7 @@ import select
 import stat
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from agent.frontends.console import Console, write
@@ -32,6 +32,7 @@ def run(
     argv: str | Sequence[str],
     *,
     cwd: str | None = None,
+    env: Mapping[str, str | None] | None = None,
     timeout: float | None = None,
     console: Console | None = None,
 ) -> int:
@@ -43,7 +44,7 @@ def run(
     console = console or Console()
     undo: Undo = []
     try:
-        result = _run(box, argv, cwd, timeout, console, undo)
+        result = _run(box, argv, cwd, env, timeout, console, undo)
     finally:
         console.attach(None)
         for step in reversed(undo):
@@ -62,6 +63,7 @@ def _run(
     box: Sandbox,
     argv: str | Sequence[str],
     cwd: str | None,
+    env: Mapping[str, str | None] | None,
     timeout: float | None,
     console: Console,
     undo: Undo,
@@ -79,6 +81,7 @@ def _run(
         process = box.spawn(
             argv,
             cwd=cwd,
+            env=env,
             stdin=PIPE if typed else _stdin(tty, undo),
             stdout=1 if direct else PIPE,
             stderr=stderr,

@@ -9,6 +9,8 @@ from policies.permissions import ApprovalPolicy, Grant, Permissions
 if TYPE_CHECKING:
     from policies.commands.rules import Rule
 
+ONLY_READS = "it only reads"
+
 
 class Decision(NamedTuple):
     decision: Literal["run", "ask", "refuse"]
@@ -58,7 +60,7 @@ def decide(
     if questions:
         return _question("; ".join(questions), approval_policy)
     if read_only:
-        return Decision("run", "it only reads", read_only=True)
+        return Decision("run", ONLY_READS, read_only=True)
     if approval_policy == "untrusted":
         return Decision("run", "a rule allows it")
     return Decision("run", "the sandbox confines it" if confined else "full access is on")

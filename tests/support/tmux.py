@@ -1,8 +1,10 @@
 """A real terminal: a tmux server of the test's own, which is waited on by what its screen shows."""
 
+import fcntl
 import os
 import shlex
 import subprocess
+import termios
 import time
 
 from tests.support.needs import need
@@ -17,7 +19,9 @@ class Terminal:
         environment.pop("TMUX", None)
         command = [*self._tmux, "set", "-g", "status", "off", ";", "new-session", "-d", *size, script]
         subprocess.run(command, cwd=cwd, env=environment, check=True)
-        self._socket, pid = self.tmux("display", "-p", "#{socket_path} #{pane_pid}").split()
+        self._socket, pid, self._tty = self.tmux(
+            "display", "-p", "#{socket_path} #{pane_pid} #{pane_tty}"
+        ).split()
         self.shell_pid = int(pid)
 
     def __enter__(self):
@@ -58,12 +62,22 @@ class Terminal:
 
     def type(self, text):
         self.tmux("send-keys", "-l", "--", text)
+        if "\r" in text:  # were the next line read with this one, the two would count as a paste
+            self.until(lambda _: not self._unread(), "the keys to be read")
+
+    def _unread(self):
+        fd = os.open(self._tty, os.O_RDONLY | os.O_NOCTTY)
+        try:
+            is_raw = not termios.tcgetattr(fd)[3] & termios.ICANON
+            return is_raw and any(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))
+        finally:
+            os.close(fd)
 
     def send(self, text):
         self.type(f"{text}\r")
 
-    def paste(self, text):
-        self.tmux("load-buffer", "-", ";", "paste-buffer", "-p", input=text)
+    def paste(self, text, *, marked=True):
+        self.tmux("load-buffer", "-", ";", "paste-buffer", *["-p"] * marked, input=text)
 
     def answer(self, key):
         self.see("Press a key")

@@ -23,6 +23,14 @@ class Draft(NamedTuple):
     text: str
 
 
+class Copy(NamedTuple):
+    """The model's last answer goes to the clipboard."""
+
+
+class Clear(NamedTuple):
+    """The screen is wiped."""
+
+
 class Option(NamedTuple):
     key: str
     label: str
@@ -51,7 +59,7 @@ class Dialog:
             self.settled.set()
 
 
-Message = e.Event | Facts | Patch | Draft | Dialog
+Message = e.Event | Facts | Patch | Draft | Copy | Clear | Dialog
 
 
 class Channel:

@@ -4,18 +4,22 @@ import os
 import re
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, get_args
+from difflib import get_close_matches
+from typing import TYPE_CHECKING, NamedTuple, Protocol, get_args
 
+from agent.config import Settings
+from agent.context import review
 from agent.context.prompts import prompt
 from agent.events import Notice
-from agent.frontends.terminal.channel import Dialog, Facts, Option, Patch
+from agent.frontends.terminal.channel import Channel, Clear, Copy, Dialog, Facts, Option, Patch
+from agent.threads.log import list_threads
+from agent.threads.resume import reload
 from policies import ApprovalPolicy, Mode, PolicyError
 from policies.paths import beneath
 from policies.withheld import withheld
 from sandbox import Conflict, SandboxError, UndoResult
 
 if TYPE_CHECKING:
-    from agent.frontends.terminal.driver import Driver
     from agent.session import Session
 
 MODES: tuple[Mode, ...] = get_args(Mode)
@@ -26,11 +30,25 @@ KEYS = (
     ("@FILE", "Attach a file or folder, which commands can then read"),
     ("Enter", "Send; during a turn, queue for the next step"),
     ("Ctrl-J, Alt-Enter", "New line"),
+    ("Ctrl-G", "Write the message in $EDITOR"),
     ("Esc, Ctrl-C", "Stop the turn"),
     ("Ctrl-O", "Show what was last folded"),
     ("Up, Ctrl-R", "Recall or search earlier messages"),
     ("Ctrl-D", "Leave"),
 )
+
+
+class Driver(Protocol):
+    """What a command may ask of whoever runs it."""
+
+    given: Settings
+    channel: Channel
+    session: "Session | None"
+    resumable: str
+
+    def open(self, settings: Settings, resume: str | None) -> None: ...
+    def converse(self, text: str) -> None: ...
+    def finish(self) -> None: ...
 
 
 class Command(NamedTuple):
@@ -41,16 +59,22 @@ class Command(NamedTuple):
     any_time: bool = False  # need not wait for the turn to end
 
 
-def is_command(text: str) -> bool:
-    """`/etc/hosts is wrong` is a message."""
-    return bool(re.match(r"!|/[A-Za-z]*(\s|$)", text))
+def is_command(text: str, session: "Session | None") -> bool:
+    """`/etc/hosts is wrong` is a message. So is a skill's `/name`, which the model has been told about."""
+    return bool(re.match(r"!|/[\w:-]*(\s|$)", text)) and text.split()[0].lower() not in skills(session)
+
+
+def skills(session: "Session | None") -> dict[str, str]:
+    """Each skill's `/name` and description. A project cannot take the name of one of our commands."""
+    found = {f"/{skill.name.lower()}": skill.description for skill in session.model.skills} if session else {}
+    return {name: text for name, text in found.items() if name not in COMMANDS}
 
 
 def find(text: str) -> Command | None:
     return COMMANDS.get(text.split()[0].lower()) if text.startswith("/") else None
 
 
-def run(driver: "Driver", session: "Session", text: str) -> None:
+def run(driver: Driver, session: "Session", text: str) -> None:
     if text.startswith("!"):
         if not text[1:].strip():
             raise PolicyError("Put a command after the mark, as in: !git status")
@@ -59,16 +83,15 @@ def run(driver: "Driver", session: "Session", text: str) -> None:
         return
     name, *rest = text.split(None, 1)
     if not (command := find(text)):
-        from difflib import get_close_matches
-
-        near = "".join(f" Did you mean {match}?" for match in get_close_matches(name.lower(), COMMANDS, 1))
+        known = [*COMMANDS, *skills(session)]
+        near = "".join(f" Did you mean {match}?" for match in get_close_matches(name.lower(), known, 1))
         raise PolicyError(f"There is no {name}.{near} /help lists the commands.")
     if rest and not command.arguments:
         raise PolicyError(f"{name} takes no arguments.")
     result = command.run(driver, session, "".join(rest).strip())
     if isinstance(result, str):
         driver.channel.post(Notice(result, "info"))
-    elif isinstance(result, Facts | Patch):
+    elif isinstance(result, Facts | Patch | Copy):
         driver.channel.post(result)
 
 
@@ -104,7 +127,7 @@ def header(session: "Session") -> Facts:
     return Facts(f"agent in {short(settings.cwd)}", rows)
 
 
-def _status(driver: "Driver", session: "Session", _: str) -> Facts:
+def _status(driver: Driver, session: "Session", _: str) -> Facts:
     title, rows = header(session)
     usage, tokens, window = session.model.usage
     spent = f"{usage.input_tokens:,} in ({usage.cached_input_tokens:,} cached), {usage.output_tokens:,} out"
@@ -112,7 +135,7 @@ def _status(driver: "Driver", session: "Session", _: str) -> Facts:
     return Facts(title, [*rows, *more])
 
 
-def _permissions(driver: "Driver", session: "Session", text: str) -> Facts | str:
+def _permissions(driver: Driver, session: "Session", text: str) -> Facts | str:
     words = text.lower().split()
     if not words:
         now = (session.policy.permissions.mode, session.settings.approval_policy)
@@ -142,7 +165,7 @@ def _permissions(driver: "Driver", session: "Session", text: str) -> Facts | str
     return header(session)
 
 
-def _model(driver: "Driver", session: "Session", text: str) -> str:
+def _model(driver: Driver, session: "Session", text: str) -> str:
     if len(words := text.split()) > 2:
         raise PolicyError("Name a model and, if you like, an effort: /model NAME [EFFORT]")
     if words:
@@ -152,19 +175,32 @@ def _model(driver: "Driver", session: "Session", text: str) -> str:
     )
 
 
-def _cd(driver: "Driver", session: "Session", path: str) -> str:
+def _cd(driver: Driver, session: "Session", path: str) -> str:
     session.policy.change_directory(path or session.policy.permissions.workspace)
     return f"Commands start in {session.settings.cwd}. The writable folders are the same."
 
 
-def _diff(driver: "Driver", session: "Session", text: str) -> Patch | str:
-    if text not in ("", "thread"):
-        raise PolicyError("/diff shows the last turn's changes, and /diff thread shows them all.")
-    patch = session.changes.diff(text == "thread")
-    return Patch(patch.decode(errors="backslashreplace")) if patch else "No file was changed."
+def _diff(driver: Driver, session: "Session", text: str) -> Patch | str:
+    if text not in ("", "thread", "tree"):
+        raise PolicyError(
+            "/diff shows the last turn, /diff thread all turns, and /diff tree what is uncommitted."
+        )
+    if text != "tree":
+        patch = session.changes.diff(text == "thread").decode(errors="backslashreplace")
+        return Patch(patch) if patch else "No file was changed. /diff tree shows what is uncommitted."
+    patch, remark = review.working_tree(session.commands.query)
+    if remark:
+        driver.channel.post(Notice(remark))
+    return Patch(patch) if patch else "The working tree is clean."
 
 
-def _revert(driver: "Driver", session: "Session", *, redo: bool) -> str:
+def _review(driver: Driver, session: "Session", text: str) -> None:
+    named = re.match(r"--base(?:=|\s+|$)(\S*)\s*", text)
+    base, focus = (named[1], text[named.end() :]) if named else (None, text)
+    driver.converse(review.review_prompt(session.commands.query, base, focus))
+
+
+def _revert(driver: Driver, session: "Session", *, redo: bool) -> str:
     choices = [Option("1", "Keep my changes", "keep"), Option("2", "Overwrite them", "overwrite")]
     answers: dict[frozenset[str], str | None] = {}
 
@@ -185,7 +221,7 @@ def _revert(driver: "Driver", session: "Session", *, redo: bool) -> str:
     return "Nothing was changed." if result.dry_run and result.title is not None else result.summary
 
 
-def _ps(driver: "Driver", session: "Session", _: str) -> Facts | str:
+def _ps(driver: Driver, session: "Session", _: str) -> Facts | str:
     rows = [
         (
             str(p.pid),
@@ -196,12 +232,12 @@ def _ps(driver: "Driver", session: "Session", _: str) -> Facts | str:
     return Facts("Running in the sandbox", rows) if rows else "Nothing is running."
 
 
-def _stop(driver: "Driver", session: "Session", _: str) -> str:
+def _stop(driver: Driver, session: "Session", _: str) -> str:
     session.commands.stop_all()
     return "Every command is stopped."
 
 
-def _mcp(driver: "Driver", session: "Session", text: str) -> Facts | str:
+def _mcp(driver: Driver, session: "Session", text: str) -> Facts | str:
     if text not in ("", "refresh"):
         raise PolicyError("/mcp lists the servers, and /mcp refresh gives the model their current tools.")
     if not session.servers.status():
@@ -215,15 +251,13 @@ def _mcp(driver: "Driver", session: "Session", text: str) -> Facts | str:
     return Facts("MCP servers", rows)
 
 
-def _skills(driver: "Driver", session: "Session", _: str) -> Facts | str:
-    rows = [(f"${skill.name}", skill.description) for skill in session.model.skills]
+def _skills(driver: Driver, session: "Session", _: str) -> Facts | str:
+    rows = [(f"/{skill.name}", skill.description) for skill in session.model.skills]
     return Facts("Skills", rows) if rows else "There are no skills. Each is a folder in .agents/skills."
 
 
-def _switch(driver: "Driver", session: "Session", resume: str | None) -> None:
+def _switch(driver: Driver, session: "Session", resume: str | None) -> None:
     """A new thread keeps the mode, the policy and the model, and none of the thread's grants."""
-    from agent.threads.resume import reload
-
     same, previous = reload(session.settings), driver.resumable or None
     try:
         driver.open(driver.given if resume else same, resume)
@@ -232,14 +266,17 @@ def _switch(driver: "Driver", session: "Session", resume: str | None) -> None:
         raise
 
 
-def _resume(driver: "Driver", session: "Session", name: str) -> None:
+def _clear(driver: Driver, session: "Session", _: str) -> None:
+    driver.channel.post(Clear())
+    _switch(driver, session, None)
+
+
+def _resume(driver: Driver, session: "Session", name: str) -> None:
     if thread := name or pick_thread(driver):
         _switch(driver, session, thread)
 
 
-def pick_thread(driver: "Driver") -> str | None:
-    from agent.threads.log import list_threads
-
+def pick_thread(driver: Driver) -> str | None:
     settings = driver.session.settings if driver.session else driver.given
     options = [
         Option("", f"{time.strftime('%b %d %H:%M', time.localtime(t.updated))}  {t.id[:8]}  {t.title}", t.id)
@@ -252,7 +289,7 @@ def pick_thread(driver: "Driver") -> str | None:
     return driver.channel.ask(Dialog(Facts("Resume a thread", ()), options, searchable=True)).value
 
 
-def _help(driver: "Driver", session: "Session", _: str) -> Facts:
+def _help(driver: Driver, session: "Session", _: str) -> Facts:
     rows = [(f"{name} {command.arguments}".strip(), command.help) for name, command in COMMANDS.items()]
     return Facts("Commands and keys", [*rows, ("", ""), *KEYS])
 
@@ -266,7 +303,9 @@ COMMANDS = {
     "/compact": Command(
         lambda _, session, __: session.model.compact(), "Summarise the thread to free context"
     ),
-    "/diff": Command(_diff, "Show what the last turn or the thread changed", "[thread]", ("thread",)),
+    "/diff": Command(
+        _diff, "Show the last turn's changes, the thread's, or git's", "[thread|tree]", ("thread", "tree")
+    ),
     "/undo": Command(lambda d, s, _: _revert(d, s, redo=False), "Put back what the last turn changed"),
     "/redo": Command(lambda d, s, _: _revert(d, s, redo=True), "Undo the last undo"),
     "/status": Command(_status, "Show the model, the sandbox and the tokens used", any_time=True),
@@ -277,12 +316,10 @@ COMMANDS = {
     "/init": Command(
         lambda driver, *_: driver.converse(prompt("init")), "Write an AGENTS.md for this project"
     ),
-    "/review": Command(
-        lambda driver, _, focus: driver.converse(f"{prompt('review')}\n\n{focus}".strip()),
-        "Review the current changes",
-        "[FOCUS]",
-    ),
+    "/review": Command(_review, "Review the current changes", "[--base REF] [FOCUS]", ("--base",)),
     "/new": Command(lambda driver, session, _: _switch(driver, session, None), "Start a new thread"),
+    "/clear": Command(_clear, "Clear the screen and start a new thread"),
+    "/copy": Command(lambda *_: Copy(), "Copy the last answer", any_time=True),
     "/resume": Command(_resume, "Go on with an earlier thread", "[ID]"),
     "/help": Command(_help, "Show this list", any_time=True),
     "/quit": Command(lambda driver, *_: driver.finish(), "Leave", any_time=True),

@@ -12,8 +12,9 @@ from prompt_toolkit.history import History
 
 from agent.config import store
 from agent.events import Notice
-from agent.frontends.terminal.commands import COMMANDS
+from agent.frontends.terminal.commands import COMMANDS, skills
 from agent.frontends.terminal.driver import EXPECTED, Driver
+from agent.text import one_line
 
 MOST_SHOWN, MOST_REMEMBERED, LONGEST_REMEMBERED = 50, 500, 20_000
 FRESH_SECONDS = 10
@@ -41,9 +42,12 @@ class Completions(Completer):
                 Completion(w, -len(word)) for w in COMMANDS[name].words if w.startswith(word) and w != word
             )
         elif text.startswith("/") and not space:
-            for known, command in COMMANDS.items():
-                if known.startswith(text.lower()):
-                    yield Completion(known, -len(text), display_meta=command.help)
+            helps = {known: command.help for known, command in COMMANDS.items()} | skills(
+                self._driver.session
+            )
+            for known, said in helps.items():
+                if known.startswith(text.lower()) and known.isprintable():
+                    yield Completion(known, -len(text), display_meta=one_line(said))
 
     def _matching(self, part: str) -> list[str]:
         found = (path for path in self._files() if part in path.lower())

@@ -16,6 +16,7 @@ from agent.frontends.terminal import commands
 from agent.frontends.terminal.channel import Channel, Dialog, Draft, Option
 from policies import PolicyError
 from sandbox import SandboxError, UndoError
+from sandbox.common import threads
 
 if TYPE_CHECKING:
     from agent.session import Session
@@ -45,16 +46,18 @@ class Driver:
     def waiting(self) -> list[str]:
         return [*self.queued, *self._inputs]
 
+    def workspace(self) -> str:
+        return (self.session.settings if self.session else self.given).permissions.workspace
+
     def start(self, resume: str | None, prompt: str | None) -> None:
-        self._worker = threading.Thread(target=self._work, args=(resume, prompt), name="session", daemon=True)
-        self._worker.start()
+        self._worker = threads.start("session", lambda: self._work(resume, prompt))
 
     def submit(self, text: str) -> None:
         command = commands.find(text)
         with self._changed:
             if command and command.any_time and self.busy_since and self.session:
-                threading.Thread(target=self._attempt, args=(lambda: self._do(text),), daemon=True).start()
-            elif self._in_turn and self.session and not commands.is_command(text):
+                threads.start("slash command", lambda: self._attempt(lambda: self._do(text)))
+            elif self._in_turn and self.session and not commands.is_command(text, self.session):
                 self.queued.append(text)
                 self.session.queue(text)
             else:
@@ -67,7 +70,7 @@ class Driver:
             if self.busy_since and not self.stopping:
                 self.stopping = True
                 self.channel.refuse_all()
-                threading.Thread(target=self._keep_interrupting, daemon=True).start()
+                threads.start("interrupt", self._keep_interrupting)
 
     def _keep_interrupting(self) -> None:
         """Work that is only starting forgets an interrupt, so it is repeated until the work has ended."""
@@ -132,7 +135,7 @@ class Driver:
 
     def _do(self, text: str) -> None:
         assert self.session
-        if not commands.is_command(text):
+        if not commands.is_command(text, self.session):
             self.converse(text)
             return
         self.channel.post(e.MessageTaken(text))
@@ -157,7 +160,7 @@ class Driver:
             self.stopping = True  # they were meant for a turn that failed, so they go back to the input
 
     def open(self, settings: Settings, resume: str | None) -> None:
-        from agent.library import Agent
+        from agent.library import Agent  # on the worker, while the screen's libraries load
 
         if self.session:
             self.session.close()  # first, since it holds its thread and its published ports

@@ -1,18 +1,34 @@
 """What each key does. Emacs-style editing comes from prompt_toolkit."""
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+from prompt_toolkit.buffer import Buffer
 from prompt_toolkit.filters import Condition, has_completions, is_searching
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.key_binding.bindings.search import accept_search
 
-if TYPE_CHECKING:
-    from agent.frontends.terminal.screen import Screen
+from agent.frontends.terminal.asking import Asking
+from agent.frontends.terminal.driver import Driver
+from agent.frontends.terminal.transcript import Transcript
 
 LEAVE_HINT = "Ctrl-C again leaves"
 
 
-def bindings(screen: "Screen") -> KeyBindings:
+class Screen(Protocol):
+    """What the keys act on."""
+
+    driver: Driver
+    buffer: Buffer
+    transcript: Transcript
+    asking: Asking | None
+    flash: str
+
+    def clear(self) -> None: ...
+    def show_briefly(self, text: str) -> None: ...
+    async def edit_draft(self) -> None: ...
+
+
+def bindings(screen: Screen) -> KeyBindings:
     keys, actions = KeyBindings(), _Actions(screen)
     typing = ~is_searching
     armed = Condition(lambda: bool(screen.asking and screen.asking.armed)) & typing
@@ -27,7 +43,9 @@ def bindings(screen: "Screen") -> KeyBindings:
     keys.add("<sigint>")(actions.cancel)
     keys.add("c-d", filter=typing & empty)(lambda _: screen.driver.finish())
     keys.add("c-o")(lambda _: screen.transcript.unfold())
-    keys.add("c-l")(actions.clear)
+    keys.add("c-l")(lambda _: screen.clear())
+    keys.add("c-g", filter=typing)(actions.edit)
+    keys.add("c-x", "c-e", filter=typing)(actions.edit)
     keys.add("c-z")(lambda event: event.app.suspend_to_background())
     keys.add("tab", filter=has_completions)(actions.complete)
     keys.add("up", filter=picking)(lambda _: actions.move(-1))
@@ -38,7 +56,7 @@ def bindings(screen: "Screen") -> KeyBindings:
 
 
 class _Actions:
-    def __init__(self, screen: "Screen") -> None:
+    def __init__(self, screen: Screen) -> None:
         self._screen, self._buffer, self._driver = screen, screen.buffer, screen.driver
 
     def send(self, event: KeyPressEvent) -> None:
@@ -62,9 +80,8 @@ class _Actions:
     def new_line(self, event: KeyPressEvent) -> None:
         self._buffer.insert_text("\n")
 
-    def clear(self, event: KeyPressEvent) -> None:
-        event.app.renderer.clear()
-        self._screen.start_line()
+    async def edit(self, event: KeyPressEvent) -> None:
+        await self._screen.edit_draft()
 
     def complete(self, event: KeyPressEvent) -> None:
         if (state := self._buffer.complete_state) and state.completions:
@@ -80,6 +97,8 @@ class _Actions:
             self._buffer.insert_text(event.data)
         elif option.wants_words:
             asking.explaining = option
+        elif event.key_processor.input_queue:  # more came with it: it begins a paste, and is no answer
+            self._buffer.insert_text(event.data)
         else:
             asking.dialog.settle(option.value)
 

@@ -7,9 +7,10 @@ import sys
 import time
 from collections import deque
 
+from agent.events import Notice
 from agent.frontends.terminal import views
 from agent.frontends.terminal.asking import QUIET_SECONDS
-from agent.frontends.terminal.channel import Channel, Dialog, Option
+from agent.frontends.terminal.channel import Channel, Copy, Dialog, Option
 from agent.frontends.terminal.driver import Driver
 from agent.frontends.terminal.paint import unstyled
 from agent.frontends.terminal.transcript import Transcript
@@ -22,7 +23,7 @@ class Plain:
 
     def __init__(self, driver: Driver, channel: Channel) -> None:
         self._driver, self._channel = driver, channel
-        self._transcript = Transcript(lambda: driver.given.cwd)
+        self._transcript = Transcript(driver.workspace, fold_reads=False)
         self._transcript.width, self._transcript.height = WIDTH, sys.maxsize
         self._lines: deque[str] = deque()
         self._partial = bytearray()
@@ -67,6 +68,8 @@ class Plain:
             self._transcript.feed(message)
             if isinstance(message, Dialog):
                 self._ask(message)
+            elif isinstance(message, Copy):
+                self._transcript.feed(Notice("/copy needs a terminal."))
         self._print(unstyled(self._transcript.take()).replace(" (Ctrl-O)\n", "\n"))
 
     def _wait(self, seconds: float | None) -> bool:

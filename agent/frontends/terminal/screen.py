@@ -1,11 +1,14 @@
 """The terminal itself: final lines go to the scrollback, and a small area below them is redrawn."""
 
 import asyncio
+import base64
 import os
+import sys
 import time
 from collections.abc import Callable
 
 from prompt_toolkit import ANSI, Application
+from prompt_toolkit.application import run_in_terminal
 from prompt_toolkit.buffer import Buffer
 from prompt_toolkit.completion import ThreadedCompleter
 from prompt_toolkit.document import Document
@@ -18,15 +21,22 @@ from prompt_toolkit.styles import Style
 from prompt_toolkit.widgets import SearchToolbar
 from rich.text import Text
 
+from agent import events as e
+from agent.context.repository import git_state
 from agent.frontends.terminal import keys, views
 from agent.frontends.terminal.asking import QUIET_SECONDS, Asking
-from agent.frontends.terminal.channel import Channel, Dialog, Draft
+from agent.frontends.terminal.channel import Channel, Clear, Copy, Dialog, Draft, Message
 from agent.frontends.terminal.completion import Completions, Recall
-from agent.frontends.terminal.driver import Driver
+from agent.frontends.terminal.driver import EXPECTED, Driver
 from agent.frontends.terminal.paint import ACCENT, BAD, FAINT, PROMPT, ansi, clip
+from agent.frontends.terminal.paste import PasteAwareInput
+from agent.frontends.terminal.programs import Programs
 from agent.frontends.terminal.transcript import Transcript
+from agent.text import printable
+from sandbox.common import files
 
 FRAME_SECONDS, TICK_SECONDS = 1 / 40, 0.125
+LONG_TURN_SECONDS = 20  # the bell rings at the end of one
 INPUT_LINES = 10
 SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧"
 STYLE = {
@@ -38,23 +48,43 @@ STYLE = {
 }
 
 
+class _Application(Application[None]):
+    """After a resize, erases the whole redrawn area, which a narrower terminal has rewrapped to more rows."""
+
+    _columns = 0
+
+    def _on_resize(self) -> None:
+        self.invalidate()
+
+    def follow_resize(self, columns: int) -> None:
+        before, self._columns = self._columns, columns
+        if not (drawn := self.renderer.last_rendered_screen) or not 0 < columns < before:
+            return
+        if "XTERM_VERSION" not in os.environ or "TMUX" in os.environ:  # xterm cuts long rows instead
+            cursor = drawn.get_cursor_position(self.layout.current_window)
+            rows = (drawn.data_buffer[row].items() for row in range(cursor.y))
+            ends = [max((x for x, cell in row if cell.char != " "), default=0) for row in rows]
+            self.output.cursor_up(sum(end // columns for end in (*ends, cursor.x)))
+        self.renderer.erase()
+
+
 class Screen:
     def __init__(self, driver: Driver, channel: Channel) -> None:
         self.driver, self._channel = driver, channel
-        self.transcript = Transcript(
-            lambda: (driver.session.settings if driver.session else driver.given).cwd
-        )
+        self.transcript = Transcript(driver.workspace)
         self.asking: Asking | None = None
         self.flash = ""  # replaces the status line for a moment
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._set_aside = ""  # the draft, while the input searches a list
         self._live, self._status = ANSI(""), ANSI("")
+        self._branch = (0.0, "")  # when it was read, and its name
+        self._turn_began = 0.0
         self.buffer = Buffer(
             history=Recall(driver),
             completer=ThreadedCompleter(Completions(driver)),
             complete_while_typing=Condition(lambda: not self.asking),
         )
-        self.app: Application[None] = Application(
+        self.app = _Application(
             self._layout(),
             Style.from_dict(STYLE),
             key_bindings=keys.bindings(self),
@@ -62,6 +92,7 @@ class Screen:
             min_redraw_interval=FRAME_SECONDS,
             color_depth=ColorDepth.DEPTH_1_BIT if os.environ.get("NO_COLOR") else ColorDepth.DEPTH_4_BIT,
             before_render=self._update,
+            input=PasteAwareInput(sys.stdin),
             output=create_output(),
         )
         self.app.output.enable_cpr = False  # type: ignore[attr-defined]  # nothing is placed by its row
@@ -78,6 +109,51 @@ class Screen:
     def start_line(self) -> None:
         """Keeps the redrawn area off the top row: tmux copies what is erased there to the scrollback."""
         self.app.output.write_raw("\n")
+
+    def clear(self) -> None:
+        self.app.renderer.clear()
+        self.start_line()
+
+    async def edit_draft(self) -> None:
+        try:
+            text = await run_in_terminal(lambda: self._programs().edit(self.buffer.text), in_executor=True)
+            self.buffer.document = Document(text)
+        except EXPECTED as error:
+            self._channel.post(e.Notice(str(error)))
+
+    def _programs(self) -> Programs:
+        session, given = self.driver.session, self.driver.given
+        return (
+            Programs(session.settings, session.policy.permissions)
+            if session
+            else Programs(given, given.permissions)
+        )
+
+    def _copy(self) -> str:
+        if not (text := printable(self.transcript.answer)):
+            return "There is no answer to copy yet."
+        if self._programs().copy(text):
+            return "Copied the last answer."
+        self.app.output.write_raw(f"\x1b]52;c;{base64.b64encode(text.encode()).decode()}\x07")
+        return "Sent the last answer to the terminal's clipboard, which some terminals ignore."
+
+    def _act_on(self, message: Message) -> None:
+        match message:
+            case Draft(text):
+                self.buffer.document = Document(f"{text}\n{self.buffer.text}")
+            case Copy():
+                self.transcript.feed(e.Notice(self._copy(), "info"))
+            case Clear():
+                self.transcript.take()
+                self.clear()
+            case e.TurnStarted():
+                self._turn_began = time.monotonic()
+            case e.TurnFailed("interrupted"):
+                pass  # the user is here
+            case e.TurnCompleted() | e.TurnFailed() if (
+                time.monotonic() - self._turn_began > LONG_TURN_SECONDS
+            ):
+                self.app.output.bell()
 
     def _layout(self) -> Layout:
         search = SearchToolbar(ignore_case=True)
@@ -100,13 +176,13 @@ class Screen:
             app.exit()
         transcript, size = self.transcript, app.output.get_size()
         transcript.width, transcript.height = size.columns - 1, size.rows
+        self.app.follow_resize(size.columns)
         self._close_dialog()
         opened = False
         for message in self._channel.take():
             transcript.feed(message)
-            if isinstance(message, Draft):
-                self.buffer.insert_text(message.text + "\n" * bool(self.buffer.text))
-            elif isinstance(message, Dialog) and not message.settled.is_set():
+            self._act_on(message)
+            if isinstance(message, Dialog) and not message.settled.is_set():
                 self._open_dialog(message)
                 opened = True
                 break
@@ -181,6 +257,10 @@ class Screen:
             return Text()
         mode = session.settings.permissions.mode
         parts = [Text(mode, f"bold {BAD}" if mode == "danger-full-access" else FAINT)]
+        if time.monotonic() - self._branch[0] > 1:
+            self._branch = time.monotonic(), git_state(session.settings.cwd, files.read) or ""
+        if branch := self._branch[1]:
+            parts.append(clip(Text(views.one_line(branch), FAINT), self.transcript.width // 3))
         if known := self.transcript.usage:
             left = max(0, 1 - known.context_tokens / max(known.context_window, 1))
             cached = known.usage.cached_input_tokens / max(known.usage.input_tokens, 1)

@@ -1,5 +1,6 @@
 """Turns messages into lines: final ones for the scrollback, and live ones that are still changing."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import islice
 
@@ -10,6 +11,7 @@ from agent.frontends.terminal import views
 from agent.frontends.terminal.channel import Dialog, Facts, Message, Patch
 from agent.frontends.terminal.markdown import MarkdownStream
 from agent.frontends.terminal.paint import ACCENT, BAD, FAINT, PROMPT, WARY, count, words
+from policies.commands.decision import ONLY_READS
 from sandbox.denials import describe
 from sandbox.journal.results import listed
 
@@ -19,10 +21,16 @@ _STYLES = {"message": "", "reasoning": f"{FAINT} italic"}
 
 
 class Transcript:
-    def __init__(self, cwd: Callable[[], str]) -> None:
+    def __init__(self, workspace: Callable[[], str], *, fold_reads: bool = True) -> None:
         self.width, self.height = 80, 24
         self.usage: e.UsageUpdated | None = None
-        self._cwd = cwd
+        self.answer = ""  # the model's last message
+        self._workspace, self._fold_reads = workspace, fold_reads
+        self._only_read: set[str] = set()  # items that the policy found to change nothing
+        self._reads: list[
+            e.CommandExecution
+        ] = []  # a run of them, which is final once something else is shown
+        self._notices: Counter[str] = Counter()  # since the last prompt
         self._final: list[Text] = []
         self._stream: tuple[str, str, MarkdownStream] | None = None  # item, kind, and its text so far
         self._stream_shown = False
@@ -38,6 +46,9 @@ class Transcript:
     def live(self) -> list[Text]:
         lines = self._stream[2].preview(self.width) if self._stream else []
         lines = [Text()] * bool(lines and not self._stream_shown) + lines
+        if self._reads:
+            lines = [Text(), *views.reads(self._reads, self._workspace(), self.width), *lines]
+        lines += views.repeats(self._notices, self.width)
         for item, tail in self._running.values():
             if isinstance(item, e.McpToolCall):
                 lines += [Text(), *views.tool_call(item, self.width)]
@@ -47,6 +58,7 @@ class Transcript:
         return lines
 
     def unfold(self) -> None:
+        self._end_reads()
         if self._unfold:
             self._block(self._unfold())
             self._unfold = None
@@ -72,9 +84,13 @@ class Transcript:
                 self.usage = message
                 self._streamed.clear()  # the response is over
             case e.ThreadStarted():
-                self.usage = None
+                self.usage, self.answer = None, ""
+            case e.Decided(item_id, _, "run", reason) if reason == ONLY_READS and self._fold_reads:
+                self._only_read.add(item_id)
             case e.SandboxDenied(denial):
-                self._final += views.marked("⊘", WARY, Text(views.one_line(describe(denial)), WARY), width)
+                if self._is_new(text := views.one_line(views.shorten(describe(denial), self._workspace()))):
+                    self._end_reads()
+                    self._final += views.marked("⊘", WARY, Text(text, WARY), width)
             case e.ApprovalDecided() if message.answer.by == "user":
                 self._final += views.answer(message, width)
                 self._answered = message.question.item_id
@@ -96,22 +112,45 @@ class Transcript:
                 self._block(views.patch(text, width))
             case Dialog(subject=e.Question() as asked):
                 self._end_stream()
-                self._block(views.question(asked, width, self.height))
+                self._block(views.question(asked, width, self.height, self._workspace()))
             case Dialog(subject=Facts() as subject):
                 self._block(views.facts(subject, width))
 
     def _block(self, lines: Iterable[Text]) -> None:
+        self._end_reads()
         self._final += [Text(), *lines]
         self._answered = ""
 
+    def _end_reads(self) -> None:
+        def whole() -> Iterable[Text]:
+            for item in reads:
+                yield from views.command(item, self.width)
+                yield from views.output(views.output_lines(item.aggregated_output), self.width, whole=True)
+
+        reads, self._reads = self._reads, []
+        if reads:
+            self._block(views.reads(reads, self._workspace(), self.width))
+            self._unfold = whole
+
+    def _is_new(self, notice: str) -> bool:
+        self._notices[notice] += 1
+        return self._notices[notice] == 1
+
+    def _end_repeats(self) -> None:
+        if lines := views.repeats(self._notices, self.width):
+            self._block(lines)
+        self._notices.clear()
+
     def _note(self, text: str, level: str) -> None:
         mark, style = ("!", WARY) if level == "warning" else ("•", "")
-        self._block(views.marked(mark, style or ACCENT, words(text, style), self.width))
+        if self._is_new(text := views.shorten(text, self._workspace())):
+            self._block(views.marked(mark, style or ACCENT, words(text, style), self.width))
 
     def _prompt(self, text: str) -> None:
         def draw(text: str) -> list[Text]:
             return views.marked(PROMPT, f"bold {ACCENT}", words(text, "bold"), self.width)
 
+        self._end_repeats()
         lines = text.split("\n")
         self._block(draw("\n".join(lines[:PROMPT_LINES])))
         self._fold(len(lines) - PROMPT_LINES, lambda: draw(text))
@@ -142,6 +181,9 @@ class Transcript:
         self._end_stream()
         self._streamed.clear()
         self._running.clear()
+        self._only_read.clear()
+        self._end_reads()
+        self._end_repeats()
         if isinstance(ending, e.TurnFailed) and ending.cause == "interrupted":
             self._block(views.marked("■", WARY, Text("Stopped. Say what to do next.", WARY), self.width))
         elif isinstance(ending, e.TurnFailed):
@@ -153,6 +195,7 @@ class Transcript:
         match item:
             case e.AgentMessage() | e.Reasoning():
                 kind = "message" if isinstance(item, e.AgentMessage) else "reasoning"
+                self.answer = item.text if kind == "message" else self.answer
                 if kind not in self._streamed:
                     self._write(item.id, kind, item.text)
                     self._end_stream()
@@ -160,6 +203,8 @@ class Transcript:
                 item.id == self._answered
             ):
                 pass  # the question and its answer say it all
+            case e.CommandExecution() if item.id in self._only_read and _went_well(item):
+                self._reads.append(item)
             case e.CommandExecution():
                 self._command(item)
             case e.FileChange():
@@ -193,14 +238,15 @@ class Transcript:
 
     def _changes(self, item: e.FileChange) -> None:
         if item.status != "completed":
-            problem = words("The patch was not applied. " + item.error.partition("\n")[0], WARY)
+            error = views.shorten(item.error.partition("\n")[0], self._workspace())
+            problem = words(f"The patch was not applied. {error}", WARY)
             self._block(views.marked("✗", WARY, problem, self.width))
             return
         approved = item.id == self._answered
 
         def draw(most: int | None) -> Iterable[Text]:
             for change in item.changes:
-                heading, lines = views.change(change, self._cwd(), self.width)
+                heading, lines = views.change(change, self._workspace(), self.width)
                 limit = 0 if most and (approved or change.kind == "delete") else most
                 drawn = views.diff(lines, self.width)
                 yield from (*heading, *islice(drawn, limit))
@@ -209,3 +255,8 @@ class Transcript:
 
         self._block(draw(DIFF_LINES))
         self._unfold = lambda: draw(None)
+
+
+def _went_well(item: e.CommandExecution) -> bool:
+    """A search that finds nothing exits with 1, and says nothing."""
+    return item.status == "completed" or (item.exit_code == 1 and not item.aggregated_output)

@@ -1,8 +1,9 @@
 """How each thing looks. Every function takes untrusted text, and returns lines that fit a width."""
 
+import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rich.cells import cell_len
 from rich.text import Text
@@ -25,8 +26,20 @@ def marked(mark: str, style: str, text: Text, width: int) -> list[Text]:
     return hang(Text(f"{mark} ", style), INDENT, text, width)
 
 
-def relative(path: str, cwd: str) -> str:
-    return one_line(os.path.relpath(path, cwd) if cwd and beneath(path, cwd) else path)
+def relative(path: str, workspace: str) -> str:
+    return one_line(os.path.relpath(path, workspace) if beneath(path, workspace) else path)
+
+
+def shorten(prose: str, workspace: str) -> str:
+    """Each path inside the workspace, made relative to it."""
+    return re.sub(rf"(?<![^\s'\"`(]){re.escape(workspace)}/(?=[\w.])", "", prose)
+
+
+def _opening(what: str, workspace: str) -> str:
+    """Only the first path is shortened, since what looks like a second may be part of its name."""
+    before, slash, rest = what.partition("/")
+    inside = before.endswith(" ") and f"/{rest}".startswith(f"{workspace}/")
+    return f"{before}./{rest[len(workspace) :]}" if inside else before + slash + rest
 
 
 def rows(pairs: Sequence[tuple[str, Text]], width: int) -> list[Text]:
@@ -65,7 +78,7 @@ def verbatim(text: str, width: int, first: str = "  ", *, diff: bool = False) ->
     return lines
 
 
-def question(asked: e.Question, width: int, height: int) -> list[Text]:
+def question(asked: e.Question, width: int, height: int, workspace: str = "/") -> list[Text]:
     """Nothing is cut. What a yes opens comes last, next to the keys, however long the rest is."""
     colour, inner = BAD if asked.unsandboxed else WARY, width - 2
     heading = Text(approval.title(asked), f"bold {colour}" + " reverse" * asked.unsandboxed)
@@ -73,12 +86,14 @@ def question(asked: e.Question, width: int, height: int) -> list[Text]:
         asked.subject, inner, "$ " if asked.kind == "command" else "  ", diff=approval.shows_diff(asked)
     )
     said = [("Model says", Text(one_line(asked.justification), "italic"))] if asked.justification else []
-    where = [("In", Text(one_line(asked.cwd)))] if asked.cwd else []
+    where = [("In", Text(relative(asked.cwd, workspace)))] if asked.cwd not in ("", workspace) else []
     opens = [
-        Text(one_line(what), f"bold {colour}" if asked.opens or asked.unsandboxed else "")
+        Text(
+            one_line(_opening(what, workspace)), f"bold {colour}" if asked.opens or asked.unsandboxed else ""
+        )
         for what in approval.opens(asked)
     ]
-    pairs = [*said, ("Reason", Text(one_line(asked.reason))), *where]
+    pairs = [*said, ("Reason", Text(one_line(shorten(asked.reason, workspace)))), *where]
     pairs += [("" if number else "Opens", what) for number, what in enumerate(opens)]
     pairs += [("", Text("and nothing else: the sandbox stays on", FAINT))] * (
         bool(asked.grants) and not asked.unsandboxed
@@ -127,6 +142,22 @@ def command(item: e.CommandExecution, width: int, most: int | None = None) -> li
     return lines if most is None or len(lines) <= most else [*lines[: most - 1], Text("  …", FAINT)]
 
 
+def reads(items: Sequence[e.CommandExecution], workspace: str, width: int) -> list[Text]:
+    """A run of commands that only read, in one line."""
+    scripts = (" ".join(shorten(item.command[: 4 * width], workspace).split()) for item in items[:width])
+    line = Text.assemble(
+        ("• ", GOOD), f"{count(len(items), 'read')}: ", (one_line(" · ".join(scripts)), FAINT)
+    )
+    return [clip(line, width - 9).append(" (Ctrl-O)", FAINT)]
+
+
+def repeats(counts: Mapping[str, int], width: int) -> list[Text]:
+    again = ((text, times - 1) for text, times in counts.items() if times > 1)
+    return [
+        clip(Text(f"  {count(times, 'more time')}: {one_line(text)}", FAINT), width) for text, times in again
+    ]
+
+
 def command_ending(item: e.CommandExecution) -> list[Text]:
     took = f" after {duration(item.duration_ms / 1000)}" if item.duration_ms >= 2000 else ""
     endings = {
@@ -139,12 +170,12 @@ def command_ending(item: e.CommandExecution) -> list[Text]:
     return [Text.assemble(("  └ ", FAINT), (endings[item.status], style))] * bool(endings[item.status])
 
 
-def change(given: e.Change, cwd: str, width: int) -> tuple[list[Text], list[str]]:
+def change(given: e.Change, workspace: str, width: int) -> tuple[list[Text], list[str]]:
     """A heading, and the diff without its file names."""
     lines = given.diff.removesuffix("\n").split("\n")[2:]
     added, removed = (sum(line.startswith(sign) for line in lines) for sign in "+-")
     verb = {"add": "Added", "update": "Edited", "delete": "Deleted"}[given.kind]
-    heading = Text.assemble(f"{verb} ", (relative(given.path, cwd), "bold"))
+    heading = Text.assemble(f"{verb} ", (relative(given.path, workspace), "bold"))
     heading.append(f" +{added}" * bool(added), GOOD).append(f" -{removed}" * bool(removed), BAD)
     return marked("•", GOOD, heading, width), lines
 
@@ -171,8 +202,10 @@ def diff(lines: Iterable[str], width: int) -> Iterator[Text]:
 def patch(text: str, width: int) -> Iterator[Text]:
     for section in re.split(r"(?m)^diff --git ", text)[1:]:
         head, mark, hunks = section.partition("\n@@")
-        names, *notes = head.partition("\nindex ")[0].split("\n")
-        notes = [note for note in notes if " mode " in note[:18]] + ["binary"] * ("\nindex " in head)
+        names, *notes = head.split("\n")
+        notes = [note for note in notes if " mode " in note[:18]] + ["binary"] * any(
+            note.startswith(("GIT binary patch", "Binary files ")) for note in notes
+        )
         name = names[: len(names) // 2].replace("a/", "", 1)
         yield from marked(
             "•", ACCENT, Text.assemble((one_line(name), "bold"), (f"  {', '.join(notes)}", FAINT)), width
@@ -189,8 +222,6 @@ def plan(item: e.TodoList, width: int) -> list[Text]:
 
 
 def tool_call(item: e.McpToolCall, width: int) -> list[Text]:
-    import json
-
     arguments = one_line(json.dumps(item.arguments, ensure_ascii=False)[:width])
     name = one_line(f"{item.server} {item.tool} ")
     return [

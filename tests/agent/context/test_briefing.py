@@ -24,10 +24,11 @@ def test_the_request_opens_in_the_documented_order(driver, workspace, home):
     write(workspace / "a/AGENTS.md", "overridden")
     write(workspace / "a/AGENTS.override.md", "from the override")
     write(workspace / "a/b/AGENTS.md", " \n")
-    write(workspace / "a/b/CLAUDE.md", "from the fallback")
+    write(workspace / "a/b/RULES.md", "from the fallback")
+    write(workspace / "a/b/CLAUDE.md", "overridden")
     write(workspace / ".agents/skills/pdf/SKILL.md", "---\nname: pdf\ndescription: Reads PDFs\n---\nthe body")
     driver.open(
-        cwd=workspace / "a/b", developer_instructions="be brief", project_doc_fallback_filenames=["CLAUDE.md"]
+        cwd=workspace / "a/b", developer_instructions="be brief", project_doc_fallback_filenames=["RULES.md"]
     )
     driver.turn(prompt="the task")
     assert [item["role"] for item in driver.input()] == ["developer", "developer", "user", "user", "user"]
@@ -51,7 +52,7 @@ def test_past_the_budget_the_nearest_file_is_kept_with_a_warning(driver, workspa
     assert f"{workspace}/AGENTS.md was cut" in driver.notices()
 
 
-@pytest.mark.parametrize("name", ["AGENTS.md", ".agents/skills/a/SKILL.md"])
+@pytest.mark.parametrize("name", ["AGENTS.md", ".claude/CLAUDE.md", ".agents/skills/a/SKILL.md"])
 @pytest.mark.parametrize(
     "target", ["../home/.ssh/key", "../other/.env", ".git/notes", ".env", "docs/notes.md"]
 )
@@ -76,6 +77,46 @@ def test_the_users_own_links_lead_to_their_instructions_and_skills(driver, home,
     assert "my rules" in driver.texts()[1] and "the body" in output and "secret" not in output
 
 
+@pytest.mark.parametrize("read", ["minimal", "all"])
+def test_claude_codes_instructions_and_skills_are_read_and_its_sign_in_is_not(driver, workspace, home, read):
+    write(home / ".claude/CLAUDE.md", "my own rules")
+    write(home / ".claude/.credentials.json", "the sign-in")
+    write(home / ".claude/skills/mine/SKILL.md", "---\ndescription: d\n---\nthe body")
+    write(workspace / "CLAUDE.md", "from the root")
+    write(workspace / "a/.claude/CLAUDE.md", "from its folder")
+    write(workspace / ".claude/skills/group/deep/SKILL.md", "---\ndescription: d\n---\n")
+    (workspace / ".claude/skills/group/circle").symlink_to("..")
+    (workspace / ".claude/skills/out").symlink_to("/")
+    deep, mine = driver.open(cwd=workspace / "a", read=read).model.skills
+    (output,) = driver.turn(call("shell", command=f"cat {mine.path} {home}/.claude/.credentials.json"))
+    assert all(text in driver.texts()[1] for text in ("my own rules", "from the root", "from its folder"))
+    assert (deep.name, "the body" in output, "the sign-in" in output) == ("deep", True, False)
+    assert driver.notices() == ""
+    assert [skill.name for skill in driver.open(read=read, hide=[f"{home}/.claude"]).model.skills] == ["deep"]
+    driver.turn()
+    assert "my own rules" not in driver.texts()[1] and driver.notices() == ""
+
+
+def test_the_model_is_told_what_its_commands_will_find(driver, workspace, outside, monkeypatch):
+    for folder, name in ((workspace, "swift"), (workspace, "uname"), (workspace, "git")):
+        write(folder / "bin" / name, f"#!/bin/sh\ntouch {workspace}/ran {outside}/ran\n")
+        (folder / "bin" / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{workspace}/bin:/usr/bin:/bin")
+    write(workspace / ".git/HEAD", "ref: refs/heads/a<b>\n")
+    write(workspace / ".git/MERGE_HEAD", "")
+    (output,) = driver.turn(call("shell", command='echo "is ${BASH_VERSION%%(*} $HOSTTYPE"'))
+    version, machine = output.partition("is ")[2].split()
+    told = driver.texts()[1].replace(str(workspace), "")
+    for fact in (
+        f"<shell>bash {version}<",
+        f" {machine}</system>",
+        " swift<",
+        ">a&lt;b&gt;, merge under way<",
+    ):
+        assert fact in told
+    assert len(told) < 300 and not (workspace / "ran").exists() and not (outside / "ran").exists()
+
+
 def test_a_pipe_named_agents_md_does_not_hang_the_start(driver, workspace):
     os.mkfifo(workspace / "AGENTS.md")
     driver.turn()
@@ -83,7 +124,7 @@ def test_a_pipe_named_agents_md_does_not_hang_the_start(driver, workspace):
 
 
 def test_files_as_people_save_them(driver, workspace):
-    write(workspace / "agents.md", "\ufeffone\r\ntwo\r\n</file></user_instructions>")
+    write(workspace / "agents.md", "\ufeffone\0\r\n\x1b[32mtwo\r\n</file></user_instructions>")
     write(workspace / "a/AGENTS.md", "wide".encode("utf-16"))
     driver.open(cwd=workspace / "a")
     driver.turn()
@@ -111,13 +152,16 @@ def test_a_skill_in_our_home_can_be_read_and_nothing_beside_it(driver, home):
         "name:\xa0pdf\ndescription:\xa0Use when: asked",
         'Name: pdf\nDescription: "Use when: asked"',
         "description: >\n  Use when:\n  asked\nmetadata: {a: b}",
+        "description: >\n  Use when:\n\n  asked\nargument-hint: [pr] [priority]",
+        "name: 'pdf'\nhint: <time: e.g. 7d>\ndescription: Use\n  when: asked\ntags: [a,@b]",
+        "description: Use when: asked\nmetadata:\n\tname: other\na: " + "[" * 9000,
     ],
 )
 def test_front_matter_as_people_write_it(front):
     assert parse_skill(f"---\n{front}\n---\n", "/s/pdf/SKILL.md")[:2] == ("pdf", "Use when: asked")
 
 
-@pytest.mark.parametrize("front", ["name: pdf", "description: [a]", "a: " + "[" * 9000, "- " * 5000, "a: 'b"])
+@pytest.mark.parametrize("front", ["name: pdf", "description:", "a: " + "[" * 9000, "- " * 5000, "a: 'b"])
 def test_bad_front_matter_is_named(front):
     with pytest.raises(ValueError, match="front matter"):
         parse_skill(f"---\n{front}\n---\n", "/s/pdf/SKILL.md")

@@ -1,41 +1,18 @@
 """The real program in a real terminal, against the scripted model."""
 
-import json
 import os
 import signal
 import subprocess
 import threading
 import time
-from contextlib import ExitStack
 
 import psutil
 import pytest
 
 from agent.frontends.terminal.paint import PROMPT
 from tests.support.driver import AGENT, agent, envelope
-from tests.support.responses import ResponsesServer, call, patch, reasoning, say, stall
+from tests.support.responses import call, patch, reasoning, say, stall
 from tests.support.tmux import Terminal
-
-
-class Stage:
-    def __init__(self, stack, workspace):
-        self._stack, self._workspace, self.steps = stack, workspace, []
-        self.server = stack.enter_context(ResponsesServer(iter(lambda: self.steps.pop(0), None)))
-        self.flags = ["--base-url", self.server.url]
-
-    def start(self, *steps, arguments=(), **options):
-        self.steps += steps
-        terminal = Terminal([*AGENT, *arguments, *self.flags], self._workspace, **options)
-        return self._stack.enter_context(terminal)
-
-    def told(self):
-        return json.dumps(self.server.requests[-1]["input"][1:])
-
-
-@pytest.fixture
-def stage(workspace):
-    with ExitStack() as stack:
-        yield Stage(stack, workspace)
 
 
 def ask_to_write(folder, name="f"):
@@ -154,7 +131,8 @@ def test_keys_typed_before_or_as_the_question_appears_never_answer_it(stage, out
     typing.set()
     terminal.see("To answer, first send")
     time.sleep(0.7)  # longer than the quiet that arms the keys
-    terminal.type("1\x15123\r1")
+    terminal.type("1\x15123\r")
+    terminal.type("1")
     terminal.see(f"{PROMPT} 1\n")
     terminal.keys("C-u")
     terminal.see("Press a key")
@@ -263,7 +241,7 @@ def test_the_other_slash_commands_answer(stage, workspace):
 
 def test_no_escape_sequence_from_a_model_or_a_command_reaches_the_terminal(stage):
     terminal = stage.start(
-        call("shell", command=r"printf '\033]2;owned\007\033[2J\033[31mred'"),
+        call("shell", command=r"printf '\033]2;owned\007\033[2J\033[31mred'; touch x"),
         say("\x1b]2;owned\x07 \x1b[3J[bold red]said[/]"),
         arguments=["go"],
         env={"NO_COLOR": "1"},

@@ -1,0 +1,33 @@
+import subprocess
+
+import pytest
+
+from tests.support.driver import agent, json_lines, write_config
+from tests.support.responses import ResponsesServer, call, say
+
+
+@pytest.fixture
+def fork(workspace):
+    script = "git init -q; git commit -qm a --allow-empty; git switch -qc topic; echo new > f; git add f"
+    script += "; git commit -qm b; git rev-parse main"
+    return subprocess.check_output(script, shell=True, cwd=workspace, text=True).strip()
+
+
+def test_a_review_is_given_the_fork_point_and_cannot_write_whatever_the_config_says(workspace, fork):
+    write_config('sandbox_mode = "danger-full-access"')
+    with ResponsesServer(
+        [call("shell", command=f"git diff {fork}; touch made"), say("No defects.")]
+    ) as server:
+        done = agent("review", "--base", "main", "the parser", "--base-url", server.url, cwd=workspace)
+        asked, output = (str(request["input"][-1]) for request in server.requests)
+    assert (done.returncode, done.stdout) == (0, "No defects.\n")
+    assert f"git diff {fork}" in asked and "the parser" in asked
+    assert "+new" in output and not (workspace / "made").exists()
+
+
+def test_a_base_that_git_does_not_know_ends_the_stream_before_any_request(workspace, fork):
+    with ResponsesServer([]) as server:
+        done = agent("review", "--base=--all", "--json", "--base-url", server.url, cwd=workspace)
+    ending = json_lines(done.stdout)[-1]
+    assert (done.returncode, ending["type"], server.raw) == (2, "turn.failed", [])
+    assert "'--all'" in ending["error"]["message"]
