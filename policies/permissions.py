@@ -77,6 +77,7 @@ class Permissions(NamedTuple):
     hidden: tuple[str, ...] = ()
     revealed: tuple[str, ...] = ()  # readable, though hidden or outside `readable`
     readable: tuple[str, ...] | None = None  # None: all that is not hidden
+    searched: tuple[str, ...] = ()  # for secrets to mask, as the workspace and the writable folders are
     caches: tuple[str, ...] = ()  # seem writable; writes go to a private layer
     network: Network = Network()
     environment: Environment = Environment()

@@ -10,6 +10,7 @@ from agent.config.layers import ENVIRONMENT, FLAGS, Layer, Merged
 from policies import ApprovalPolicy, Environment, Grant, Mode, Permissions, PolicyError, mentions
 from policies.grants import describe
 from policies.modes import MODES, default_limits
+from policies.narrowing import writing_only_in
 from policies.paths import agent_home, beneath, depth, entries, resolve, unique, user_home
 from policies.permissions import HIDDEN, NOT_READABLE, Options
 
@@ -110,6 +111,8 @@ def load(
     permissions = _permissions(merged, given, cwd)
     permissions = permissions.with_grants(_stored_grants(merged, given, permissions, project, limit))
     permissions = _reveal_instructions(permissions, project, merged.values, limit)
+    if merged.values["plan"]:
+        permissions = writing_only_in(permissions, None)
     fields: dict[str, Any] = {name: merged.values.get(name) for name in Settings._fields}
     fields |= {name: fields[name] or {} for name in ("model_providers", "mcp_servers")}
     fields |= {name: tuple(fields[name] or ()) for name in ("rules", "project_doc_fallback_filenames")}
@@ -168,12 +171,8 @@ def _apply_ceiling(merged: Merged, limit: Ceiling, cwd: str) -> None:
 
 
 def _permissions(merged: Merged, given: Layer, cwd: str) -> Permissions:
-    values = merged.values
-    mode: Mode = "read-only" if values["plan"] else values["sandbox_mode"]
+    values, mode = merged.values, merged.values["sandbox_mode"]
     options: Any = {key: values[key] for key in Options.__annotations__ if key in values}
-    studied = []
-    if values["plan"] and options.pop("add_dirs", None):  # they stay readable, as the plan may be about them
-        studied = [p for p in _present(merged, "add_dirs", given, cwd) if os.path.exists(resolve(p, cwd))]
     for key in _NO_EFFECT.get(mode, ()):
         # A standing list of writable folders is for the days on which the mode lets it apply.
         chosen = options.pop(key, None) not in (None, [], "all") and merged.sources[key] != "default"
@@ -185,7 +184,6 @@ def _permissions(merged: Merged, given: Layer, cwd: str) -> Permissions:
     for path in given.values.get("hide", ()):
         if not os.path.exists(resolve(path, cwd)):
             merged.warnings.append(f"--hide {path!r} does not exist. Check its spelling.")
-    options["allow_read"] = [*options.get("allow_read", ()), *studied]
     permissions = Permissions.for_mode(mode, cwd, keep_home=True, **options)
     instructions = values.get("model_instructions_file", "")
     from_project = merged.sources.get("model_instructions_file") == "project"

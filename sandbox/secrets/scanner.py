@@ -57,7 +57,7 @@ class SecretScanner:
         """Surveys any new root, and adds the secrets found to `hidden` and `stand_ins`."""
         if not permissions.confined:
             return permissions
-        for root in (permissions.workspace, *permissions.writable):
+        for root in (permissions.workspace, *permissions.writable, *permissions.searched):
             if root not in self._roots and os.path.isdir(root):
                 self._add_root(root)
         self._changed |= self._secrets.follow_moves()

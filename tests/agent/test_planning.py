@@ -9,9 +9,10 @@ from tests.support.responses import ResponsesServer, call, patch, say
 
 def test_nothing_is_written_until_the_plan_is_accepted(driver, workspace, outside):
     (outside / "read").write_text("visible")
+    (outside / ".env").write_text("API_KEY=s3cr3t-0123456789abcdef\n")
     session = driver.open(plan=True, add_dirs=[str(outside)])
     outputs = driver.turn(
-        call("shell", command=f"cat {outside}/read; touch early {outside}/early"),
+        call("shell", command=f"cat {outside}/read {outside}/.env; touch early {outside}/early"),
         patch(envelope("*** Add File: patched", "+x")),
         call("shell", command="touch granted", permissions={"write": ["."]}),
         call("shell", command="touch unconfined", permissions={"unsandboxed": True}),
@@ -21,13 +22,14 @@ def test_nothing_is_written_until_the_plan_is_accepted(driver, workspace, outsid
         call("shell", command=f"touch late {outside}/late"),
         answers=[e.Answer(None, "shorter"), "once"],
     )
+    assert "API_KEY=" in outputs[0] and "s3cr3t" not in outputs[0]
     assert "visible" in outputs[0] and all("plan mode" in output for output in outputs[1:4])
     assert [(q.kind, q.subject) for q in driver.questions] == [
         ("plan", "First plan"),
         ("plan", "Second plan"),
     ]
     assert driver.questions[0].opens == ("sandbox mode workspace-write",)
-    assert (os.listdir(workspace), sorted(os.listdir(outside))) == (["late"], ["late", "read"])
+    assert (os.listdir(workspace), sorted(os.listdir(outside))) == (["late"], [".env", "late", "read"])
     assert "shorter" in driver.texts() and "The planning instructions no longer apply." in driver.texts()
     assert extends(driver.server.requests[-1], driver.server.requests[0]) and not driver.notices()
     session.policy.set_planning(True)
@@ -52,6 +54,15 @@ def test_accepting_never_opens_more_than_the_user_had(driver, workspace):
     driver.open(plan=True, sandbox_mode="read-only")
     driver.turn(say("A plan"), call("shell", command="touch f"), answers=["once"])
     assert not os.listdir(workspace) and not driver.session.policy.planning
+
+
+def test_full_access_is_confined_while_planning(driver, workspace):
+    driver.open(plan=True, sandbox_mode="danger-full-access")
+    steps = call("shell", command="touch early"), say("A plan"), call("shell", command="touch late")
+    driver.turn(*steps, answers=["once"])
+    assert os.listdir(workspace) == ["late"] and driver.questions[0].opens == (
+        "sandbox mode danger-full-access",
+    )
 
 
 def test_exec_ends_with_the_plan_and_only_a_named_mode_accepts_it(workspace):
