@@ -33,6 +33,7 @@ RECORDED = PUBLISHED | {
     e.HostReached: "host.reached",
     e.PermissionsSet: "permissions.set",
     e.FilesChanged: "files.changed",
+    e.Rewound: "thread.rewound",
 }
 
 

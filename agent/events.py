@@ -221,6 +221,13 @@ class FilesChanged(NamedTuple):
     ] = ()  # each, with the paths that it was the last to change
 
 
+class Rewound(NamedTuple):
+    """The thread went back to before one of the user's messages."""
+
+    prompt: str
+    dropped: int  # of the user's messages
+
+
 class UsageUpdated(NamedTuple):
     usage: Usage  # the thread's so far
     context_tokens: int
@@ -265,6 +272,7 @@ Event = (
     | ApprovalDecided
     | PermissionsSet
     | FilesChanged
+    | Rewound
     | UsageUpdated
     | Notice
     | SubagentEvent

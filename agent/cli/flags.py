@@ -88,6 +88,10 @@ RESUME = PROMPTED | {
     "thread": Flag("", str, "[ID]", "A thread's id, or the start of it."),
     "last": Flag("--last", bool, None, "This workspace's newest thread."),
 }
+FORK = NEW_THREAD | {
+    "thread": Flag("", str, "[ID]", "Default: this workspace's newest thread."),
+    "before": Flag("--before", int, "N", "Leave out your Nth message, and all after it."),
+}
 
 _PATH_LISTS = ("add_dirs", "hide", "allow_read", "images")
 _MOST = {"timeout": MAX_SECONDS, "max_steps": 10**9, "max_tokens": 10**12}

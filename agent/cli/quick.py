@@ -5,13 +5,14 @@ It reads the same tables as typer. Help, completion, mistakes and every other fo
 
 from typing import Any, Literal, get_args, get_origin
 
-from agent.cli.flags import CONFINE, EXEC, MODEL, RESUME, REVIEW, Flag, gather
+from agent.cli.flags import CONFINE, EXEC, FORK, MODEL, RESUME, REVIEW, Flag, gather
 
 # name: the module beside this one, the function in it, and its flags
 TABLED = {
     "exec": ("work", "execute", EXEC),
     "review": ("review", "review", REVIEW),
     "resume": ("work", "resume", RESUME),
+    "fork": ("work", "fork", FORK),
     "sandbox": ("confine", "confine", CONFINE),
     "acp": ("work", "acp", MODEL),
 }

@@ -5,6 +5,7 @@ import sys
 from agent.cli.flags import Shared
 from agent.config import Settings, checkouts
 from policies import PolicyError
+from policies.paths import agent_home
 
 MAX_PROMPT_BYTES = 8 << 20
 
@@ -13,7 +14,7 @@ def converse(given: Shared, prompt: str | None = None, resume: str | None = None
     settings = given.load()
     from agent.frontends import terminal
 
-    if given.own.get("worktree"):
+    if given.own.get("worktree") and not resume:
         settings = _in_new_worktree(settings)
     code = terminal.run(settings, prompt, given.images, resume)
     for checkout in checkouts.existing(checkouts.original(settings.project)):
@@ -24,6 +25,22 @@ def converse(given: Shared, prompt: str | None = None, resume: str | None = None
 def resume(given: Shared) -> int:
     """Go on with a thread. With no ID, pick one from a list."""
     return converse(given, None, given.own.get("thread") or ("last" if "last" in given.own else ""))
+
+
+def fork(given: Shared) -> int:
+    """Open a copy of a thread. With no terminal, print its ID."""
+    from agent.threads import branches
+    from agent.threads.log import find_thread
+
+    home, checkout = agent_home(), None
+    parent = find_thread(home, given.workspace(), given.own.get("thread", "last"))
+    if given.own.get("worktree"):
+        checkout = checkouts.holding(_in_new_worktree(given._replace(cwd=parent.workspace).load()).project)
+    thread = branches.fork(home, parent, given.own.get("before"), checkout)
+    if sys.stdin and sys.stdin.isatty() and sys.stdout.isatty():
+        return converse(given, None, thread)
+    print(thread)
+    return 0
 
 
 def execute(given: Shared) -> int:

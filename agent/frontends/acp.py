@@ -24,7 +24,8 @@ from agent.frontends import acp_updates as updates
 from agent.library import Agent
 from agent.session import Session
 from agent.text import element, printable
-from agent.threads.log import list_threads
+from agent.threads.branches import fork
+from agent.threads.log import ThreadInfo, list_threads
 from agent.tools.tool import new_item_id
 from policies import Mode, PolicyError
 from policies.paths import agent_home
@@ -237,6 +238,13 @@ def _as_text(block: Any) -> str:
     return ""
 
 
+def _stored(cwd: str, session_id: str) -> ThreadInfo:
+    for thread in list_threads(agent_home(), os.path.realpath(cwd)):
+        if thread.id == session_id:
+            return thread
+    raise acp.RequestError.session_not_found(session_id)
+
+
 def _server_table(server: Any) -> dict[str, Any]:
     if isinstance(server, s.McpServerStdio):
         return {"command": server.command, "args": server.args, "env": {v.name: v.value for v in server.env}}
@@ -252,7 +260,7 @@ class Server:
         self._code: int = exits.DONE
 
     async def run(self) -> int:
-        serving = asyncio.ensure_future(acp.run_agent(cast(acp.Agent, self)))
+        serving = asyncio.ensure_future(acp.run_agent(cast(acp.Agent, self), use_unstable_protocol=True))
 
         def stop(number: int) -> None:
             self._code = exits.SIGNALLED + number
@@ -276,7 +284,9 @@ class Server:
             prompt_capabilities=s.PromptCapabilities(image=True, embedded_context=True),
             mcp_capabilities=s.McpCapabilities(http=True),
             session_capabilities=s.SessionCapabilities(
-                list=s.SessionListCapabilities(), close=s.SessionCloseCapabilities()
+                list=s.SessionListCapabilities(),
+                close=s.SessionCloseCapabilities(),
+                fork=s.SessionForkCapabilities(),
             ),
         )
         return s.InitializeResponse(
@@ -313,8 +323,7 @@ class Server:
     async def load_session(
         self, cwd: str, session_id: str, mcp_servers: Sequence[Any] | None = None, **_: Any
     ) -> s.LoadSessionResponse:
-        if all(thread.id != session_id for thread in list_threads(agent_home(), os.path.realpath(cwd))):
-            raise acp.RequestError.session_not_found(session_id)
+        _stored(cwd, session_id)
         conversation = self._open.get(session_id) or await self._start(cwd, mcp_servers, session_id)
         for event in await conversation.work(conversation.session.replay):
             if isinstance(event, e.TurnStarted):
@@ -323,6 +332,13 @@ class Server:
             conversation.show(event)
         await conversation.flush()
         return s.LoadSessionResponse(modes=conversation.mode_state())
+
+    async def fork_session(
+        self, cwd: str, session_id: str, mcp_servers: Sequence[Any] | None = None, **_: Any
+    ) -> s.ForkSessionResponse:
+        thread_id = await asyncio.to_thread(fork, agent_home(), _stored(cwd, session_id))
+        conversation = await self._start(cwd, mcp_servers, thread_id)
+        return s.ForkSessionResponse(session_id=thread_id, modes=conversation.mode_state())
 
     async def list_sessions(self, cwd: str | None = None, **_: Any) -> s.ListSessionsResponse:
         sessions = [

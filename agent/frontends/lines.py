@@ -32,6 +32,8 @@ def _describe(record: Json) -> tuple[str, str] | None:
         case {"type": "sandbox.denied", "denial": denial}:
             lift = f"; needs a grant to {describe(Grant(**denial['grant']))}" if denial["grant"] else ""
             return "denied", f"{denial['kind']} {denial['target']} ({denial['rule']}{lift})"
+        case {"type": "thread.rewound", "prompt": text}:
+            return "rewind", f"to before: {_first_line(text)}"
         case {"type": "host.reached", "host": host, "port": port}:
             return "host", f"{host}:{port}"
         case {"type": "files.changed", "paths": paths, "by": by}:

@@ -138,7 +138,7 @@ def assemble(
         redact=reporter.redact,
     )
     closers.enter_context(box)
-    recording = Recording(kept, box, emit, interrupt)
+    recording = Recording(kept, box, thread, emit, interrupt)
     policy = Policy(approvals, box, thread, reporter)
     servers = closers.enter_context(closing(Servers(policy, reporter, kept)))
     servers.start()
@@ -165,7 +165,7 @@ def assemble(
         policy=policy,
         model=model,
         commands=Commands(box, policy),
-        changes=Changes(history, recording, model, reporter),
+        changes=Changes(history, recording, thread, model, reporter),
         servers=servers,
         files=Attachments(box, os.path.join(settings.home, "files", thread.id) if stored else None, emit),
         thread=thread,

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 from agent.session.model import Model
 from agent.session.reporter import Reporter
+from agent.threads import branches
+from agent.threads.log import Thread
 from agent.threads.recording import Recording
 from agent.threads.undo import report
 from sandbox import History, UndoResult
@@ -13,8 +15,11 @@ if TYPE_CHECKING:
 
 
 class Changes:
-    def __init__(self, history: History, recording: Recording, model: Model, reporter: Reporter) -> None:
-        self._history, self._model, self._reporter = history, model, reporter
+    def __init__(
+        self, history: History, recording: Recording, thread: Thread, model: Model, reporter: Reporter
+    ) -> None:
+        self._history, self._thread, self._model, self._reporter = history, thread, model, reporter
+        self._home = history.permissions.agent_home
         self.turn = recording.turn
         self.warm_up = recording.warm_up
 
@@ -26,3 +31,18 @@ class Changes:
     ) -> UndoResult:
         revert = self._history.redo if redo else self._history.undo
         return report(revert(resolve, confirm=confirm), self._model.tell, self._reporter.emit)
+
+    def messages(self) -> list[branches.Message]:
+        return branches.messages(self._home, self._thread.id)
+
+    def changed_since(self, message: branches.Message) -> bool:
+        """Whether the next undo would take back something that came after the message."""
+        # A turn's number is used again once the journal has dropped it.
+        turns = [later.turn for later in self.messages()[message.number - 1 :] if later.turn]
+        return bool(turns) and self._history.next_to_undo() >= min(turns)
+
+    def rewind(self, message: branches.Message) -> None:
+        """The conversation alone."""
+        with self._model.between_turns():
+            self._reporter.emit(branches.rewind(self._thread, self._home, message))
+            self._model.reload()

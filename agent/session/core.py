@@ -19,7 +19,7 @@ from agent.session.model import Model
 from agent.session.policy import Policy
 from agent.session.reporter import Reporter
 from agent.session.servers import Servers
-from agent.threads.audit import read_audit
+from agent.threads.audit import not_rewound, read_audit
 from agent.threads.log import Thread
 from agent.tools.toolbox import Toolbox
 
@@ -114,7 +114,8 @@ class Session:
         return drain(self._inbox.messages)
 
     def replay(self) -> list[e.Event]:
-        return list(filter(None, map(from_json, read_audit(self.settings.home, self.thread_id))))
+        records = not_rewound(read_audit(self.settings.home, self.thread_id))
+        return list(filter(None, map(from_json, records)))
 
     def _loop(self, title: str, budget: Budget, answer_format: AnswerFormat | None) -> str:
         conversation = self.model.conversation

@@ -60,6 +60,12 @@ class Model:
         old.client.close()
         self._policy.replace_settings(settings._replace(cwd=self._policy.settings.cwd))
 
+    def reload(self) -> None:
+        """After a rewind, to a history that may be another model's."""
+        old = self.conversation
+        self.conversation = self._converse(old.client, self._policy.settings, old.briefing)
+        self._reporter.emit(self.usage)
+
     def compact(self) -> None:
         with self.between_turns():
             self.conversation.compact()

@@ -1,7 +1,7 @@
 """The audit record: each event that matters, with its time, in our home and free of our secrets."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from agent import events as e
 from agent.context.items import Json, clip
@@ -18,6 +18,17 @@ def audit_path(home: str, thread_id: str) -> str:
 def read_audit(home: str, thread_id: str) -> Iterator[Json]:
     path = audit_path(home, thread_id)
     return (record for record in (jsonl.read(path) if os.path.exists(path) else ()) if "type" in record)
+
+
+def not_rewound(records: Iterable[Json]) -> list[Json]:
+    """Less the turns that a rewind dropped."""
+    kept: list[Json] = []
+    for record in records:
+        kept.append(record)
+        dropped = record["dropped"] if record["type"] == "thread.rewound" else 0
+        while dropped and kept:
+            dropped -= kept.pop()["type"] in ("turn.started", "message.taken")
+    return kept
 
 
 class Audit:

@@ -109,7 +109,16 @@ class Thread:
 
     def remember(self, **state: Any) -> None:
         if changed := {key: value for key, value in state.items() if self.state.get(key) != value}:
-            self._record({"type": "state", "state": changed})
+            self.mark(**changed)
+
+    def mark(self, **state: Any) -> None:
+        """As `remember`, also for a value that is the same, where its place in the log matters."""
+        self._record({"type": "state", "state": state})
+
+    def extend(self, records: Iterable[dict[str, Any]]) -> None:
+        """With records from another log."""
+        for record in records:
+            self._record(record)
 
     def close_open_calls(self) -> None:
         if self._open_calls:

@@ -5,13 +5,17 @@ from contextlib import contextmanager
 
 from agent.events import Emit, FilesChanged, Notice
 from agent.interrupt import Interrupt
+from agent.threads.log import Thread
 from sandbox import History, Sandbox, UndoError
 
 
 class Recording:
-    def __init__(self, history: History | None, box: Sandbox, emit: Emit, interrupt: Interrupt) -> None:
+    def __init__(
+        self, history: History | None, box: Sandbox, thread: Thread, emit: Emit, interrupt: Interrupt
+    ) -> None:
         """With no history, nothing is kept."""
         self._history, self._box, self._emit, self._interrupt = history, box, emit, interrupt
+        self._thread = thread
 
     def warm_up(self) -> None:
         """Without a broker, a turn's first change waits for a scan. This starts on one."""
@@ -24,6 +28,7 @@ class Recording:
             if self._history:
                 self._history.permissions = self._box.permissions
                 self._history.begin_turn(title)
+                self._thread.mark(turn=self._history.turn)  # for a rewind with files
                 self.warm_up()
         try:
             yield

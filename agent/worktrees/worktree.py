@@ -80,6 +80,8 @@ class Worktree:
         with self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB):
             if not os.path.isdir(self.path):
                 return []
+            if copies := self._copies():
+                return copies
             with self._opened() as (start, now):
                 changes, copied = start.compare(now), start.names()
                 others = (name for name in now.walk(ignored=True) if name not in copied)
@@ -91,7 +93,13 @@ class Worktree:
     def discard(self) -> None:
         """With whatever it holds."""
         with self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB):
+            if copies := self._copies():
+                raise PolicyError(f"Apply or discard {copies[0]} first. It is a copy of this one.")
             self._delete()
+
+    def _copies(self) -> list[str]:
+        """A subagent's or a fork's. Their changes come back through this one."""
+        return [f"worktree {other.id}" for other in checkouts.existing() if other.source == self.path]
 
     def _make(self) -> None:
         self._delete()  # what a kill left of the last attempt

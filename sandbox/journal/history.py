@@ -223,6 +223,14 @@ class History:
             found = next_turn(self, redo)
             return found[0].last.time if found else 0
 
+    def next_to_undo(self) -> int:
+        """The number under which the turn that is next to undo was made, or redone. 0 if there is none."""
+        from sandbox.journal.undo import next_turn
+
+        with self._reading():
+            found = next_turn(self, False)
+            return found[0].last.number if found else 0
+
     def switch(self, number: int) -> None:
         """Sends the brokers' records to that segment."""
         if self._held is not None:

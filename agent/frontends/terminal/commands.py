@@ -12,6 +12,7 @@ from agent.context import review
 from agent.context.prompts import prompt
 from agent.events import Notice
 from agent.frontends.terminal.channel import Channel, Clear, Copy, Dialog, Facts, Option, Patch
+from agent.frontends.terminal.rewind import rewind
 from agent.threads.log import list_threads
 from agent.threads.resume import reload
 from policies import ApprovalPolicy, Mode, PolicyError
@@ -201,10 +202,21 @@ def _review(driver: Driver, session: "Session", text: str) -> None:
 
 
 def _revert(driver: Driver, session: "Session", *, redo: bool) -> str:
+    result = _undo(driver, session, redo=redo)
+    return "Nothing was changed." if result.dry_run and result.title is not None else result.summary
+
+
+def _rewind(driver: Driver, session: "Session", number: str) -> str:
+    return rewind(driver.channel, session, number, lambda: _undo(driver, session, agreed=True))
+
+
+def _undo(driver: Driver, session: "Session", *, redo: bool = False, agreed: bool = False) -> UndoResult:
     choices = [Option("1", "Keep my changes", "keep"), Option("2", "Overwrite them", "overwrite")]
     answers: dict[frozenset[str], str | None] = {}
 
     def confirm(preview: UndoResult) -> bool:
+        if agreed and not (preview.conflicts or preview.scanned):
+            return True
         title, *lines = preview.summary.split("\n")
         options = choices if preview.conflicts else [Option("1", "Redo" if redo else "Undo", "yes")]
         answer = driver.channel.ask(Dialog(Facts(title, [("", line) for line in lines]), options)).value
@@ -217,8 +229,7 @@ def _revert(driver: Driver, session: "Session", *, redo: bool) -> str:
             raise Conflict(conflicts)
         return answer == "overwrite"
 
-    result = session.changes.undo(resolve, confirm=confirm, redo=redo)
-    return "Nothing was changed." if result.dry_run and result.title is not None else result.summary
+    return session.changes.undo(resolve, confirm=confirm, redo=redo)
 
 
 def _ps(driver: Driver, session: "Session", _: str) -> Facts | str:
@@ -308,6 +319,7 @@ COMMANDS = {
     ),
     "/undo": Command(lambda d, s, _: _revert(d, s, redo=False), "Put back what the last turn changed"),
     "/redo": Command(lambda d, s, _: _revert(d, s, redo=True), "Undo the last undo"),
+    "/rewind": Command(_rewind, "Go back to an earlier message, with or without its files", "[N]"),
     "/status": Command(_status, "Show the model, the sandbox and the tokens used", any_time=True),
     "/ps": Command(_ps, "List what runs in the sandbox", any_time=True),
     "/stop": Command(_stop, "Kill all that runs in the sandbox", any_time=True),

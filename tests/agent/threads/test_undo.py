@@ -122,6 +122,7 @@ def test_what_the_released_version_stored_still_opens(repository, outside, drive
     assert "+2\n" in agent("diff", cwd=repository).stdout
     assert "task 1" in agent("log", cwd=repository).stdout
     driver.open(resume="last", base_url=driver.server.url)
+    assert [m.text for m in driver.session.changes.messages()] == ["task 0", "task 1", "task 2"]
     history, states = driver.session.changes._history, []
     assert history.redo(confirm=lambda preview: True).title == "task 2"
     *_, output = driver.turn(call("shell", command=f"echo 4 >>a; touch {outside}/granted"))
