@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from sandbox.common import threads
-from sandbox.denials import explain
+from sandbox.explain.from_output import explain
 from sandbox.ipc import protocol
 from sandbox.ipc.client import ChildLost
 from sandbox.kernel import tags

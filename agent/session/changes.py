@@ -11,7 +11,7 @@ from agent.threads.undo import report
 from sandbox import History, UndoResult
 
 if TYPE_CHECKING:
-    from sandbox.journal.undo import Confirm, Resolve
+    from sandbox.journal.results import Confirm, Resolve
 
 
 class Changes:

@@ -50,7 +50,7 @@ def read_run(history: History) -> Iterator[dict[str, Any]]:
             continue
         yield to_json(event) | {"time": timestamp(float(when))}
     for part in (part for part in parts if run and part.turn == run.number):
-        paths, unseen, _ = summary.describe(history, part.number)
+        paths, unseen, _ = summary.describe(history.store, part.number, {})
         if paths or unseen:
             event = e.FilesChanged(paths, part.role, unseen)  # type: ignore[arg-type]
             yield to_json(event) | {"time": timestamp(part.time)}

@@ -12,10 +12,10 @@ from sandbox.broker import folder_moves, staging
 from sandbox.broker.call import CONTINUE, Answer, Call, check, error
 from sandbox.broker.file_policy import CLOSED, DIRECT, SHARED
 from sandbox.broker.file_state import Files
-from sandbox.broker.messages import MADE, MOVED, REMOVED, WROTE
 from sandbox.broker.resolve import AT_FDCWD, entry, handle, locate, own_descriptors, pin, start
 from sandbox.kernel.syscalls import libc
 from sandbox.protection import roles
+from sandbox.protection.change_notes import MADE, MOVED, REMOVED, WROTE
 
 AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, AT_EMPTY_PATH = 0x100, 0x200, 0x400, 0x1000
 RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2

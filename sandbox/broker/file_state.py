@@ -16,9 +16,9 @@ from sandbox.broker import staging
 from sandbox.broker.agent_link import CHANGED_MEANWHILE
 from sandbox.broker.call import drop_umask, error
 from sandbox.broker.file_policy import CLOSED, NOTABLE, SHARED
-from sandbox.broker.messages import WROTE
 from sandbox.broker.resolve import handle, locate
 from sandbox.protection import roles
+from sandbox.protection.change_notes import WROTE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -138,7 +138,7 @@ class Files:
 
     def adopt_git_folder(self, folder: int, place: str, git: GitProcess | None) -> None:
         """A folder is about to become one that git obeys at `place`, with all that was put there before."""
-        found = list(_obeyed(folder))
+        found = list(obeyed(folder))
         for role, name, version in found:
             self.require(role, f"{place}/{name}", None, version, git)
         self.replace_with_copies(folder, [(name, version) for _, name, version in found])
@@ -265,7 +265,7 @@ def files_beneath(folder: int, enters: Callable[[str], bool]) -> Iterator[tuple[
                 prefixes.append(f"{prefix}{entry.name}/")
 
 
-def _obeyed(folder: int) -> Iterator[tuple[Role, str, Version]]:
+def obeyed(folder: int) -> Iterator[tuple[Role, str, Version]]:
     """What git would obey in a folder, and each link that it would write through."""
     links = {name for name, is_link in files_beneath(folder, roles.OUTPUTS.__contains__) if is_link}
     names: list[tuple[Role, str]] = [("hook", "hooks")]

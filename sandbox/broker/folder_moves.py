@@ -14,7 +14,7 @@ from policies.paths import MAX_PATH
 from policies.tables.protected import PACKAGE_FOLDERS
 from sandbox.broker import staging
 from sandbox.broker.call import error
-from sandbox.broker.file_state import files_beneath
+from sandbox.broker.file_state import files_beneath, obeyed
 from sandbox.broker.resolve import handle
 from sandbox.protection import roles
 
@@ -73,7 +73,11 @@ def check_move(files: Files, call: Call, old: Entry, new: Entry) -> None:
     for inner, is_link in files_beneath(folder, lambda _: True):
         if role(f"{new_place}/{inner}", is_link) and not role(f"{place}/{inner}", is_link):
             raise error(errno.EXDEV)
-    if files.access.role(new_place) == "pointer":
+    if role(place) == "pointer":  # Its hooks stop guarding this work tree.
+        for kind, inner, version in obeyed(folder):
+            if kind == "hook":
+                files.require(kind, f"{place}/{inner}", version, None, files.git(call))
+    if role(new_place) == "pointer":
         files.require("pointer", new_place, None, (b"", stat.S_IFDIR), files.git(call))
         files.adopt_git_folder(folder, new_place, files.git(call))
     return None

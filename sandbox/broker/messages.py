@@ -3,41 +3,33 @@
 Both ends are trusted. Commands hold neither socket. A `tag` is the number of one command.
 """
 
-WROTE, MADE, REMOVED, MOVED = "wmrv"  # how a note of a change begins; the last three are about folders
+from collections.abc import Callable
+from typing import Literal
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Literal
+from sandbox.ipc.requests import StandIns
+from sandbox.protection.roles import Role
+from sandbox.values import DenialKind
 
-    from sandbox.ipc.requests import StandIns
-    from sandbox.protection.roles import Role
-    from sandbox.values import DenialKind
+Version = tuple[bytes, int]  # a file's content or a link's target, and its st_mode
+Change = tuple[Role, str, Version | None, Version | None]  # the path, and what it holds before and after
+Report = Callable[[DenialKind, str, str, str], None]  # the target, the rule, and what to grant
 
-    Version = tuple[bytes, int]  # a file's content or a link's target, and its st_mode
-    Change = tuple[Role, str, Version | None, Version | None]  # the path, and what it holds before and after
-    Report = Callable[[DenialKind, str, str, str], None]  # the target, the rule, and what to grant
-
-    ToBroker = (
-        tuple[
-            Literal["protect"], list[str], list[str]
-        ]  # more protected paths, and the links on the way to them
-        | tuple[
-            Literal["tighten"], list[str], list[str], StandIns
-        ]  # newly hidden paths, newly read-only ones
-        | tuple[Literal["flush"], int]  # a number, for the reply
-        | tuple[Literal["verdict"], int, bool]  # tag, whether its change may land
-        | tuple[Literal["rolled_back"], int]  # tag
-        | tuple[Literal["settle"], int]  # the tag of a command that has ended
-    )
-    # Each is sent with the notes of the changes that were made since the last.
-    ToAgent = (
-        tuple[Literal["notes"]]
-        | tuple[Literal["flushed"], int]
-        | tuple[Literal["settled"], int]  # all that this command wrote has landed or was refused
-        | tuple[Literal["denied"], int, DenialKind, str, str, str]  # tag, kind, target, rule, what to grant
-        | tuple[Literal["judge"], int, Change, bool]  # tag, change, whether git makes it
-        | tuple[Literal["roll_back"], int, int]  # tag, savepoint
-        | tuple[Literal["failed"], str]
-        | tuple[Literal["ended"]]
-    )
+ToBroker = (
+    tuple[Literal["protect"], list[str], list[str]]  # more protected paths, and the links on the way to them
+    | tuple[Literal["tighten"], list[str], list[str], StandIns]  # newly hidden paths, newly read-only ones
+    | tuple[Literal["flush"], int]  # a number, for the reply
+    | tuple[Literal["verdict"], int, bool]  # tag, whether its change may land
+    | tuple[Literal["rolled_back"], int]  # tag
+    | tuple[Literal["settle"], int]  # the tag of a command that has ended
+)
+# Each is sent with the notes of the changes that were made since the last.
+ToAgent = (
+    tuple[Literal["notes"]]
+    | tuple[Literal["flushed"], int]
+    | tuple[Literal["settled"], int]  # all that this command wrote has landed or was refused
+    | tuple[Literal["denied"], int, DenialKind, str, str, str]  # tag, kind, target, rule, what to grant
+    | tuple[Literal["judge"], int, Change, bool]  # tag, change, whether git makes it
+    | tuple[Literal["roll_back"], int, int]  # tag, savepoint
+    | tuple[Literal["failed"], str]
+    | tuple[Literal["ended"]]
+)

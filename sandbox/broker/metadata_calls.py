@@ -10,9 +10,9 @@ from sandbox.broker.call import MAX_READ, Call, check, error
 from sandbox.broker.directory_calls import AT_EMPTY_PATH, pin_file
 from sandbox.broker.file_policy import CLOSED, SHARED
 from sandbox.broker.file_state import Files, held_at
-from sandbox.broker.messages import WROTE
 from sandbox.broker.resolve import AT_FDCWD, handle, own_descriptors, pin_parent
 from sandbox.kernel.syscalls import libc
+from sandbox.protection.change_notes import WROTE
 
 ACCESS_LIST = "system.posix_acl_access"  # setting it sets the mode
 TIMES = struct.Struct("=4q")

@@ -10,7 +10,6 @@ from sandbox.broker import staged_calls, staging
 from sandbox.broker.call import CONTINUE, Answer, Call, Descriptor, Slow, check, error, field, read_whole
 from sandbox.broker.file_policy import CLOSED, DELETED, DIRECT, SHARED
 from sandbox.broker.file_state import Files
-from sandbox.broker.messages import WROTE
 from sandbox.broker.resolve import (
     AT_FDCWD,
     MAX_LINKS,
@@ -23,6 +22,7 @@ from sandbox.broker.resolve import (
     start,
 )
 from sandbox.kernel.syscalls import libc
+from sandbox.protection.change_notes import WROTE
 
 TIOCGPTN = 0x80045430
 TMPFILE = os.O_TMPFILE & ~os.O_DIRECTORY

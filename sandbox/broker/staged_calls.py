@@ -11,9 +11,9 @@ import struct
 from sandbox.broker import staging
 from sandbox.broker.call import CONTINUE, error, read_whole
 from sandbox.broker.file_state import is_lock
-from sandbox.broker.messages import WROTE
 from sandbox.broker.resolve import AT_FDCWD, handle, pin_parent
 from sandbox.kernel import syscalls
+from sandbox.protection.change_notes import WROTE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from policies.permissions import Grant, Permissions
-from sandbox.denials import ErrorLine
+from sandbox.explain.error_lines import ErrorLine
 from sandbox.values import Denial
 
 _LOCAL = r"(?:localhost|127\.0\.0\.1|0\.0\.0\.0|\[?::1\]?)"

@@ -9,7 +9,8 @@ from policies.grants import needed
 from policies.paths import beneath, depth, unique
 from policies.permissions import HIDDEN, Grant, Permissions
 from sandbox.common import files
-from sandbox.denials import ErrorLine, path_denial
+from sandbox.denials import path_denial
+from sandbox.explain.error_lines import ErrorLine
 from sandbox.git.repository import top_of
 from sandbox.values import Denial
 
@@ -119,7 +120,7 @@ def _check(name: str, line: ErrorLine, command: _Command) -> Denial | None:
         return None
     for path in paths:
         rule = command.permissions.blocks_write(path)
-        grantable = _door(path, line, command.permissions)
+        grantable = _to_grant(path, line, command.permissions)
         if rule and os.access(grantable, os.W_OK) and not _is_private(path, line, command, in_home):
             return path_denial("write", path, rule, grantable, command.permissions)
     return None
@@ -186,7 +187,7 @@ def _existing(path: str) -> str:
     return next((above for above in files.lineage(path) if os.path.exists(above)), "/")
 
 
-def _door(path: str, line: ErrorLine, permissions: Permissions) -> str:
+def _to_grant(path: str, line: ErrorLine, permissions: Permissions) -> str:
     """The least that must be writable for this to work."""
     if any(beneath(path, root) for root in permissions.writable):
         return _existing(path)

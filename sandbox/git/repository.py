@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from policies.paths import beneath
 from sandbox.common import files
-from sandbox.git import gitconfig
+from sandbox.git import gitconfig, recognise
 
 CONFIGS = ("config", "config.worktree")
 SIGNING = ("commit.gpgsign", "tag.gpgsign")
@@ -13,14 +13,11 @@ _MAX_INCLUDES = 100
 
 
 def is_git_folder(folder: str) -> bool:
-    """Git's own test, loosened: it may call a folder a repository that git would not, never the reverse."""
-
-    def has(name: str) -> bool:
-        return os.path.lexists(f"{folder}/{name}")
-
-    if has("objects") and has("refs"):
-        return has("HEAD") or has("worktrees")  # its worktrees obey it even with no HEAD
-    return has("HEAD") and has("commondir")
+    """False where it cannot be looked at."""
+    try:
+        return recognise.is_git_folder(folder)
+    except (OSError, ValueError):
+        return False
 
 
 def pointer(path: str, prefix: bytes = b"") -> str | None:

@@ -20,7 +20,7 @@ def is_git_state(path: str) -> bool:
     return bool(found) and (name.endswith(("/HEAD", "/index", "/packed-refs")) or "/refs/" in name)
 
 
-class Keeper:
+class Backups:
     """Each method returns a record's content."""
 
     def __init__(self, segment: Segment, roots: dict[str, int], limit: int) -> None:

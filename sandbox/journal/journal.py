@@ -4,29 +4,23 @@ import fcntl
 import os
 import threading
 import time
-from typing import TYPE_CHECKING
 
-from policies.paths import outermost
 from policies.permissions import Permissions
 from sandbox.journal import segment
 from sandbox.journal.recorder import Recorder
 from sandbox.journal.records import FROM_SAVEPOINTS, LOG, NOT_RECORDED, OFFSET_BITS, RecorderSettings
 from sandbox.journal.segment import READ_FOLDER
+from sandbox.journal.store import UNLIMITED
+from sandbox.journal.turns import Turns, open_roots
 
-if TYPE_CHECKING:
-    from sandbox.journal.history import History
-
-BROKERS_LOCK = "broker.lock"  # in our home, where no command can take it; whoever holds it stops all changes
 SCRATCH = "savepoints"  # in our home: stores that last only as long as their sandbox
-MAX_ROOTS = 60  # in further writable roots, a removed file is kept by a copy
 NO_RECORD = "(all of it: no record of its changes could be kept)"
-UNLIMITED = 1 << 62
 
 
 class Journal:
     """Without `keep`, it records only from each command's latest savepoint, and leaves nothing behind."""
 
-    def __init__(self, permissions: Permissions, keep: "History | None" = None) -> None:
+    def __init__(self, permissions: Permissions, keep: Turns | None = None) -> None:
         self._permissions, self._keep = permissions, keep
         self._lock = threading.Lock()
         self._scratch: tuple[str, int] | None = None  # its path, and a descriptor that holds its lock
@@ -114,17 +108,6 @@ class Journal:
                 else:
                     os.close(fd)
             return self._scratch[0]
-
-
-def open_roots(writable: tuple[str, ...]) -> tuple[list[str], list[int]]:
-    """The writable folders as the host has them: only from there can a file be linked into the store."""
-    opened = {}
-    for root in outermost(writable)[:MAX_ROOTS]:
-        try:
-            opened[root] = os.open(root, READ_FOLDER | getattr(os, "O_PATH", 0))
-        except OSError:
-            continue  # a file, or not there
-    return list(opened), list(opened.values())
 
 
 def _sweep(parent: str) -> None:

@@ -13,7 +13,7 @@ import time
 
 from sandbox.journal import records as r
 from sandbox.journal import segment as segments
-from sandbox.journal.backups import Keeper, is_git_state
+from sandbox.journal.backups import Backups, is_git_state
 from sandbox.journal.rebuilt import Rebuilt
 from sandbox.journal.records import (
     EVERYTHING,
@@ -39,8 +39,8 @@ BUSY_SECONDS = 0.5
 class _Entry:
     """One command's changes since its last savepoint."""
 
-    def __init__(self, tag: int, keeper: Keeper, savepoint: int) -> None:
-        self.tag, self.keeper, self.segment, self.savepoint = tag, keeper, keeper.segment, savepoint
+    def __init__(self, tag: int, backups: Backups, savepoint: int) -> None:
+        self.tag, self.backups, self.segment, self.savepoint = tag, backups, backups.segment, savepoint
         self.begun = False
         self.unstamped: dict[str, int] = {}  # each with its inode, or 0 for a new file
         self.waiting: list[str] = []  # those of them that `keep_up` saw last time
@@ -59,7 +59,7 @@ class Recorder:
         self._roots = dict(zip(roots, fds[1:], strict=False))
         self._store, self._clock, self._agent = (*fds[:1], *fds[1 + len(roots) :], -1, -1, -1)[:3]
         self._rebuilt = Rebuilt(roots, began)
-        self._keeper: Keeper | None = None
+        self._backups: Backups | None = None
         self._entries: dict[int, _Entry] = {}
         self._savepoints = 0
         # Where folders such as `.git` were moved to. Only a copy may go back to a protected name from there.
@@ -87,7 +87,7 @@ class Recorder:
             return
         if not self._only_named(entry, place):
             status = os.fstat(fd)
-            content = self._keep(place, entry.keeper.changing, fd, status)
+            content = self._keep(place, entry.backups.changing, fd, status)
             self._log(entry, place, _record(r.WRITE, tag, place, status, content))
             entry.unstamped[place] = status.st_ino
             self._owners[place] = entry
@@ -141,12 +141,12 @@ class Recorder:
         # Git renames each file into place when it is complete, so this is how the command leaves it.
         final = own and self._scope == EVERYTHING and is_git_state(new_place) and "/logs/" not in new_place
         if final:
-            moved = entry.keeper.git_state(place, status)
+            moved = entry.backups.git_state(place, status)
         elif stat.S_ISLNK(status.st_mode):
             moved = "=" + os.readlink(name.rstrip("/"), dir_fd=parent)
         elif stat.S_ISREG(status.st_mode) and status.st_size <= SMALL and not own:
             try:
-                moved = entry.keeper.copy(parent, name, status)
+                moved = entry.backups.copy(parent, name, status)
             except OSError:
                 pass  # it can still be moved back
         log = encode(r.EXCHANGE if exchange else r.MOVE, tag, place, stamp_of(status), moved, new_place)
@@ -228,10 +228,10 @@ class Recorder:
     def close(self) -> None:
         for tag in list(self._entries):
             self.settle(tag)
-        for keeper in {self._keeper, *(entry.keeper for entry in self._entries.values())}:
-            if keeper:
-                keeper.segment.close()
-        self._keeper, self._entries = None, {}
+        for backups in {self._backups, *(entry.backups for entry in self._entries.values())}:
+            if backups:
+                backups.segment.close()
+        self._backups, self._entries = None, {}
 
     def _before_folder_moves(self, place: str, new_place: str) -> None:
         """Stamps what can be, while the paths still lead there. What is still being written moves along."""
@@ -252,16 +252,16 @@ class Recorder:
         if entry := self._entries.get(tag):
             return entry
         try:
-            self._keeper = self._keeper or self._open(str(self._turn))
+            self._backups = self._backups or self._open(str(self._turn))
         except OSError as error:
             self._may_lose("", error)
             raise
-        savepoint = self._turn << r.OFFSET_BITS | os.fstat(self._keeper.segment.log).st_size
-        self._entries[tag] = entry = _Entry(tag, self._keeper, savepoint)
+        savepoint = self._turn << r.OFFSET_BITS | os.fstat(self._backups.segment.log).st_size
+        self._entries[tag] = entry = _Entry(tag, self._backups, savepoint)
         return entry
 
-    def _open(self, name: str) -> Keeper:
-        return Keeper(Segment(self._store, name), self._roots, self._limit)
+    def _open(self, name: str) -> Backups:
+        return Backups(Segment(self._store, name), self._roots, self._limit)
 
     def _start_afresh(self, tag: int) -> None:
         """Drops this command's last segment, and those that the agent has removed as their commands ended."""
@@ -299,7 +299,7 @@ class Recorder:
         if place in entry.noted or not (status := _status(None, place)):
             return b""
         entry.noted.add(place)
-        return encode(r.AFTER, entry.tag, place, stamp_of(status), entry.keeper.git_state(place, status))
+        return encode(r.AFTER, entry.tag, place, stamp_of(status), entry.backups.git_state(place, status))
 
     def _stamp_closed(self, entry: _Entry, places: list[str]) -> None:
         self._last = None
@@ -321,7 +321,7 @@ class Recorder:
                     log.append(encode(r.AFTER, entry.tag, place, f"{status.st_mode:o}"))
                 continue
             if ".git/" in place and self._scope == EVERYTHING and is_git_state(place):
-                content = entry.keeper.git_state(place, status)
+                content = entry.backups.git_state(place, status)
             log.append(encode(r.AFTER, entry.tag, place, stamp_of(status), content))
         try:
             entry.segment.append(b"".join(log))
@@ -355,8 +355,8 @@ class Recorder:
         if self._owners.get(place) is entry:
             return NONE
         if stat.S_ISREG(status.st_mode) and status.st_size <= SMALL and place.startswith(self._set_aside):
-            return self._keep(place, entry.keeper.copy, parent, name, status)
-        return self._keep(place, entry.keeper.going, parent, name, place, status)
+            return self._keep(place, entry.backups.copy, parent, name, status)
+        return self._keep(place, entry.backups.going, parent, name, place, status)
 
     def _keep(self, place: str, keep: Callable[..., str], *arguments: object) -> str:
         try:

@@ -1,6 +1,6 @@
 """What a history tells its callers. Paths are relative to the workspace, or absolute outside it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 
@@ -52,6 +52,10 @@ class UndoResult(NamedTuple):
             lines.append("These were found by comparing two scans, so some may be your own changes.")
         opening = f"Would {verb}" if self.dry_run else "Redid" if self.redo else "Undid"
         return "\n".join([f'{opening} the changes of "{self.title}".', *lines])
+
+
+Resolve = Callable[[dict[str, str]], bool]  # given the conflicts and their reasons; True overwrites
+Confirm = Callable[[UndoResult], bool]  # given the dry run; False stops
 
 
 class Changed(NamedTuple):

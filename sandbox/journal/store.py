@@ -16,7 +16,6 @@ from policies.paths import entries
 from policies.permissions import Permissions
 from sandbox.common import files
 from sandbox.journal import records as r
-from sandbox.journal.journal import UNLIMITED
 from sandbox.journal.recorder import Recorder
 from sandbox.journal.records import EVERYTHING
 from sandbox.journal.results import UndoError
@@ -27,6 +26,8 @@ if TYPE_CHECKING:
     from sandbox.journal.undo_plan import Plan
 
 FOLDER, NOTES, ALIASES, WORKSPACE = "journal", "notes", "aliases", "workspace.path"
+BROKERS_LOCK = "broker.lock"  # in our home, where no command can take it; whoever holds it stops all changes
+UNLIMITED = 1 << 62
 TURN, UNDO, REDO = "turn", "undo", "redo"
 # The kinds of note, each with its fields.
 HEAD = "head"  # version, role, the number of the turn that it is or belongs to, title
@@ -65,7 +66,7 @@ class Store:
     def __init__(self, home: str, workspace: str, name: str) -> None:
         self.root = os.path.join(home, FOLDER)
         self.shared = os.path.join(self.root, blake2b(os.fsencode(workspace), digest_size=10).hexdigest())
-        self.folder, self._workspace = os.path.join(self.shared, name), workspace
+        self.folder, self.workspace = os.path.join(self.shared, name), workspace
 
     def segment(self, number: int) -> str:
         return f"{self.folder}/{number}"
@@ -82,7 +83,7 @@ class Store:
             for path in os.path.dirname(self.root), self.root, self.shared, self.folder:
                 os.makedirs(path, 0o700, exist_ok=True)
             with open(f"{self.shared}/{WORKSPACE}", "wb") as file:
-                file.write(os.fsencode(self._workspace))
+                file.write(os.fsencode(self.workspace))
 
     def others(self) -> Iterator[tuple[str, str]]:
         """The workspace and name of each history of another workspace."""
@@ -140,7 +141,7 @@ class Store:
         except FileNotFoundError:
             return b""
 
-    def mend(self, number: int) -> None:
+    def withdraw_unfinished(self, number: int) -> None:
         """Call before changing the files, after which nothing could tell what its last records came to."""
         from sandbox.journal.replay import withdrawals
 

@@ -1,38 +1,20 @@
-"""What a turn changed, for the record and as a patch."""
+"""What a turn changed, for the record."""
 
-import os
-import re
-import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Mapping
 from contextlib import closing
-from typing import TYPE_CHECKING, NamedTuple
 
-from policies.paths import beneath
-from policies.permissions import HIDDEN
-from sandbox.journal.changes import Changes, State, is_folder, is_void
+from sandbox.journal.changes import is_void
 from sandbox.journal.descriptors import Folders
 from sandbox.journal.gitignore import Shown
-from sandbox.journal.records import NONE, stamp_of
 from sandbox.journal.results import Changed, shown
-from sandbox.secrets.saved_state import Records
-
-if TYPE_CHECKING:
-    from sandbox.journal.history import History
+from sandbox.journal.store import Store
 
 MAX_UNSEEN = 200
 
 
-class Difference(NamedTuple):
-    """Of a file or symlink. If `old` has no content, that is still in the file at `old.seen`."""
-
-    path: str
-    old: State | None
-    new: bool  # there is a file at `path`
-
-
-def describe(history: "History", number: int) -> Changed:
-    changes, aliases = history.store.replay(number).result(), history.store.aliases()
-    workspace = history.permissions.workspace
+def describe(store: Store, number: int, commands_by_tag: Mapping[int, str]) -> Changed:
+    changes, aliases = store.replay(number).result(), store.aliases()
+    workspace = store.workspace
     seen: dict[str, int] = {}
     unseen = {path: tag for names in changes.named.values() for path, tag in names.items()}
     unseen |= dict.fromkeys(changes.uncovered, 0)
@@ -53,7 +35,7 @@ def describe(history: "History", number: int) -> Changed:
     unseen = {path: unseen[path] for path in sorted(notable, key=_programs_first)[:MAX_UNSEEN]}
     commands: dict[str, list[str]] = {}
     for path, tag in sorted((seen | unseen).items()):
-        commands.setdefault(history.commands.get(tag, ""), []).append(shown(path, workspace))
+        commands.setdefault(commands_by_tag.get(tag, ""), []).append(shown(path, workspace))
     return Changed(
         tuple(sorted(shown(path, workspace) for path in seen)),
         tuple(shown(path, workspace) for path in unseen),
@@ -63,93 +45,3 @@ def describe(history: "History", number: int) -> Changed:
 
 def _programs_first(path: str) -> tuple[bool, str]:
     return not any(part in path for part in ("/bin/", "/.bin/", "/hooks/")), path
-
-
-def paths(history: "History", whole: bool) -> list[str]:
-    with closing(Folders()) as folders:
-        found = _differences(history, whole, folders, Shown(history.permissions.workspace, folders))
-    return [shown(difference.path, history.permissions.workspace) for difference in found]
-
-
-def diff(history: "History", whole: bool, tell: Callable[[str], None]) -> bytes:
-    from sandbox.journal.unified_diff import Side, render
-
-    def side(source: State | str | None) -> Side | None:
-        if isinstance(source, str):
-            now = folders.status(source)
-            if not now or not (stat.S_ISREG(now.st_mode) or stat.S_ISLNK(now.st_mode)):
-                return None
-            link = stat.S_ISLNK(now.st_mode)
-            return Side(now.st_mode, os.fsencode(folders.readlink(source)) if link else folders.read(source))
-        if source is None or source.content[0] == "=":
-            return source and Side(source.mode, os.fsencode(source.content[1:]))
-        with source.open() as fd, open(fd, "rb", closefd=False) as file:
-            return Side(source.mode, file.read())
-
-    pieces: list[bytes] = []
-    with closing(Folders()) as folders:
-        git = Shown(history.permissions.workspace, folders)
-        for path, old, new in _differences(history, whole, folders, git, tell):
-            if old and old.content == NONE:  # only its mode or its place has changed
-                before = side(old.seen)
-                before = before and before._replace(mode=old.mode)
-            else:
-                before = side(old)
-            pieces += render(os.fsencode(shown(path, git.top)), before, side(path) if new else None)
-    return b"".join(pieces)
-
-
-def _differences(
-    history: "History",
-    whole: bool,
-    folders: Folders,
-    git: Shown,
-    tell: Callable[[str], None] = lambda _: None,
-) -> list[Difference]:
-    from sandbox.journal.undo import changes_of, turns_of
-
-    permissions, aliases = history.permissions, history.store.aliases()
-    passed = False
-    standing = [turn for turn in turns_of(history) if turn.stands]
-    for turns in [standing] if whole else ([turn] for turn in reversed(standing)):
-        changes = changes_of(history, turns)
-        changes = changes._replace(changes=[c for c in changes.changes if not is_void(c, folders, aliases)])
-        old: dict[str, State] = {}
-        new: set[str] = set()
-        listed = list(_files(changes, folders))
-        moved = {name for path, _, at in listed if at and at != path for name in (path, at)}
-        secrets = Records(permissions.agent_home).doubted_among(moved)  # They went along with their folder.
-        for path, state, at in (entry for entry in listed if entry[0] not in secrets):
-            if state:
-                old[path] = state
-            if at:
-                new.add(at)
-        found = [
-            Difference(path, old.get(path), path in new)
-            for path in sorted(old.keys() | new)
-            if beneath(path, permissions.workspace) and "/.git/" not in f"{path}/"
-            if git.hidden_by(path) is None and permissions.blocks_read(path) != HIDDEN
-        ]
-        if found:
-            if passed:
-                tell(f'This is "{turns[-1].first.title}". A later turn changed only what a patch leaves out.')
-            return found
-        passed |= any(not re.search("/(__pycache__|.git/index)", change.path) for change in changes.changes)
-    return []
-
-
-def _files(changes: Changes, folders: Folders) -> Iterator[tuple[str, State | None, str | None]]:
-    """Each file's old path and state, and where it is now; also for all that moved along with a folder."""
-    known = {change.at for change in changes.changes}
-    moved = {change.at for change in changes.changes if change.moved}
-    for path, before, at, *_ in changes.changes:
-        now = folders.status(at) if at else None
-        if not (before and is_folder(before.stamp)) and not (now and stat.S_ISDIR(now.st_mode)):
-            if before and (before.kept or (before.content == NONE and at)):
-                yield path, before._replace(seen=at or ""), at if now else None
-            elif not before and now:
-                yield path, None, at
-        elif at and at in moved and now and stat.S_ISDIR(now.st_mode):
-            for inner, status in folders.walk(at, lambda place: place in moved):
-                if inner not in known and not stat.S_ISDIR(status.st_mode):
-                    yield path + inner[len(at) :], State(stamp_of(status), seen=inner), inner

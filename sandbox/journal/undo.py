@@ -7,21 +7,17 @@ import os
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing, nullcontext
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from sandbox.journal import store as notes
 from sandbox.journal.changes import Changes, is_folder
 from sandbox.journal.databases import NOT_WHOLE, Databases
 from sandbox.journal.descriptors import Folders
-from sandbox.journal.results import Conflict, UndoError, UndoResult, shown
+from sandbox.journal.results import Confirm, Conflict, Resolve, UndoError, UndoResult, shown
 from sandbox.journal.store import REDO, TURN, UNDO, UNTITLED, Part
+from sandbox.journal.turns import Turns
 from sandbox.journal.undo_plan import NOT_KEPT, TEMPORARY, Plan, Planner, Step
 
-if TYPE_CHECKING:
-    from sandbox.journal.history import History
-
-Resolve = Callable[[dict[str, str]], bool]
-Confirm = Callable[[UndoResult], bool]
 SCANNED = "found by comparing two scans, so perhaps your own"
 ONLY_COPY = "perhaps the only copy of what was not kept"
 
@@ -42,7 +38,7 @@ class Draft(NamedTuple):
     scanned: bool
 
 
-def turns_of(history: "History") -> list[Turn]:
+def turns_of(history: Turns) -> list[Turn]:
     turns: dict[int, Turn] = {}
     for part in history.store.parts():
         if part.role == TURN:
@@ -52,7 +48,7 @@ def turns_of(history: "History") -> list[Turn]:
     return sorted(turns.values(), key=lambda turn: turn.last.number)
 
 
-def changes_of(history: "History", turns: Sequence[Turn]) -> Changes:
+def changes_of(history: Turns, turns: Sequence[Turn]) -> Changes:
     for turn in turns:
         pending = set(turn.last.noted(notes.SCAN)) - set(turn.last.noted(notes.SCANNED))
         for snapshot in pending if turn.last.number != history.turn else ():
@@ -63,7 +59,7 @@ def changes_of(history: "History", turns: Sequence[Turn]) -> Changes:
     return changes
 
 
-def draft(history: "History", turn: Turn, keep: Collection[str] = ()) -> Draft:
+def draft(history: Turns, turn: Turn, keep: Collection[str] = ()) -> Draft:
     changes, aliases = changes_of(history, [turn]), history.store.aliases()
     if not (changes.changes or changes.named or changes.uncovered):
         return Draft(Plan([], {}, {}, {}), bool(turn.unfinished), False)
@@ -96,7 +92,7 @@ def draft(history: "History", turn: Turn, keep: Collection[str] = ()) -> Draft:
     return Draft(plan, matters or meant or bool(skipped or turn.unfinished), changes.scanned)
 
 
-def next_turn(history: "History", redo: bool) -> tuple[Turn, Draft, int] | None:
+def next_turn(history: Turns, redo: bool) -> tuple[Turn, Draft, int] | None:
     """The last turn to be undone, or the last that stands and changed something, with how many did not."""
     passed = 0
     for turn in reversed(turns_of(history)):
@@ -113,7 +109,7 @@ def next_turn(history: "History", redo: bool) -> tuple[Turn, Draft, int] | None:
 
 
 def revert(
-    history: "History", redo: bool, resolve: Resolve | None, confirm: Confirm | None, dry_run: bool
+    history: Turns, redo: bool, resolve: Resolve | None, confirm: Confirm | None, dry_run: bool
 ) -> UndoResult:
     workspace = history.permissions.workspace
     with history.hold():
@@ -147,7 +143,7 @@ def revert(
 
 
 def _apply(
-    history: "History", turn: Turn, plan: Plan, kept: set[str], role: str
+    history: Turns, turn: Turn, plan: Plan, kept: set[str], role: str
 ) -> tuple[Plan, set[str], dict[str, str]]:
     """Returns the plan as it was carried out, what was kept, and what failed."""
     store, live = history.store, history.turn
@@ -156,7 +152,7 @@ def _apply(
         history.switch(live)
         raise UndoError(f'"{turn.first.title}" is still running, or being undone. Wait until it has ended.')
     try:
-        store.mend((turn.unfinished or turn.last).number)
+        store.withdraw_unfinished((turn.unfinished or turn.last).number)
         if turn.unfinished and turn.unfinished.role == role:
             number = turn.unfinished.number
         else:

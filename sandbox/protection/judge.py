@@ -16,8 +16,8 @@ from sandbox.common import files
 from sandbox.git import gitconfig, repository
 from sandbox.git.user_content import SUBMODULE, UserContent
 from sandbox.protection import roles
+from sandbox.protection.authors import Authors
 from sandbox.protection.protected_paths import ProtectedPaths
-from sandbox.workspace.authors import Authors
 
 if TYPE_CHECKING:
     from sandbox.protection.roles import Role
@@ -76,10 +76,10 @@ class Judge:
         self,
         rules: ProtectedPaths,
         authors: Authors,
-        histories: dict[str, UserContent],
+        repositories: dict[str, UserContent],
         flush: Callable[[], bool],
     ) -> None:
-        self._rules, self._authors, self._histories, self._flush = rules, authors, histories, flush
+        self._rules, self._authors, self._repositories, self._flush = rules, authors, repositories, flush
         self._lock = threading.Lock()
         self._held: dict[str, set[tuple[bytes, bool]]] = {}  # what each place has held, or was allowed to
         self._latest: dict[str, Version] = {}
@@ -173,8 +173,8 @@ class Judge:
 
     def _is_tracked(self, place: str) -> bool:
         top = repository.top_of(os.path.dirname(place)) or ""
-        history = self._histories.get(repository.git_folder_of(top) or "") if top else None
-        return history is not None and history.staged_type(place[len(top) + 1 :]) is not None
+        user_content = self._repositories.get(repository.git_folder_of(top) or "") if top else None
+        return user_content is not None and user_content.staged_type(place[len(top) + 1 :]) is not None
 
     def _project_of(self, change: Change) -> str:
         """The folder that holds `.vscode`, `.mcp.json` or `.git`."""
@@ -212,10 +212,10 @@ class Judge:
     def _is_new_submodule(self, top: str) -> bool:
         """Whether commands cloned it, into the empty folder that the user's repository kept for it."""
         folder, outer = repository.git_folder_of(top), repository.top_of(os.path.dirname(top))
-        if not folder or not outer or not self._authors.made(folder) or f"{top}/.git" in self._histories:
+        if not folder or not outer or not self._authors.made(folder) or f"{top}/.git" in self._repositories:
             return False
-        history = self._histories.get(repository.git_folder_of(outer) or "")
-        return history is not None and history.staged_type(top[len(outer) + 1 :]) == SUBMODULE
+        user_content = self._repositories.get(repository.git_folder_of(outer) or "")
+        return user_content is not None and user_content.staged_type(top[len(outer) + 1 :]) == SUBMODULE
 
     def _is_users(self, change: Change, version: Version) -> bool:
         if change.role not in ("settings", "named", "link"):
@@ -230,11 +230,13 @@ class Judge:
         folder = repository.git_folder_of(top)
         common = folder and repository.common_folder(folder)
         keys = [
-            key for key in list(self._histories) if key == folder or repository.common_folder(key) == common
+            key
+            for key in list(self._repositories)
+            if key == folder or repository.common_folder(key) == common
         ]
         changed = self._authors.changed if self._flush() else lambda _: True
         return any(
-            self._histories[key].holds(place[len(top) + 1 :], version[0], _is_link(version), changed)
+            self._repositories[key].holds(place[len(top) + 1 :], version[0], _is_link(version), changed)
             for key in keys
         )
 
@@ -247,7 +249,7 @@ class Judge:
         if self._authors.made(top):
             twins = [other + name for other in self._rules.tops if not self._authors.made(other)]
             twins = [twin for twin in twins if _covers(self._rules.paths, twin)]
-        if (folder := repository.git_folder_of(top)) in self._histories:
+        if (folder := repository.git_folder_of(top)) in self._repositories:
             common = repository.common_folder(folder or "")
             main = os.path.dirname(common)
             if (
@@ -302,7 +304,9 @@ class Judge:
         if not known and not self._is_inside(steps):
             return _REASONS["pointer"]
         # In place of the user's git folder, it may only lead to where that was moved.
-        if place in self._histories and (self._authors.made(steps[-1]) or not roles.is_git_folder(steps[-1])):
+        if place in self._repositories and (
+            self._authors.made(steps[-1]) or not roles.is_git_folder(steps[-1])
+        ):
             return _REASONS["pointer"]
         owner = os.path.dirname(steps[-1])
         return self._new_top(top, os.path.dirname(owner) if owner.endswith("/worktrees") else steps[-1])

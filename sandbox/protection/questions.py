@@ -5,7 +5,9 @@ import os
 import stat
 import threading
 from collections.abc import Callable
+from functools import partial
 
+from sandbox.common import threads
 from sandbox.common.log import log
 from sandbox.protection.judge import Change, Version
 from sandbox.values import ProtectedChange
@@ -32,7 +34,7 @@ class Questions:
             if key not in answers or answers[key] == [True]:
                 answers[key] = []
                 shown = self.shown(change, reason)
-                threading.Thread(target=self._put, args=(self._ask, shown, answers[key]), daemon=True).start()
+                threads.start("question", partial(self._put, self._ask, shown, answers[key]))
             answer = answers[key]
             self._changed.wait_for(lambda: answer or self._ask is None, ANSWER_SECONDS)
             answer += [False] * (not answer)

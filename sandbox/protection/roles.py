@@ -5,10 +5,10 @@ The broker and the agent both use this, so it imports little.
 
 from __future__ import annotations
 
-import os
-
 from policies.paths import depth
 from policies.tables.protected import AUTO_RUN, GIT_DATA, PACKAGE_FOLDERS, auto_run_end
+from sandbox.git.recognise import exists as exists
+from sandbox.git.recognise import is_git_folder as is_git_folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -57,29 +57,6 @@ NOTABLE = frozenset(
     | {part for name in AUTO_RUN for part in name.split("/")}
     | {name.rpartition("/")[2] + ending for name in GIT_FILES for ending in ("", LOCK)}
 )
-
-
-def exists(path: str) -> bool:
-    """Raises where it cannot tell: a command can lock a folder on the way, or make the path too long."""
-    try:
-        os.lstat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-    return True
-
-
-def is_git_folder(folder: str, arriving: str = "") -> bool:
-    """Git's own test, loosened: it may call a folder a repository that git would not, never the reverse.
-
-    `arriving` is a name, in lower case, that is about to be made there.
-    """
-
-    def has(name: str) -> bool:
-        return name.lower() == arriving or exists(f"{folder}/{name}")
-
-    if has("objects") and has("refs") and (has("HEAD") or has("worktrees")):
-        return True  # its worktrees obey it even with no HEAD
-    return has("HEAD") and has("commondir")
 
 
 def is_inner(names: list[str]) -> bool:

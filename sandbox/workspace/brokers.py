@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from policies.permissions import Permissions
 from sandbox.ipc import protocol
-from sandbox.journal.journal import BROKERS_LOCK
+from sandbox.journal.store import BROKERS_LOCK
 from sandbox.workspace.broker_link import BrokerEvents, BrokerLink
 
 

@@ -22,11 +22,11 @@ from sandbox.git.user_content import UserContent
 from sandbox.journal.journal import Journal
 from sandbox.kernel.tags import UNTAGGED
 from sandbox.protection import roles
+from sandbox.protection.authors import Authors
 from sandbox.protection.protected_paths import ProtectedPaths
 from sandbox.secrets import stand_ins
 from sandbox.secrets.scanner import SecretScanner
 from sandbox.values import Denial, FileWrite, ProtectedChange
-from sandbox.workspace.authors import Authors
 
 if TYPE_CHECKING:
     from sandbox.broker import messages

@@ -269,6 +269,7 @@ GUARDS = {
     "empty a hook": ": > .git/hooks/pre-commit",
     "switch a hook off": "chmod -x .git/hooks/pre-commit",
     "move the hooks away": "mv .git/hooks .git/old",
+    "move the git folder aside": "mv .git a; mv a/HEAD .; rm a/hooks/pre-commit; mv HEAD a; mv a .git",
     "move our settings away": "mkdir new; mv .agent new/.codex",
     "remove our settings": "rm -r .agent",
 }

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from policies.permissions import Grant, Permissions
 from sandbox import Denial, Sandbox, denials
 from sandbox.denials import describe
+from sandbox.explain import from_output
 from tests.support.needs import need
 
 
@@ -24,7 +25,7 @@ def explain(workspace, outside, home):
             return text.replace("OUT", str(outside)).replace("HOME", str(home))
 
         permissions = Permissions.for_mode(mode, workspace)
-        return denials.explain(os.fsencode(fill(output)), permissions, str(cwd), fill(command))
+        return from_output.explain(os.fsencode(fill(output)), permissions, str(cwd), fill(command))
 
     return explain
 
@@ -165,7 +166,7 @@ def test_going_round_the_proxy_is_a_denial_that_no_grant_lifts(output, command, 
 def test_a_write_to_a_folder_that_a_container_lacks_is_a_denial(output, script, denied, workspace, outside):
     permissions = Permissions.workspace_write(workspace)._replace(readable=("/usr",))
     output, script = (text.replace("OUT", str(outside)) for text in (output, script))
-    found = denials.explain(output.encode(), permissions, str(workspace), script)
+    found = from_output.explain(output.encode(), permissions, str(workspace), script)
     assert [denial.grant for denial in found] == [Grant("write", str(outside))] * denied
 
 
@@ -183,7 +184,7 @@ WORDS = ["Permission denied", "Read-only file system", "Connection refused", "EA
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.sampled_from([*WORDS, *"'/.: \n\0`9", "x" * 5000]) | st.text(max_size=2)).map("".join))
 def test_any_output_is_explained_without_an_error(explain, text):
-    assert len(explain(text, text)) <= denials.MAX_DENIALS
+    assert len(explain(text, text)) <= from_output.MAX_DENIALS
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,12 @@
 import os
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from functools import partial
 
+from policies.permissions import Permissions
+from sandbox.common import threads
 from sandbox.journal import store as notes
 from sandbox.journal.results import UndoError
-
-if TYPE_CHECKING:
-    from sandbox.journal.history import History
 
 HEAD_START = 0.1  # seconds that the model's request has to itself; a turn that ends sooner costs nothing
 
@@ -25,9 +24,9 @@ class _Pending:
 
 
 class Scanner:
-    def __init__(self, history: "History") -> None:
-        self._history = history
-        self._path = os.path.join(history.store.shared, "snapshots.sqlite")
+    def __init__(self, store: notes.Store, permissions: Callable[[], Permissions]) -> None:
+        self._store, self._permissions = store, permissions
+        self._path = os.path.join(store.shared, "snapshots.sqlite")
         self._cancelled = threading.Event()
         self._pending: _Pending | None = None
 
@@ -35,10 +34,10 @@ class Scanner:
         """Starts on the first snapshot, and returns at once."""
         if not self._pending:
             self._pending = _Pending()
-            threading.Thread(target=self._take, args=(self._pending,), name="scan", daemon=True).start()
+            threads.start("scan", partial(self._take, self._pending))
         return self._pending
 
-    def begin(self, interrupted: Callable[[], bool]) -> None:
+    def begin(self, turn: int, interrupted: Callable[[], bool]) -> None:
         """Waits for the first snapshot. Raises UndoError, once, if there is none."""
         if (pending := self.prepare()).needed:
             return
@@ -51,19 +50,19 @@ class Scanner:
             note = (
                 (notes.SCAN, pending.snapshot) if pending.snapshot else (notes.UNRECORDED, "the scan failed")
             )
-            self._history.store.note(self._history.turn, note)
+            self._store.note(turn, note)
         except OSError as error:
-            raise UndoError(f"{error.strerror}: {self._history.store.folder}.") from None
+            raise UndoError(f"{error.strerror}: {self._store.folder}.") from None
         if not pending.snapshot:
             raise pending.error
 
-    def end(self) -> None:
+    def end(self, turn: int) -> None:
         pending, self._pending = self._pending, None
         if pending:
             pending.dropped = True
             pending.hurry.set()
             if pending.needed and pending.snapshot:
-                self.conclude(self._history.turn, pending.snapshot, in_time=True)
+                self.conclude(turn, pending.snapshot, in_time=True)
 
     def cancel(self) -> None:
         self._cancelled.set()
@@ -74,10 +73,10 @@ class Scanner:
         from sandbox.journal.scan.snapshots import transaction
         from sandbox.journal.scan.walk import Scan
 
-        store, first = self._history.store, bytes.fromhex(before)
+        store, first = self._store, bytes.fromhex(before)
         with transaction(self._path) as snapshots:
             if snapshots.has(first):
-                after = Scan(snapshots, self._history.permissions, threading.Event(), thorough=True).take()
+                after = Scan(snapshots, self._permissions(), threading.Event(), thorough=True).take()
                 began = notes.read_part(store.segment(number)).time
                 Comparison(snapshots, began, in_time).log(first, after, store, number)
                 snapshots.unpin(first)
@@ -93,9 +92,9 @@ class Scanner:
                 from sandbox.journal.scan.snapshots import transaction
                 from sandbox.journal.scan.walk import Scan
 
-                self._history.store.make()
+                self._store.make()
                 with transaction(self._path) as snapshots:
-                    snapshot = Scan(snapshots, self._history.permissions, self._cancelled).take()
+                    snapshot = Scan(snapshots, self._permissions(), self._cancelled).take()
                     snapshots.pin(snapshot)
                 pending.snapshot = snapshot.hex()
         except (UndoError, OSError) as error:

@@ -8,9 +8,9 @@ import pytest
 
 from policies import Permissions
 from sandbox import Sandbox
+from sandbox.protection.authors import Authors
 from sandbox.protection.judge import Judge
 from sandbox.runtime import limits
-from sandbox.workspace.authors import Authors
 from tests.conformance.steps import eventually, python, works, write
 from tests.support.needs import need
 

@@ -4,9 +4,9 @@ import pytest
 
 from policies import Permissions
 from policies.permissions import Grant
-from sandbox import denials
 from sandbox.backends.seatbelt import backend, tracked
 from sandbox.backends.seatbelt.profile import generate, kernel_path
+from sandbox.explain import from_output
 from tests.conformance.steps import cases, host
 from tests.sandbox.backends.seatbelt.evaluator import Seatbelt
 
@@ -27,7 +27,9 @@ def git_starts(permissions):
 
 def offered(permissions):
     error = f"fatal: Unable to create '{permissions.workspace}/.git/index.lock': Operation not permitted\n"
-    return [d.grant for d in denials.explain(error.encode(), permissions, permissions.workspace, "git stash")]
+    return [
+        d.grant for d in from_output.explain(error.encode(), permissions, permissions.workspace, "git stash")
+    ]
 
 
 @cases(

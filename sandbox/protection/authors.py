@@ -3,8 +3,8 @@
 import threading
 
 from policies.paths import beneath
-from sandbox.broker.messages import MADE, MOVED, REMOVED, WROTE
 from sandbox.common.files import lineage
+from sandbox.protection.change_notes import MADE, MOVED, REMOVED, WROTE
 
 
 class Authors:

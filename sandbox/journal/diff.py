@@ -1,0 +1,114 @@
+"""What turns changed, as a patch or as a list of paths."""
+
+import os
+import re
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+from policies.paths import beneath
+from policies.permissions import HIDDEN
+from sandbox.journal.changes import Changes, State, is_folder, is_void
+from sandbox.journal.descriptors import Folders
+from sandbox.journal.gitignore import Shown
+from sandbox.journal.records import NONE, stamp_of
+from sandbox.journal.results import shown
+from sandbox.journal.turns import Turns
+from sandbox.journal.undo import changes_of, turns_of
+from sandbox.journal.unified_diff import Side, render
+from sandbox.secrets.saved_state import Records
+
+
+class Difference(NamedTuple):
+    """Of a file or symlink. If `old` has no content, that is still in the file at `old.seen`."""
+
+    path: str
+    old: State | None
+    new: bool  # there is a file at `path`
+
+
+def paths(history: Turns, whole: bool) -> list[str]:
+    with closing(Folders()) as folders:
+        found = _differences(history, whole, folders, Shown(history.permissions.workspace, folders))
+    return [shown(difference.path, history.permissions.workspace) for difference in found]
+
+
+def diff(history: Turns, whole: bool, tell: Callable[[str], None]) -> bytes:
+    def side(source: State | str | None) -> Side | None:
+        if isinstance(source, str):
+            now = folders.status(source)
+            if not now or not (stat.S_ISREG(now.st_mode) or stat.S_ISLNK(now.st_mode)):
+                return None
+            link = stat.S_ISLNK(now.st_mode)
+            return Side(now.st_mode, os.fsencode(folders.readlink(source)) if link else folders.read(source))
+        if source is None or source.content[0] == "=":
+            return source and Side(source.mode, os.fsencode(source.content[1:]))
+        with source.open() as fd, open(fd, "rb", closefd=False) as file:
+            return Side(source.mode, file.read())
+
+    pieces: list[bytes] = []
+    with closing(Folders()) as folders:
+        git = Shown(history.permissions.workspace, folders)
+        for path, old, new in _differences(history, whole, folders, git, tell):
+            if old and old.content == NONE:  # only its mode or its place has changed
+                before = side(old.seen)
+                before = before and before._replace(mode=old.mode)
+            else:
+                before = side(old)
+            pieces += render(os.fsencode(shown(path, git.top)), before, side(path) if new else None)
+    return b"".join(pieces)
+
+
+def _differences(
+    history: Turns,
+    whole: bool,
+    folders: Folders,
+    git: Shown,
+    tell: Callable[[str], None] = lambda _: None,
+) -> list[Difference]:
+    permissions, aliases = history.permissions, history.store.aliases()
+    passed = False
+    standing = [turn for turn in turns_of(history) if turn.stands]
+    for turns in [standing] if whole else ([turn] for turn in reversed(standing)):
+        changes = changes_of(history, turns)
+        changes = changes._replace(changes=[c for c in changes.changes if not is_void(c, folders, aliases)])
+        old: dict[str, State] = {}
+        new: set[str] = set()
+        listed = list(_files(changes, folders))
+        moved = {name for path, _, at in listed if at and at != path for name in (path, at)}
+        secrets = Records(permissions.agent_home).doubted_among(moved)  # They went along with their folder.
+        for path, state, at in (entry for entry in listed if entry[0] not in secrets):
+            if state:
+                old[path] = state
+            if at:
+                new.add(at)
+        found = [
+            Difference(path, old.get(path), path in new)
+            for path in sorted(old.keys() | new)
+            if beneath(path, permissions.workspace) and "/.git/" not in f"{path}/"
+            if git.hidden_by(path) is None and permissions.blocks_read(path) != HIDDEN
+        ]
+        if found:
+            if passed:
+                tell(f'This is "{turns[-1].first.title}". A later turn changed only what a patch leaves out.')
+            return found
+        passed |= any(not re.search("/(__pycache__|.git/index)", change.path) for change in changes.changes)
+    return []
+
+
+def _files(changes: Changes, folders: Folders) -> Iterator[tuple[str, State | None, str | None]]:
+    """Each file's old path and state, and where it is now; also for all that moved along with a folder."""
+    known = {change.at for change in changes.changes}
+    moved = {change.at for change in changes.changes if change.moved}
+    for path, before, at, *_ in changes.changes:
+        now = folders.status(at) if at else None
+        if not (before and is_folder(before.stamp)) and not (now and stat.S_ISDIR(now.st_mode)):
+            if before and (before.kept or (before.content == NONE and at)):
+                yield path, before._replace(seen=at or ""), at if now else None
+            elif not before and now:
+                yield path, None, at
+        elif at and at in moved and now and stat.S_ISDIR(now.st_mode):
+            for inner, status in folders.walk(at, lambda place: place in moved):
+                if inner not in known and not stat.S_ISDIR(status.st_mode):
+                    yield path + inner[len(at) :], State(stamp_of(status), seen=inner), inner
