@@ -11,7 +11,7 @@ from agent.events import Answer, ApprovalDecided, Ask, Decided, Emit, Notice, Qu
 from policies import ApprovalPolicy, Grant, Permissions, PolicyError
 from policies.commands.decision import Decision
 from policies.grant_effects import opened_by
-from policies.grants import make_grant
+from policies.grants import make_grant, needed
 from sandbox import ProtectedChange, SandboxError
 
 
@@ -45,10 +45,17 @@ class Approvals:
         self._emit = emit
         self._enforce = enforce
         self._enforced = enforced
-        self._one_at_a_time = threading.Lock()
+        self._parent: Approvals | None = None
+        self._name = ""  # of the subagent that these are for
+        self._one_at_a_time = threading.RLock()
         self._host_answers: dict[Grant, bool] = {}  # these last until the next command
         self._remarks: list[str] = []
         self._asking: tuple[float, float | None] = (0.0, None)  # seconds so far; since when
+
+    def answer_to(self, parent: "Approvals", name: str) -> None:
+        """Makes these a subagent's. Its questions join the parent's, and it never loads settings itself."""
+        self._parent, self._name, self._stored = parent, name, set()
+        self._ask = self._ask and parent._relay
 
     @property
     def policy(self) -> ApprovalPolicy:
@@ -80,6 +87,7 @@ class Approvals:
     def settle(self, decision: Decision, question: Question, *, may_last: bool = True) -> tuple[Grant, ...]:
         """Returns the grants that hold for this call alone, or raises Refused."""
         verdict, reason = decision.decision, decision.reason
+        question = question._replace(agent=self._name or question.agent)
         if question.kind == "command":
             self._host_answers.clear()  # what a background command was allowed once is not this one's
         ceiling = self.settings.ceiling
@@ -87,6 +95,8 @@ class Approvals:
             verdict, reason = "refuse", forbidden
         elif self.settings.plan and _asks_to_write(question):
             verdict, reason = "refuse", "plan mode is read-only until the user accepts a plan"
+        elif self._parent and _asks_to_write(question):
+            verdict, reason = "refuse", "a subagent writes only in its own worktree"
         elif verdict == "run" and (question.grants or question.unsandboxed):
             verdict = "ask"  # whatever a rule allows, only the user widens
         if verdict == "ask" and (self._ask is None or self.policy == "never"):
@@ -160,6 +170,21 @@ class Approvals:
         return (time.monotonic() if since is None else since) - spent
 
     def _put(self, question: Question) -> Answer:
+        answer = self._await_answer(question)
+        self._emit(ApprovalDecided(question, answer))
+        return answer
+
+    def _relay(self, question: Question) -> Answer:
+        """A subagent's question. A grant that lasts becomes this thread's first, so no subagent has more."""
+        with self._one_at_a_time:
+            if question.kind == "host" and not any(needed(g, self.permissions()) for g in question.grants):
+                return Answer("once", by="policy")  # the user has since allowed it for the thread
+            answer = self._await_answer(question)
+            if answer.scope not in (None, "once"):
+                self._keep(question.grants, answer.scope)
+            return answer
+
+    def _await_answer(self, question: Question) -> Answer:
         assert self._ask is not None
         with self._one_at_a_time:
             spent, since = self._asking[0], time.monotonic()
@@ -170,10 +195,7 @@ class Approvals:
                 answer = Answer(None)
             finally:
                 self._asking = spent + time.monotonic() - since, None
-        if answer.scope not in (None, *question.scopes):
-            answer = Answer(None)
-        self._emit(ApprovalDecided(question, answer))
-        return answer
+        return answer if answer.scope in (None, *question.scopes) else Answer(None)
 
     def _still_holds(self, grant: Grant) -> bool:
         relinked = grant.kind in ("read", "write") and os.path.realpath(grant.target) != grant.target

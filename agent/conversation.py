@@ -74,7 +74,7 @@ class Conversation:
             self.thread.remember(counted=[len(self.thread.items), counted])
         for item in filter(None, map(_shown, response.items)):
             self._emit(ItemCompleted(item))
-        self._count(response.usage)
+        self.count(response.usage)
         self.thread.save()
         return response
 
@@ -86,7 +86,7 @@ class Conversation:
         kept, usage = compact(self.thread, self.client, self.window, self._retrying)
         self._restart([*self.briefing.news({}), *kept])
         self._compacted_to = self.tokens()
-        self._count(usage)
+        self.count(usage)
         self.thread.save()
         self._emit(Notice(f"Compacted from about {before:,} to {self._compacted_to:,} tokens.", "info"))
 
@@ -135,7 +135,7 @@ class Conversation:
         self.thread.remember(counted=None)
         self.thread.restart(self._instructions, self._tools(), entries)
 
-    def _count(self, usage: Usage) -> None:
+    def count(self, usage: Usage) -> None:
         self.usage = self.usage.plus(usage)
         self.thread.remember(usage=list(self.usage))
         self._emit(self.status())

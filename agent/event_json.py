@@ -52,7 +52,15 @@ def timestamp(seconds: float | None = None) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)) + f".{int(seconds % 1 * 1000):03}Z"
 
 
+def is_in(event: e.Event, table: dict[type, str]) -> bool:
+    """A subagent's event is published or recorded if the thread's own would be."""
+    return type(e.unwrapped(event)) in table
+
+
 def to_json(event: e.Event) -> Json:
+    if isinstance(event, e.SubagentEvent):
+        inner = to_json(event.event)
+        return {"type": "subagent.event", "time": inner["time"], **event._asdict(), "event": inner}
     record: Json = {"type": RECORDED[type(event)], "time": timestamp(), **plain(event)}
     if isinstance(event, e.TurnFailed):
         record["error"] = {"message": record.pop("message"), "cause": record.pop("cause")}

@@ -281,3 +281,8 @@ Event = (
 )
 Emit = Callable[[Event], None]
 Ask = Callable[[Question], Answer]
+
+
+def unwrapped(event: Event) -> Event:
+    """What happened, whether in the thread itself or in a subagent."""
+    return event.event if isinstance(event, SubagentEvent) else event

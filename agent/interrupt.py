@@ -16,7 +16,8 @@ class Stopped(Exception):
 
 
 class Interrupt:
-    def __init__(self) -> None:
+    def __init__(self, parent: "Interrupt | None" = None) -> None:
+        self._parent = parent
         self._lock = threading.Lock()
         self._stoppers: list[Callable[[], object]] = []
         self.reason: Stopped | None = None
@@ -29,7 +30,14 @@ class Interrupt:
 
     def clear(self) -> None:
         with self._lock:
-            self.reason = None
+            self.reason = self._parent.reason if self._parent else None
+
+    @contextmanager
+    def child(self) -> Iterator["Interrupt"]:
+        """A subagent's. It is set whenever this one is, and clearing it does not undo that."""
+        child = Interrupt(self)
+        with self.stopping(lambda: child.set(self.reason) if self.reason else None):
+            yield child
 
     def check(self) -> None:
         if self.reason:

@@ -16,7 +16,7 @@ from sandbox.launcher.file_access import ANYTHING
 from sandbox.process import Process, Sink
 from sandbox.runtime import command_grants, limits
 from sandbox.runtime.active_launcher import KILL_SECONDS
-from sandbox.runtime.pool import Lease, Pool
+from sandbox.runtime.pool import Group, Lease, Pool
 from sandbox.runtime.streams import Streams, neutral
 from sandbox.values import (
     DEVNULL,
@@ -54,6 +54,7 @@ class Sandbox:
         on_denial: Callable[[Denial], None] | None = None,
         on_notice: Callable[[str], None] | None = None,
         redact: "Redactor | None" = None,
+        group_with: "Sandbox | None" = None,
     ) -> None:
         registry.candidates(backend)
         self.on_denial = on_denial  # for denials that belong to no command that is being waited for
@@ -64,6 +65,7 @@ class Sandbox:
         self._notice = on_notice or (lambda _: None)
         self._lock = threading.RLock()
         self._pool: Pool | None = None
+        self._group: Group = group_with._group if group_with else Group()
         self._closed = False
         self._running: dict[int, Process] = {}  # by tag
 
@@ -287,12 +289,12 @@ class Sandbox:
 
     def processes(self) -> list[ProcessInfo]:
         """Every sandboxed process that lives, oldest first."""
-        return limits.describe(self._pool.members()) if self._pool else []
+        return limits.describe(self._group.members())
 
     def stop_all(self) -> None:
         """Kills every sandboxed process. The sandbox stays usable."""
-        if self._pool:
-            self._pool.stop_all()
+        for pool in self._group.pools:
+            pool.stop_all()
 
     def _started(self) -> Pool:
         if (pool := self._pool) and not self._closed and not pool.gone():
@@ -314,6 +316,7 @@ class Sandbox:
             self._image,
             self._report,
             self._notice,
+            self._group,
             self._ask_change,
             self._history,
             **self._gateway,

@@ -85,6 +85,13 @@ def _fields(item: e.Item) -> dict[str, Any] | None:
                 "kind": "other",
                 "content": [_content(shown)],
             }
+        case e.Subagent():
+            title = printable(f"{item.name}: {' '.join(item.task.split())[:200]}")
+            return {
+                "title": title,
+                "kind": "think",
+                "content": [_content(printable(item.answer or item.task))],
+            }
         case e.WebSearch():
             return {"title": printable(f"Search the web for {item.query}"), "kind": "search"}
     return None
@@ -156,6 +163,8 @@ class Updates:
                 left_running = isinstance(event, e.ItemCompleted) and status == "in_progress"
                 self._tails.pop(item.id, None)
                 yield self.call(item.id, "completed" if left_running else status, **fields)
+            case e.SubagentEvent(_, name, inner):
+                yield from self._of_subagent(name, inner)
             case e.UsageUpdated(_, used, size):
                 self._streamed.clear()
                 yield s.UsageUpdate(session_update="usage_update", used=used, size=size)
@@ -172,6 +181,17 @@ class Updates:
             case e.TurnCompleted() | e.TurnFailed():
                 self._streamed.clear()
                 yield from [self.call(call_id, "failed") for call_id in list(self._calls)]
+
+    def _of_subagent(self, name: str, event: e.Event) -> Iterator[Any]:
+        """Its calls and denials, under its name. Its words and its checklist are not the thread's."""
+        match event:
+            case e.ItemStarted(item) | e.ItemCompleted(item) if _fields(item):
+                for update in self.of(event):
+                    yield update.model_copy(update={"title": f"{name}: {update.title}"})
+            case e.SandboxDenied(denial):
+                yield from self.of(e.Notice(f"{name}: {exact(describe(denial))}"))
+            case e.Notice(message):
+                yield from self.of(e.Notice(f"{name}: {message}"))
 
     def _output(self, call_id: str, chunk: str) -> Iterator[Any]:
         tail, sent = self._tails.get(call_id, ("", 0.0))

@@ -14,7 +14,7 @@ from agent import exits
 from agent.budget import Limits
 from agent.config import Settings, checkouts
 from agent.context.items import Json, clip
-from agent.event_json import PUBLISHED, RECORDED, timestamp, to_json
+from agent.event_json import PUBLISHED, RECORDED, is_in, timestamp, to_json
 from agent.frontends.lines import line
 from agent.frontends.output_file import OutputFile
 from agent.library import Agent, AgentError
@@ -150,7 +150,7 @@ class _Report:
         _thread.start_new_thread(self.session.interrupt, self.stop[:2])
 
     def show(self, event: e.Event) -> None:
-        match event:
+        match inner := e.unwrapped(event):
             case e.Delta() | e.TurnCompleted() | e.TurnFailed():
                 return  # `end` sends the turn's event, once nothing can follow it
             case e.TurnStarted() if self.stop and self.session:
@@ -158,11 +158,11 @@ class _Report:
             case e.SandboxDenied() | e.Decided(decision="refuse"):
                 self.denied = True
             case e.Notice() | e.Retrying():
-                self.say(event.level if isinstance(event, e.Notice) else "retry", event.message)
+                self.say(inner.level if isinstance(inner, e.Notice) else "retry", inner.message)
         if self._as_json:
-            if type(event) in PUBLISHED:
+            if is_in(event, PUBLISHED):
                 self._publish(to_json(event))
-        elif type(event) in RECORDED:
+        elif is_in(event, RECORDED):
             self._narrate(event)
 
     def end(self, ending: e.TurnCompleted | e.TurnFailed) -> None:
@@ -193,7 +193,9 @@ class _Report:
         match event:
             case e.ThreadStarted():
                 self.say("thread", event.thread_id)
-            case e.TurnStarted() | e.Decided(decision="run"):
+            case (
+                e.TurnStarted() | e.Decided(decision="run") | e.SubagentEvent(event=e.Decided(decision="run"))
+            ):
                 pass
             case e.ItemCompleted(e.AgentMessage(text=text)):
                 self._say_held()

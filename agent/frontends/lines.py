@@ -34,6 +34,10 @@ def _describe(record: Json) -> tuple[str, str] | None:
             return "denied", f"{denial['kind']} {denial['target']} ({denial['rule']}{lift})"
         case {"type": "thread.rewound", "prompt": text}:
             return "rewind", f"to before: {_first_line(text)}"
+        case {"type": "subagent.event", "name": name, "event": event} if inner := _describe(event):
+            return inner[0], f"[{name}] {inner[1]}"
+        case {"type": "item.started", "item": {"type": "subagent", "name": name, "task": task}}:
+            return "delegate", f"[{name}] {_first_line(task)}"
         case {"type": "host.reached", "host": host, "port": port}:
             return "host", f"{host}:{port}"
         case {"type": "files.changed", "paths": paths, "by": by}:
@@ -71,6 +75,8 @@ def _item(item: Json) -> tuple[str, str] | None:
             return "patch", f"{status}: {_first_line(error)}"
         case {"type": "mcp_tool_call", "server": server, "tool": tool, "status": status}:
             return "mcp", f"{server} {tool}: {status}"
+        case {"type": "subagent", "name": name, "status": status, "answer": answer}:
+            return "delegate", f"[{name}] {status}: {_first_line(answer)}"
         case {"type": "function_call", "name": name, "status": status}:
             return "function", f"{name}: {status}"
         case {"type": "web_search", "query": query}:

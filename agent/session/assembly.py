@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
+from typing import NamedTuple
 
 from agent import events as e
 from agent.approvals import Approvals
@@ -20,16 +21,26 @@ from agent.session.model import Model
 from agent.session.policy import Policy
 from agent.session.reporter import Reporter
 from agent.session.servers import Servers
+from agent.session.subagents import Subagents
 from agent.threads import resume as resuming
 from agent.threads.audit import Audit
 from agent.threads.log import Thread, find_thread
 from agent.threads.recording import Recording
+from agent.tools.delegate import Delegate
 from agent.tools.tool import Context, Tool
 from agent.tools.toolbox import Toolbox
 from policies import Grant, Permissions
 from sandbox import Denial, History, Sandbox
 from sandbox.denials import describe
 from sandbox.redaction import Redactor, passwords
+
+
+class Parent(NamedTuple):
+    """What a subagent's parts are tied to."""
+
+    approvals: Approvals
+    box: Sandbox
+    name: str  # the subagent's
 
 
 def open_session(
@@ -92,6 +103,7 @@ def assemble(
     *,
     stored: bool,
     functions: Sequence[Callable[..., object]] = (),
+    parent: Parent | None = None,
 ) -> Session:
     """Adds to `closers` all that it opens, and moves them to the session when it succeeds."""
     emit, inbox = reporter.emit, Inbox()
@@ -114,10 +126,20 @@ def assemble(
         reporter.audit.save()  # raises if it cannot be written, so that nothing changes off the record
         recording.before_change()
 
+    def open_subagent(given: Settings, reporter: Reporter, interrupt: Interrupt, name: str) -> Session:
+        own = Thread(given.home, given.permissions.workspace, stored=False)
+        tie = Parent(approvals, box, name)
+        with ExitStack() as stack:
+            return assemble(
+                given, model.provider, own, reporter, interrupt, ask, stack, stored=False, parent=tie
+            )
+
     grants = (Grant(*grant) for grant in thread.state.get("grants", ()))
     approvals: Approvals = Approvals(
         settings, grants, ask=ask, emit=emit, enforce=enforce, enforced=lambda: box.permissions
     )
+    if parent:
+        approvals.answer_to(parent.approvals, parent.name)
     _learn_secrets(reporter.redact, approvals.permissions())
     history = History(
         settings.permissions, thread.id, limit=settings.undo_max_size, on_unkept=not_kept_for_undo
@@ -136,6 +158,7 @@ def assemble(
         on_denial=denied_in_background,
         on_notice=reporter.info,
         redact=reporter.redact,
+        group_with=parent.box if parent else None,
     )
     closers.enter_context(box)
     recording = Recording(kept, box, thread, emit, interrupt)
@@ -143,14 +166,15 @@ def assemble(
     servers = closers.enter_context(closing(Servers(policy, reporter, kept)))
     servers.start()
     context = Context(box, approvals, emit, interrupt, before_change, recording.outside_sandbox)
+    subagents = Subagents(open_subagent, reporter, interrupt)
     toolbox = Toolbox(
         context,
         servers.mcp,
         keep_plan=lambda p: thread.remember(plan=p),
         redact=reporter.redact,
-        extra=_function_tools(context, functions),
+        extra=[] if parent else [Delegate(context, subagents.run), *_function_tools(context, functions)],
     )
-    model = Model(
+    model: Model = Model(
         client,
         thread,
         policy,
@@ -161,7 +185,7 @@ def assemble(
     )
     closers.callback(model.close)
     toolbox.warm_up()
-    return Session(
+    subagents.parent = Session(
         policy=policy,
         model=model,
         commands=Commands(box, policy),
@@ -176,6 +200,7 @@ def assemble(
         review_plan=lambda answer: planning.review(answer, policy, approvals),
         closers=closers.pop_all(),
     )
+    return subagents.parent
 
 
 def _function_tools(context: Context, functions: Sequence[Callable[..., object]]) -> list[Tool]:

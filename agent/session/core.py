@@ -50,6 +50,7 @@ class Session:
         self._files, self._thread, self._toolbox, self._inbox = files, thread, toolbox, inbox
         self._interrupt, self._emit, self._closers = interrupt, reporter.emit, closers
         self._review_plan = review_plan
+        self.budget = Budget()  # of the running turn, which its subagents share
 
     def __enter__(self) -> Self:
         return self
@@ -73,7 +74,7 @@ class Session:
     ) -> e.TurnCompleted | e.TurnFailed:
         conversation, before = self.model.conversation, self.model.conversation.usage
         ending: e.TurnCompleted | e.TurnFailed
-        budget = budget or Budget()
+        self.budget = budget or Budget()
         self.servers.reset()
         try:
             with self.model.working():
@@ -82,12 +83,12 @@ class Session:
                 parts = self._files.images(images, self.settings.cwd)
                 conversation.brief()
                 self._thread.append("user", message("user", text, *parts))
-                answer = self._loop(text, budget, answer_format)
+                answer = self._loop(text, answer_format)
                 while reply := self._review_plan(answer):
                     conversation.brief()
                     self._thread.append("user", message("user", reply))
                     self._emit(e.MessageTaken(reply))
-                    answer = self._loop(text, budget, answer_format)
+                    answer = self._loop(text, answer_format)
                 self._files.keep_named_in(answer)
             ending = e.TurnCompleted(conversation.usage.minus(before), answer)
         except Stopped as stop:
@@ -117,11 +118,11 @@ class Session:
         records = not_rewound(read_audit(self.settings.home, self.thread_id))
         return list(filter(None, map(from_json, records)))
 
-    def _loop(self, title: str, budget: Budget, answer_format: AnswerFormat | None) -> str:
+    def _loop(self, title: str, answer_format: AnswerFormat | None) -> str:
         conversation = self.model.conversation
         with self.changes.turn(title):
             return run_turn(
-                conversation, self._toolbox, self._interrupt, budget, self._deliver, answer_format
+                conversation, self._toolbox, self._interrupt, self.budget, self._deliver, answer_format
             )
 
     def _deliver(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from agent import events as e
 from agent.context.items import Json, clip
-from agent.event_json import RECORDED, to_json
+from agent.event_json import RECORDED, is_in, to_json
 from agent.threads import jsonl
 
 _OUTPUT_CHARACTERS = 2000
@@ -39,11 +39,12 @@ class Audit:
 
     def record(self, event: e.Event) -> None:
         """Never raises: what cannot be written is kept, and `save` says so before anything else runs."""
-        if type(event) not in RECORDED:
+        if not is_in(event, RECORDED):
             return
         record = to_json(event)
-        if output := record.get("item", {}).get("aggregated_output"):
-            record["item"]["aggregated_output"] = clip(self._redact(output), _OUTPUT_CHARACTERS)
+        item = record.get("event", record).get("item", {})
+        if output := item.get("aggregated_output"):
+            item["aggregated_output"] = clip(self._redact(output), _OUTPUT_CHARACTERS)
         self._file.add(self._redact(jsonl.encode(record)))
         if not isinstance(event, e.ThreadStarted | e.PermissionsSet):
             self._begun = True

@@ -42,6 +42,25 @@ class Lease(NamedTuple):
     widened: bool  # its launcher was started for its grants alone
 
 
+class Group:
+    """Sandboxes whose processes count toward the limits together."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.pools: tuple[Pool, ...] = ()  # replaced whole, so it is read with no lock
+
+    def add(self, pool: "Pool") -> None:
+        with self._lock:
+            self.pools += (pool,)
+
+    def remove(self, pool: "Pool") -> None:
+        with self._lock:
+            self.pools = tuple(other for other in self.pools if other is not pool)
+
+    def members(self) -> dict[int, int]:
+        return {pid: tag for pool in self.pools for pid, tag in pool.members().items()}
+
+
 class Pool:
     backend: Backend
     current: ActiveLauncher  # takes new commands
@@ -53,6 +72,7 @@ class Pool:
         image: str | None,
         report: Callable[[Denial, int | None], None],
         notice: Callable[[str], None],
+        group: Group,
         ask_change: Callable[[ProtectedChange], bool] | None = None,
         history: "History | None" = None,
         **gateway: Any,
@@ -61,7 +81,7 @@ class Pool:
         self.permissions = permissions
         self.failures: dict[str, str] = {}
         self.launchers: tuple[ActiveLauncher, ...] = ()
-        self._report, self._notice = report, notice
+        self._report, self._notice, self._group = report, notice, group
         self._lock = threading.RLock()
         self._tag, self._launches = new_sandbox_tag(), 0
         self._tagged = tags_work()
@@ -113,6 +133,7 @@ class Pool:
         except BaseException:
             self.close()
             raise
+        group.add(self)
 
     def gone(self) -> bool:
         return bool(self.failure) or self.backend.gone()
@@ -189,9 +210,11 @@ class Pool:
     def enforce_limits(self) -> None:
         if self.permissions.limits == (None, None):
             return
-        if not (found := limits.excess(self.members(), self.permissions.limits)):
+        if not (found := limits.excess(self._group.members(), self.permissions.limits)):
             return
         tag, denial = found
+        if tag not in self.members().values():
+            return  # another sandbox of the group has that command, and its own watchdog stops it
         self._report(denial, tag if self._tagged else None)
         if self._tagged:
             tags.kill(tag, tags.COMMAND)
@@ -207,6 +230,7 @@ class Pool:
             if self._closed.is_set():
                 return
             self._closed.set()
+            self._group.remove(self)
             self._close_launchers()
             self.backend.close()
         if self.shared:
