@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from agent.budget import Budget
-from agent.context.items import Json, is_call, message, text_of
+from agent.context.items import Json, is_call, message, note, text_of
 from agent.conversation import Conversation
 from agent.interrupt import Interrupt, Stopped
 from agent.tools.toolbox import Toolbox
@@ -28,7 +28,7 @@ def run_turn(
     answer_format: AnswerFormat | None = None,
 ) -> str:
     """Returns the answer. `deliver_messages` appends what was queued, and says if any was the user's."""
-    thread, retries = conversation.thread, 0
+    thread, retries, refusals = conversation.thread, 0, 0
     while True:
         interrupt.check()
         budget.take_step()
@@ -47,6 +47,10 @@ def run_turn(
         if response.incomplete:
             raise Stopped("error", f"The provider cut the answer short: {response.incomplete}.")
         answer = next((text_of(i) for i in reversed(response.items) if i.get("type") == "message"), "")
+        if objection := toolbox.end_turn(answer, refusals):
+            refusals += 1
+            thread.append("note", note(objection))
+            continue
         if not (error := answer_format and answer_format.validate(answer)):
             return answer
         if retries == MAX_SCHEMA_RETRIES:

@@ -208,21 +208,23 @@ def trust(
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask.")] = False,
     withdraw: Annotated[bool, Option("--revoke", help="Stop trusting this project.")] = False,
 ) -> None:
-    """Accept this project's .agent/config.toml, exactly as it is now."""
+    """Accept this project's .agent/config.toml and .mcp.json, exactly as they are now."""
     home, project = agent_home(), files.project_root(given.workspace())
     if withdraw:
         print(
             "This project is no longer trusted." if trusted.revoke(home, project) else "It was not trusted."
         )
         return
-    content = trusted.review(home, project)
-    shown = content.decode("utf-8-sig").replace("\r\n", "\n")
-    print(exact(f"{files.project_file(project)}:\n\n{shown}"))
+    offers = trusted.review(home, project)
+    for offer in offers:
+        shown = offer.content.decode("utf-8-sig", "backslashreplace").replace("\r\n", "\n")
+        print(exact(f"{offer.path}:\n\n{shown}"))
     if (
         not yes
         and sys.stdin.isatty()
         and not typer.confirm("These settings may widen the sandbox. Trust them?")
     ):
         raise typer.Exit(exits.FAILED)
-    trusted.accept(home, project, content)
+    for offer in offers:
+        trusted.accept(home, offer.key, offer.content)
     print("Trusted, until the file changes.")

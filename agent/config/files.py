@@ -26,6 +26,10 @@ def project_file(project: str) -> str:
     return os.path.join(project, ".agent", "config.toml")
 
 
+def mcp_file(project: str) -> str:
+    return os.path.join(project, ".mcp.json")
+
+
 def read(path: str) -> bytes | None:
     """The content of a regular file; None if there is none."""
     try:
@@ -38,9 +42,9 @@ def read(path: str) -> bytes | None:
         raise PolicyError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def read_project(project: str, home: str) -> bytes | None:
+def read_project(project: str, home: str, path: str = "") -> bytes | None:
     """The same for a project's file. Its author may be anyone, so no link is followed."""
-    path = project_file(project)
+    path = path or project_file(project)
     folder, name = os.path.split(path)
     if not os.path.lexists(path) or os.path.realpath(folder) == home or project == user_home():
         return None

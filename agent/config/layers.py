@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from agent.config import files, schema
+from agent.config import codex, files, schema
 from policies import PolicyError
 from policies.errors import suggest
 from policies.modes import MODES, default_limits
@@ -13,8 +13,9 @@ from policies.paths import resolve_opened
 ENVIRONMENT = "shell_environment_policy"
 FLAGS = "flags"
 
-# No layer takes away what another put there.
+# No layer takes away what another put there. A hook runs a command, so only a trusted project adds one.
 _PROTECTIVE = ("hide", "rules", f"{ENVIRONMENT}.exclude")
+_ACCUMULATED = (*_PROTECTIVE, "hooks")
 # A file's list replaces an earlier one, and a flag adds to it.
 _ADDED_BY_FLAGS = ("add_dirs", "allow_read", "allow_hosts", "allow_ports", "publish", "pass_env", "without")
 _MERGED_BY_NAME = ("model_providers", "mcp_servers")
@@ -23,6 +24,7 @@ _MERGED_BY_NAME = ("model_providers", "mcp_servers")
 class Layer(NamedTuple):
     name: str
     values: dict[str, Any]  # checked and flat
+    warnings: tuple[str, ...] = ()
 
 
 class Merged:
@@ -34,9 +36,10 @@ class Merged:
         self.warnings: list[str] = []
 
     def add(self, layer: Layer) -> None:
+        self.warnings += layer.warnings
         for key, value in layer.values.items():
             old, source = self.values.get(key), layer.name
-            if old and (key in _PROTECTIVE or (key in _ADDED_BY_FLAGS and layer.name == FLAGS)):
+            if old and (key in _ACCUMULATED or (key in _ADDED_BY_FLAGS and layer.name == FLAGS)):
                 value = list(dict.fromkeys((*old, *value)))
             elif old and key in _MERGED_BY_NAME:
                 value = old | {name: old.get(name, {}) | entry for name, entry in value.items()}
@@ -73,24 +76,29 @@ def from_flags(flags: Mapping[str, Any], cwd: str) -> Layer:
 
 def from_home(home: str, profile: str | None) -> list[Layer]:
     """The user's file, then the profile: a `[profiles.NAME]` table in it, or `NAME.config.toml` beside it."""
-    user = _checked(os.path.join(home, "config.toml"), schema.USER_KEYS) or {}
+    warnings: list[str] = []
+    user = _checked(os.path.join(home, "config.toml"), schema.USER_KEYS, warnings) or {}
     profiles = user.pop("profiles", {})
-    layers = [make("user", user, home)]
+    base = make("user", user, home)
     if profile is None:
-        return layers
+        return [base._replace(warnings=tuple(warnings))]
     own_file = _checked(
-        os.path.join(home, f"{schema.file_name(profile, '--profile')}.config.toml"), schema.KEYS
+        os.path.join(home, f"{schema.file_name(profile, '--profile')}.config.toml"), schema.KEYS, warnings
     )
     found = [values for values in (profiles.get(profile), own_file) if values is not None]
     if not found:
         hint = suggest(profile, profiles) if profiles else f"Add [profiles.{profile}] to {home}/config.toml."
         raise PolicyError(f"There is no profile {profile!r}. {hint}")
-    return layers + [make(f"profile {profile}", values, home) for values in found]
+    return [base._replace(warnings=tuple(warnings)), *(make(f"profile {profile}", v, home) for v in found)]
 
 
-def _checked(path: str, keys: Mapping[str, schema.Check]) -> dict[str, Any] | None:
-    content = files.read(path)
-    return None if content is None else schema.check_layer(files.parse(content, path), path, keys)
+def _checked(path: str, keys: Mapping[str, schema.Check], warnings: list[str]) -> dict[str, Any] | None:
+    if (content := files.read(path)) is None:
+        return None
+    values = files.parse(content, path)
+    if unused := codex.drop_unused(values):
+        warnings.append(f"{path}: these keys are Codex's, and have no effect: {', '.join(unused)}.")
+    return schema.check_layer(values, path, keys)
 
 
 def add_project(merged: Merged, home: str, project: str, cwd: str) -> None:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, get_args
 
+from agent.config.hooks import Hook, HookEvent
 from policies import ApprovalPolicy, PolicyError, hosts
 from policies.errors import suggest
 from policies.modes import MODES, check_variable, parse_size
@@ -109,11 +110,10 @@ def table(keys: Mapping[str, Check]) -> Check:
     def check(value: Any, key: str) -> dict[str, Any]:
         _expect(isinstance(value, Mapping), value, key, "a table")
         prefix = f"{key}." if key else ""
-        for name in value:
-            if name not in keys:
-                misplaced = key and name in KEYS
-                hint = "Move it above the first [table]." if misplaced else suggest(name, keys)
-                raise PolicyError(f"unknown key {prefix + name!r}. {hint}")
+        if unknown := [name for name in value if name not in keys]:
+            moved = "Move it above the first [table]."
+            hints = {name: moved if key and name in KEYS else suggest(name, keys) for name in unknown[:10]}
+            raise PolicyError("\n".join(f"unknown key {prefix + name!r}. {hints[name]}" for name in hints))
         return {name: keys[name](entry, prefix + name) for name, entry in value.items()}
 
     return check
@@ -191,6 +191,14 @@ MCP_SERVER = DOORS | {
     "default_tools_approval_mode": choice(("auto", "prompt", "writes", "approve")),
 }
 
+
+def hook(value: Any, key: str) -> Hook:
+    given = table({"on": choice(get_args(HookEvent)), "command": text, "timeout_sec": seconds})(value, key)
+    if not (given.get("on") and given.get("command", "").strip()):
+        raise PolicyError(f"{key} needs `on` and `command`.")
+    return Hook(**given)
+
+
 KEYS: dict[str, Check] = DOORS | {
     "approval_policy": choice(APPROVAL_POLICIES),
     "plan": switch,
@@ -238,6 +246,7 @@ KEYS: dict[str, Check] = DOORS | {
     "project_doc_fallback_filenames": many(file_name),
     "web_search": choice(WEB_SEARCH),
     "mcp_servers": named(table(MCP_SERVER)),
+    "hooks": many(hook),
 }
 USER_KEYS = KEYS | {"profiles": named(table(KEYS))}
 

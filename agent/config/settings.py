@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from agent.config import ceiling, checkouts, files, grants, layers, schema
 from agent.config.ceiling import Ceiling
+from agent.config.hooks import Hook
 from agent.config.layers import ENVIRONMENT, FLAGS, Layer, Merged
 from policies import ApprovalPolicy, Environment, Grant, Mode, Permissions, PolicyError, mentions
 from policies.grants import describe
@@ -72,6 +73,7 @@ class Settings(NamedTuple):
     web_search: str
     undo_max_size: int
     mcp_servers: Mapping[str, Mapping[str, Any]]
+    hooks: tuple[Hook, ...]
     values: Mapping[str, Any]  # each key that is set, and its value
     sources: Mapping[str, str]  # and the layer that set it
     warnings: tuple[str, ...]
@@ -105,6 +107,10 @@ def load(
     layers.add_project(merged, home, project, cwd)
     given = layers.from_flags(flags, cwd)
     merged.add(given)
+    if command != "sandbox" and os.path.lexists(files.mcp_file(project)):
+        from agent.config import mcp_json  # it loads json and hashlib
+
+        mcp_json.add_servers(merged, home, project)
     merged.values["plan"] &= command != "sandbox"  # which has no model to make one
     _check_servers(merged)
     _apply_ceiling(merged, limit, cwd)
@@ -115,7 +121,9 @@ def load(
         permissions = writing_only_in(permissions, None)
     fields: dict[str, Any] = {name: merged.values.get(name) for name in Settings._fields}
     fields |= {name: fields[name] or {} for name in ("model_providers", "mcp_servers")}
-    fields |= {name: tuple(fields[name] or ()) for name in ("rules", "project_doc_fallback_filenames")}
+    fields |= {
+        name: tuple(fields[name] or ()) for name in ("rules", "hooks", "project_doc_fallback_filenames")
+    }
     fields |= {"home": home, "cwd": cwd, "project": project, "permissions": permissions, "ceiling": limit}
     fields |= {"values": merged.values, "sources": merged.sources, "warnings": tuple(merged.warnings)}
     fields |= {"flags": dict(flags), "profile": profile, "command": command}
@@ -254,9 +262,9 @@ def _stored_grants(
 def _reveal_instructions(
     permissions: Permissions, project: str, values: Mapping[str, Any], limit: Ceiling
 ) -> Permissions:
-    """Instructions and skills are read through the sandbox. Only the user's own links are followed."""
+    """Instructions, skills and hooks are read through the sandbox. Only the user's own links are followed."""
     skills = [f"{permissions.agent_home}/skills", f"{permissions.home}/.agents/skills"]
-    own = [*(os.path.join(permissions.agent_home, name) for name in _INSTRUCTIONS), *skills]
+    own = [*(os.path.join(permissions.agent_home, name) for name in (*_INSTRUCTIONS, "hooks")), *skills]
     found = [path for path in own if os.path.exists(path) and os.path.realpath(path) == path]
     # Claude Code's folder is hidden for the sake of its sign-in and history. These parts hold neither.
     claude = [f"{permissions.home}/.claude/{name}" for name in ("CLAUDE.md", "skills")]

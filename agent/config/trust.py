@@ -1,9 +1,16 @@
 """Which projects' settings the user has accepted. Trust is in the exact content, at that place."""
 
 import os
+from typing import NamedTuple
 
 from agent.config import files, schema, store
 from policies import PolicyError
+
+
+class Offer(NamedTuple):
+    key: str  # in the stored trust: the project's root for its config.toml, and the path for its .mcp.json
+    path: str
+    content: bytes
 
 
 def _path(home: str) -> str:
@@ -24,14 +31,17 @@ def projects(home: str) -> dict[str, str]:
     return found
 
 
-def review(home: str, project: str) -> bytes:
-    """The project's settings, checked, for the user to read and then `accept`."""
-    path = files.project_file(project)
-    content = files.read_project(project, home)
-    if content is None:
-        raise PolicyError(f"There is nothing to trust: this project has no {path}.")
-    schema.check_layer(files.parse(content, path), path)
-    return content
+def review(home: str, project: str) -> list[Offer]:
+    """The project's files that need trust, for the user to read and then `accept`."""
+    path, servers, found = files.project_file(project), files.mcp_file(project), []
+    if (content := files.read_project(project, home)) is not None:
+        schema.check_layer(files.parse(content, path), path)
+        found.append(Offer(project, path, content))
+    if not os.path.islink(servers) and (content := files.read_project(project, home, servers)) is not None:
+        found.append(Offer(servers, servers, content))
+    if not found:
+        raise PolicyError(f"There is nothing to trust: this project has no {path}, and no .mcp.json.")
+    return found
 
 
 def is_trusted(home: str, project: str, content: bytes) -> bool:
@@ -49,6 +59,6 @@ def revoke(home: str, project: str) -> bool:
     """Whether the project was trusted."""
     with store.locked(_path(home)):
         trusted = projects(home)
-        was_trusted = trusted.pop(project, None) is not None
+        was_trusted = any([trusted.pop(project, None), trusted.pop(files.mcp_file(project), None)])
         store.write_json(_path(home), {"projects": trusted})
     return was_trusted

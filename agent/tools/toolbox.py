@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING
 from agent.approvals import Refused
 from agent.context.items import Json, Output, output_for
 from agent.events import CommandExecution
+from agent.interrupt import Stopped
 from agent.model import Provider
 from agent.patch import in_script
 from agent.patch.envelope import PatchError
 from agent.tools import pipeline
 from agent.tools.edit import EditFile, WriteFile
+from agent.tools.hooks import run_hooks
 from agent.tools.image import ViewImage
 from agent.tools.mcp import McpCall
 from agent.tools.patch import ApplyPatch
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 
 MAX_OUTPUT_BYTES = 40_000
 MAX_PARALLEL_CALLS = 8
+MAX_HOOK_REFUSALS = 5  # of one turn's end
 _CALL_ERRORS = (ToolError, PatchError, PolicyError)  # the model is told, and the turn goes on
 
 
@@ -100,6 +103,17 @@ class Toolbox:
         for parallel, group in groupby(calls, key=self._parallel):
             with ThreadPoolExecutor(MAX_PARALLEL_CALLS) as pool:
                 yield from (pool.map if parallel else map)(self._run, group)
+
+    def end_turn(self, answer: str, refusals: int) -> str | None:
+        """Why the turn must go on, if a `turn_end` hook refuses to let it end."""
+        if not (objection := run_hooks(self._context, "turn_end", {"answer": answer})):
+            self._repeats = Repeats()
+            return None
+        if objection.failed:
+            raise Stopped("error", objection.text)
+        if refusals + 1 == MAX_HOOK_REFUSALS:
+            raise Stopped("limit", f"A turn_end hook refused {MAX_HOOK_REFUSALS} answers.")
+        return self._redact(objection.text)
 
     def _parallel(self, call: Json) -> bool:
         try:

@@ -38,7 +38,8 @@ def load(files, workspace):
 
 
 def accept(settings):
-    trust.accept(settings.home, settings.project, trust.review(settings.home, settings.project))
+    for offer in trust.review(settings.home, settings.project):
+        trust.accept(settings.home, offer.key, offer.content)
 
 
 def test_each_command_has_its_defaults_and_home_is_read_only(load, home):
