@@ -116,7 +116,7 @@ def _sign_in(home: str, browser: bool, new_account: bool) -> None:
             _say("If the browser is on another machine, paste the address that it ends at.")
             threading.Thread(target=_read_pasted, args=(attempt, addresses), daemon=True).start()
         if browser:
-            threading.Thread(target=_browse, args=(attempt.url,), daemon=True).start()
+            threading.Thread(target=browse, args=(attempt.url,), daemon=True).start()
         try:
             attempt.finish(addresses.get(timeout=SIGN_IN_TIMEOUT))
         except Empty:
@@ -127,7 +127,7 @@ def _sign_in(home: str, browser: bool, new_account: bool) -> None:
         _say(_PLAN_NOTICE)
 
 
-def _browse(url: str) -> None:
+def browse(url: str) -> None:
     import webbrowser
 
     os.environ["PATH"] = _SYSTEM_PATH

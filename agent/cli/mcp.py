@@ -8,12 +8,14 @@ from typing import Annotated, Any
 import typer
 
 from agent.cli.flags import PLACE, Shared
+from agent.cli.login import browse
 from agent.cli.options import Json, shared
 from agent.config import Settings, files, schema, store
 from agent.text import printable
 from policies import Mode, PolicyError
 from policies.errors import suggest
 from policies.paths import agent_home, resolve
+from sandbox.common import threads
 
 app = typer.Typer(help="Add, list and remove MCP servers.", no_args_is_help=True)
 
@@ -88,6 +90,44 @@ def remove(name: str) -> None:
             raise PolicyError(f"Your config.toml has no server named {name!r}. {hint}".strip())
         del servers[name]
     print(printable(f"Removed {name}."))
+
+
+@app.command()
+@shared(PLACE)
+def login(
+    given: Shared,
+    name: str,
+    browser: Annotated[bool, typer.Option(help="Open the sign-in page in a browser.")] = True,
+) -> None:
+    """Sign in to a remote server, with OAuth."""
+    from agent.mcp import oauth  # loads the SDK
+
+    def show(address: str) -> None:
+        _warn(f"Open this address to sign in:\n{address}")
+        if browser:
+            threads.start("browser", lambda: browse(address))
+
+    settings = given.load()
+    oauth.sign_in(settings.home, _url(settings, name), show)
+    print(printable(f"Signed in to {name}."))
+
+
+@app.command()
+@shared(PLACE)
+def logout(given: Shared, name: str) -> None:
+    """Revoke and delete a remote server's sign-in."""
+    from agent.mcp import oauth  # loads the SDK
+
+    settings = given.load()
+    print("Signed out." if oauth.sign_out(settings.home, _url(settings, name)) else "You were not signed in.")
+
+
+def _url(settings: Settings, name: str) -> str:
+    urls = {key: str(table["url"]) for key, table in settings.mcp_servers.items() if "url" in table}
+    if name not in urls:
+        hint = suggest(name, urls) if urls else "Add one with `agent mcp add NAME --url URL`."
+        raise PolicyError(f"There is no remote server named {name!r}. {hint}")
+    return urls[name]
 
 
 @app.command("list")

@@ -2,25 +2,27 @@
 
 import asyncio
 import logging
-import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 from mcp import Client
+from mcp.client.oauth import AuthorizationRequiredError
 from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from mcp_types import Implementation, ToolListChangedNotification
 
 from agent.context.items import Json
-from agent.mcp import transports
+from agent.mcp import lenient, transports
 from agent.mcp.spec import Local, Remote
 from sandbox import Denial
+from sandbox.common import threads
 from sandbox.redaction import Redactor
 
 MAX_TOOLS = 1000
+_T = TypeVar("_T")
 
 # With no handler, the SDK's log would put a server's raw words on the terminal.
 for _name in ("mcp", "client", "asyncio"):
@@ -43,7 +45,8 @@ class Connection:
         self._loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
         self._stale = asyncio.Event()
-        threading.Thread(target=self._live, args=(target, on_denial), name="mcp", daemon=True).start()
+        self._refused_initialize = False
+        threads.start("mcp", lambda: self._live(target, on_denial))
 
     def call(self, tool: str, arguments: Json) -> Future[Json]:
         """Cancelling the future tells the server."""
@@ -51,7 +54,15 @@ class Connection:
         async def call() -> Json:
             return _plain(await self._client.call_tool(tool, arguments))
 
-        work = call()
+        return self._submit(call())
+
+    def list_again(self) -> Future[None]:
+        async def list_again() -> None:
+            self._on_tools(await self._list())
+
+        return self._submit(list_again())
+
+    def _submit(self, work: Coroutine[Any, Any, _T]) -> Future[_T]:
         try:
             return asyncio.run_coroutine_threadsafe(work, self._loop)
         except RuntimeError:  # it has just ended, and `ended` says why
@@ -59,42 +70,68 @@ class Connection:
             return Future()
 
     def stop(self) -> None:
-        with suppress(RuntimeError):
+        with suppress(RuntimeError):  # it has ended already
             self._loop.call_soon_threadsafe(self._stopping.set)
 
     def _live(self, target: Local | Remote, on_denial: Callable[[Denial], None]) -> None:
         reason = "it was stopped"
         try:
-            with ExitStack() as stack:
-                runner = stack.enter_context(asyncio.Runner(loop_factory=lambda: self._loop))
-                if isinstance(target, Remote):
-                    transport = transports.http(target)
-                else:
-                    pipes = stack.enter_context(transports.sandboxed(target, on_denial))
-                    transport = transports.Stdio(pipes, self.stderr, self._redact.stream()).streams()
-                runner.run(self._until_stopped(transport))
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                # Older servers exit or hang if `initialize` does not come first. Only a server that
+                # refuses it is started again and asked with the newest protocol's `server/discover`.
+                try:
+                    self._run(runner, target, on_denial, "legacy")
+                except Exception:
+                    if not self._refused_initialize:
+                        raise
+                    self._run(runner, target, on_denial, "auto")
         except Exception as error:
             reason = cause(error)
         finally:
             self.ended.set_result(reason)
 
-    async def _until_stopped(self, transport: Any) -> None:
+    def _run(
+        self, runner: asyncio.Runner, target: Local | Remote, on_denial: Callable[[Denial], None], mode: str
+    ) -> None:
+        with ExitStack() as stack:
+            if isinstance(target, Remote):
+                transport = transports.http(target, self._redact)
+            else:
+                pipes = stack.enter_context(transports.sandboxed(target, on_denial))
+                transport = transports.Stdio(pipes, self.stderr, self._redact.stream()).streams()
+            runner.run(self._until_stopped(transport, mode))
+
+    async def _until_stopped(self, transport: Any, mode: str) -> None:
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._serve, transport)
+            tasks.start_soon(self._serve, transport, mode)
             await self._stopping.wait()
             tasks.cancel_scope.cancel()
 
-    async def _serve(self, transport: Any) -> None:
+    async def _note_refusal(self, message: Any, call_next: Callable[[Any], Awaitable[Json]]) -> Json:
+        try:
+            return await call_next(message)
+        except MCPError as error:
+            self._refused_initialize |= message.method == "initialize" and not is_lost(error)
+            raise
+
+    async def _serve(self, transport: Any, mode: str) -> None:
         # No sampling, roots or elicitation: a server can ask nothing of the model or the user.
-        us = Implementation(name="agent", version="1")
-        client = Client(transport, client_info=us, message_handler=self._hear, cache=None)
+        client = Client(
+            transport,
+            mode=mode,
+            client_info=Implementation(name="agent", version="1"),
+            message_handler=self._hear,
+            middleware=[self._note_refusal, lenient.repair],
+            validate_tool_results=False,
+            cache=None,
+        )
         async with client as self._client, anyio.create_task_group() as tasks:
             tasks.start_soon(self._subscribe)
             self._on_tools(await self._list())
             self.ready.set_result(None)
             while await self._stale.wait():
                 self._stale.clear()
-                with suppress(MCPError):
+                with suppress(MCPError):  # the last list stays
                     self._on_tools(await self._list())
                 await anyio.sleep(0.2)  # a server that cries "changed" without end cannot keep us busy
 
@@ -133,6 +170,8 @@ def _plain(model: Any) -> Json:
 def cause(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
+    if isinstance(error, AuthorizationRequiredError):
+        return f"its sign-in has ended. {transports.SIGN_IN}"
     return str(error) or type(error).__name__
 
 

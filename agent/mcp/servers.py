@@ -1,5 +1,6 @@
 """The configured servers. One that hangs, crashes or floods costs one call, and starts again at the next."""
 
+import importlib
 import json
 import threading
 import time
@@ -9,12 +10,15 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from agent.context.items import Json
 from agent.mcp import spec, tools
+from agent.mcp.known import KnownTools
 from agent.mcp.tools import McpResult, McpTool
 from agent.model.errors import redact
 from policies import PolicyError
 from policies.paths import depth
 from sandbox import Denial, History
+from sandbox.common import threads
 from sandbox.common.log import log
+from sandbox.journal.scan import HEAD_START
 from sandbox.redaction import Redactor
 
 if TYPE_CHECKING:
@@ -24,11 +28,12 @@ if TYPE_CHECKING:
 STARTUP_TIMEOUT = 30.0  # seconds; npx may download the server first
 TOOL_TIMEOUT = 60.0
 STOP_TIMEOUT = 6.0
+LIST_TIMEOUT = 5.0
 
 
 class McpStatus(NamedTuple):
     name: str
-    state: Literal["running", "stopped", "disabled"]
+    state: Literal["starting", "running", "stopped", "disabled"]
     tools: tuple[str, ...]
     detail: str  # why it stopped
 
@@ -51,6 +56,7 @@ class _Server:
         self.target: spec.Local | spec.Remote | None = None
         self.connection: Connection | None = None
         self.history: History | None = None
+        self.known = KnownTools(table, settings)
         self.failure = ""
         self.secrets = spec.secrets(table)
         self.lock = threading.Lock()  # parallel calls share one restart
@@ -61,17 +67,22 @@ class _Server:
     def running(self) -> bool:
         return self.connection is not None and not self.connection.ended.done()
 
+    def plan(self) -> spec.Local | spec.Remote:
+        """Works out what the server is given. Raises PolicyError."""
+        if not (target := self.target):
+            target = spec.target(self.table, self._settings)
+            workspace = self._settings.permissions.workspace
+            if isinstance(target, spec.Local) and depth(workspace, target.permissions.writable):
+                target = target._replace(history=self.history)
+            self.target = target
+        return target
+
     def launch(self) -> None:
         from agent.mcp.connection import Connection
 
         log(f"mcp {self.name}: starting")
-        self.target = self.target or spec.target(self.table, self._settings)
-        if isinstance(self.target, spec.Local) and depth(
-            self._settings.permissions.workspace, self.target.permissions.writable
-        ):
-            self.target = self.target._replace(history=self.history)
         self.connection = Connection(
-            self.target, on_tools=self._keep, on_denial=self._denied, redact=self._redact
+            self.plan(), on_tools=self._keep, on_denial=self._denied, redact=self._redact
         )
         self._deadline = time.monotonic() + self.table.get("startup_timeout_sec", STARTUP_TIMEOUT)
 
@@ -138,6 +149,7 @@ class _Server:
                 )
         log(f"mcp {self.name}: lists {len(listed)} tools, of which {len(kept)} are kept")
         self.listed = kept
+        self.known.save(kept)
 
     def _denied(self, denial: Denial) -> None:
         if denial not in self._denials and len(self._denials) < 20:
@@ -164,6 +176,7 @@ class McpServers:
             server.history = history
         self._notice = notice
         self._aborted: Future[None] = Future()
+        self._closed: Future[None] = Future()
         self._lock = threading.Lock()
         self._tools: list[McpTool] = []
         self._tools_from: list[list[Json]] | None = None
@@ -175,24 +188,55 @@ class McpServers:
         """Takes the thread's sandbox mode and approval policy, which decide what needs approval."""
         self._mode, self._approval_policy, self._tools_from = mode, approval_policy, None
 
-    def start(self) -> None:
-        """Starts all side by side. One that fails is reported and left out, unless it is `required`."""
-        launched = []
+    def start(self, *, wait_for_known: bool = True) -> None:
+        """Starts all side by side. One that fails is reported and left out, unless it is `required`.
+
+        Without `wait_for_known`, one that has listed its tools before starts in the background.
+        """
+        now: list[_Server] = []
+        later: list[_Server] = []
         for server in self._servers.values():
+            if not server.table.get("enabled", True):
+                continue
             try:
-                if server.table.get("enabled", True):
-                    server.launch()
-                    launched.append(server)
+                server.plan()
             except PolicyError as error:
                 self._left_out(server, error)
-        for server in launched:
+                continue
+            known = None if wait_for_known or server.table.get("required") else server.known.load()
+            server.listed = known or []
+            (later if known else now).append(server)
+        if later:
+            threads.start("start MCP servers", lambda: self._start_later(later))
+        self._launch(now)
+
+    def _start_later(self, servers: list[_Server]) -> None:
+        if wait([self._closed], HEAD_START).done:  # loading the SDK would slow the first request
+            return
+        importlib.import_module("agent.mcp.connection")  # with no lock held, so that `close` need not wait
+        offered = [server.listed for server in servers]
+        self._launch(servers)
+        for server, before in zip(servers, offered, strict=True):
+            if server.listed != before:
+                self._notice(f"MCP server {server.name} has other tools now. `/mcp refresh` offers them.")
+
+    def _launch(self, servers: list[_Server]) -> None:
+        for server in servers:
+            with server.lock:
+                if self._closed.done():
+                    return
+                if not server.connection:  # a call may have come first
+                    server.launch()
+        for server in servers:
             try:
-                server.await_ready(self._aborted)
+                server.await_ready(self._closed)
             except _Failure as error:
-                self._left_out(server, error)
+                if not self._closed.done():
+                    self._left_out(server, error)
 
     def _left_out(self, server: _Server, error: Exception) -> None:
         server.failure = str(error)
+        server.known.save(None)
         message = f"MCP server {server.name} did not start: {error}"
         if isinstance(server.target, spec.Local):
             message += f"\nIt ran in {server.target.cwd}, with the grants in [mcp_servers.{server.name}]."
@@ -204,6 +248,11 @@ class McpServers:
     def changed(self) -> bool:
         """Whether a server's list has changed since `tools` was last called."""
         return self._tools_from not in (None, self._lists())
+
+    def list_again(self) -> None:
+        """Asks each running server for its tools, since not all announce a change."""
+        connections = [s.connection for s in self._servers.values() if s.connection and s.running()]
+        wait([connection.list_again() for connection in connections], LIST_TIMEOUT)
 
     def _lists(self) -> list[list[Json]]:
         return [server.listed for server in self._servers.values()]
@@ -248,6 +297,8 @@ class McpServers:
                 found.append(McpStatus(name, "disabled", (), ""))
             elif server.running():
                 found.append(McpStatus(name, "running", offered, ""))
+            elif not (server.connection or server.failure):
+                found.append(McpStatus(name, "starting", offered, ""))
             else:
                 found.append(McpStatus(name, "stopped", offered, server.failure))
         return found
@@ -265,7 +316,13 @@ class McpServers:
 
     def close(self) -> None:
         self.abort()
-        connections = [server.connection for server in self._servers.values() if server.connection]
+        with self._lock:
+            if not self._closed.done():
+                self._closed.set_result(None)
+        connections: list[Connection] = []
+        for server in self._servers.values():
+            with server.lock:  # one may be in the middle of its launch
+                connections += filter(None, [server.connection])
         for connection in connections:
             connection.stop()
         wait([connection.ended for connection in connections], STOP_TIMEOUT)

@@ -36,10 +36,13 @@ class Local(NamedTuple):
 class Remote(NamedTuple):
     url: str
     headers: Mapping[str, str]
+    home: str  # ours, where a sign-in is saved
 
 
 def target(table: Table, settings: "Settings") -> Local | Remote:
-    return Remote(table["url"], _headers(table)) if table.get("url") else _local(table, settings)
+    return (
+        Remote(table["url"], _headers(table), settings.home) if table.get("url") else _local(table, settings)
+    )
 
 
 def secrets(table: Table) -> list[str]:

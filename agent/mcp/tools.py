@@ -69,8 +69,6 @@ def result(reply: Json, redact: Callable[[str], str]) -> McpResult:
             images.append({"type": "input_image", "image_url": url, "detail": "auto"})
         else:
             texts.append(_text(part))
-    if not texts and "structuredContent" in reply:
-        texts.append(json.dumps(reply["structuredContent"], ensure_ascii=False))
     text, failed = clip(redact("\n".join(texts)), MAX_TEXT), bool(reply.get("isError"))
     text = f"Error: {text}" if failed else text
     if not images:

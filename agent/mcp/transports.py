@@ -12,16 +12,18 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 from mcp_types import jsonrpc_message_adapter
 
+from agent.mcp import oauth
 from agent.mcp.spec import Local, Remote
 from agent.model.transport import is_loopback
 from sandbox import Denial, Sandbox
-from sandbox.redaction import Stream
+from sandbox.redaction import Redactor, Stream
 
 MAX_MESSAGE = 16 << 20  # bytes
 MAX_UNASKED_BYTES = 64 << 20  # between two messages of ours
 MAX_UNASKED_LINES = 20_000
 KEPT_STDERR = 4096
 GRACE = 0.3  # seconds in which a server whose input has closed may save its state
+SIGN_IN = "Run `agent mcp login NAME`, or check bearer_token_env_var"
 
 
 class Flood(Exception):
@@ -157,17 +159,23 @@ class _Capped(httpx2.AsyncByteStream):
 async def _cap(response: httpx2.Response) -> None:
     if response.headers.get("content-encoding", "identity") != "identity":  # it could unpack to any size
         raise ValueError("it compressed a reply unasked")
-    if response.status_code == 401:
-        raise ValueError("it answered HTTP 401: check bearer_token_env_var")
     response.stream = _Capped(response.stream)
 
 
+async def _refuse_401(response: httpx2.Response) -> None:
+    if response.status_code == 401:
+        raise ValueError(f"it answered HTTP 401. {SIGN_IN}")
+
+
 @asynccontextmanager
-async def http(remote: Remote) -> AsyncIterator[tuple[Any, Any]]:
+async def http(remote: Remote, redact: Redactor) -> AsyncIterator[tuple[Any, Any]]:
+    has_token = any(name.lower() == "authorization" for name in remote.headers)
+    auth = None if has_token else oauth.saved(remote.home, remote.url, redact)
     client = httpx2.AsyncClient(
+        auth=auth,
         headers={**remote.headers, "accept-encoding": "identity"},
         timeout=None,  # each start and each call has a deadline of its own
-        event_hooks={"response": [_cap]},
+        event_hooks={"response": [_cap] if auth else [_cap, _refuse_401]},  # a saved sign-in refreshes on 401
         trust_env=not is_loopback(httpx2.URL(remote.url).host),
     )
     async with (

@@ -23,10 +23,14 @@ class Servers:
 
     def start(self) -> None:
         if self.mcp:
-            self.mcp.start()
+            self.mcp.start(wait_for_known=False)
 
     def status(self) -> "list[McpStatus]":
         return self.mcp.status() if self.mcp else []
+
+    def list_again(self) -> None:
+        if self.mcp:
+            self.mcp.list_again()
 
     def reset(self) -> None:
         """Lets calls run again after an interrupt."""

@@ -254,6 +254,7 @@ def _mcp(driver: Driver, session: "Session", text: str) -> Facts | str:
     if not session.servers.status():
         return "No MCP server is set up. `agent mcp add` adds one."
     if text:
+        session.servers.list_again()
         session.model.refresh_tools()
     rows = [
         (s.name, f"{s.state}: {s.detail or ', '.join(s.tools) or 'no tools'}")

@@ -50,8 +50,19 @@ def test_server_filesystem_cannot_write_outside_its_grant_though_its_arguments_a
     assert not (workspace / "note").exists()
 
 
-def test_a_server_of_the_newest_protocol_works_and_tells_of_changes(start):
+def test_a_server_of_both_protocols_gives_its_new_tools_when_asked(start):
     servers = start(s={"command": sys.executable, "args": ["-Ic", MODERN]})
+    servers.use("grow")
+    servers.list_again()
+    assert servers.use("new") == ("new", False)
+
+
+def test_a_server_of_the_newest_protocol_alone_works_and_tells_of_changes(start):
+    refusal = '{"jsonrpc": "2.0", "id": \\1, "error": {"code": -32601, "message": "no"}}'
+    refuse = f"""echo "$first" | sed -E 's/.*"id":([0-9]+).*/{refusal}/'; cat > /dev/null"""
+    serve = '{ echo "$first"; cat; } | "$@"'
+    script = f"read -r first; case $first in *initialize*) {refuse};; *) {serve};; esac"
+    servers = start(s={"command": "sh", "args": ["-c", script, "sh", sys.executable, "-Ic", MODERN]})
     assert servers.use("grow").output >= "2026"
     while not servers.changed:
         time.sleep(0.01)
