@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from agent.config import Settings
 from agent.config import grants as stored
@@ -122,12 +122,16 @@ class Approvals:
         """A question that is about no call, so that the approval policy has no say."""
         return self._put(question) if self._ask else Answer(None, by="policy")
 
-    def give(self, grants: Iterable[Grant]) -> tuple[Grant, ...]:
-        """For the thread, on the user's own word. Returns those that the ceiling admits."""
+    def give(self, grants: Iterable[Grant], scope: Scope = "thread") -> tuple[Grant, ...]:
+        """On the user's own word. Returns those that the ceiling admits."""
         given = tuple(grant for grant in grants if not self.settings.ceiling.refuses([grant]))
         if given:
-            self._keep(given, "thread")
+            self._keep(given, scope)
         return given
+
+    def forget(self, grants: Collection[Grant]) -> None:
+        """Of the thread's. They hold until permissions are next enforced."""
+        self.grants = [grant for grant in self.grants if grant not in grants]
 
     def ask_host(self, host: str, port: int) -> bool:
         """Called by the proxy, which holds the connection meanwhile."""
@@ -199,16 +203,23 @@ class Approvals:
 
     def _still_holds(self, grant: Grant) -> bool:
         relinked = grant.kind in ("read", "write") and os.path.realpath(grant.target) != grant.target
-        return self._may_last(grant) and not relinked and not self.settings.ceiling.refuses([grant])
+        return self.may_last(grant) and not relinked and not self.settings.ceiling.refuses([grant])
 
-    def _may_last(self, grant: Grant) -> bool:
+    def may_last(self, grant: Grant) -> bool:
         return grant.kind != "write" or self.settings.permissions.mode != "read-only"
 
     def _scopes(self, question: Question) -> tuple[Scope, ...]:
-        lasting = question.grants and not question.unsandboxed and all(map(self._may_last, question.grants))
+        lasting = question.grants and not question.unsandboxed and all(map(self.may_last, question.grants))
         return ("once", "thread", "project") if lasting else ("once",)
 
     def _keep(self, grants: tuple[Grant, ...], scope: Scope) -> None:
+        """What cannot be enforced, such as a published port that is taken, is neither kept nor stored."""
+        before, self.grants = self.grants, [*self.grants, *grants]
+        try:
+            self._enforce(self.permissions())
+        except (SandboxError, PolicyError):
+            self.grants = before
+            raise
         if scope == "project":
             try:
                 stored.add(self.settings.home, self.settings.project, grants)
@@ -216,8 +227,7 @@ class Approvals:
                 # Not the thread's too, or it would outlive `agent policy revoke`.
                 widened = self.settings.permissions.with_grants(grants)
                 self.settings = self.settings._replace(permissions=widened)
-                grants = ()
+                self.forget(grants)
+                self._enforce(self.permissions())
             except (OSError, PolicyError) as error:
                 self._emit(Notice(f"The grant was not stored, so it lasts for this thread only: {error}"))
-        self.grants += grants
-        self._enforce(self.permissions())

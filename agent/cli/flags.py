@@ -71,7 +71,7 @@ EXEC = NEW_THREAD | {
     "fail_on_denial": Flag("--fail-on-denial", bool, None, "Exit 6 if anything was denied."),
     "ephemeral": Flag("--ephemeral", bool, None, "Store no thread or log, and nothing for undo."),
 }
-_NOT_FOR_REVIEW = ("sandbox_mode", "approval_policy", "add_dirs", "resume")
+_NOT_FOR_REVIEW = ("sandbox_mode", "approval_policy", "add_dirs", "resume", "plan", "worktree", "patch_out")
 REVIEW = {key: flag for key, flag in EXEC.items() if key not in _NOT_FOR_REVIEW} | {
     "prompt": Flag("", str, "[FOCUS]", "What to look at most."),
     "base": Flag(

@@ -12,7 +12,9 @@ def review(given: Shared) -> int:
     base, focus = given.own.pop("base", None), given.own.pop("prompt", "")
 
     def load() -> tuple[Settings, str]:
-        settings = given._replace(flags=given.flags | {"sandbox_mode": "read-only"}).load("exec")
+        settings = given._replace(flags=given.flags | {"sandbox_mode": "read-only", "plan": False}).load(
+            "exec"
+        )
         box = open_sandbox(settings)  # it starts only if git is needed
         try:
             return settings, review_prompt(box.run, base, focus)

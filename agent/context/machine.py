@@ -1,7 +1,5 @@
 """What the model's commands will find. The sandbox is asked, since a container is another system."""
 
-from subprocess import TimeoutExpired
-
 from agent.context.repository import git_state
 from agent.text import inline
 from sandbox import Sandbox
@@ -25,8 +23,12 @@ _PROBE_SECONDS = 5
 
 def describe_machine(box: Sandbox, cwd: str) -> str:
     try:
-        output = box.run(_PROBE, cwd=cwd, env={"BASH_ENV": None}, timeout=_PROBE_SECONDS, text=True).stdout
-    except (OSError, TimeoutExpired):
+        probe = box.spawn(_PROBE, cwd=cwd, env={"BASH_ENV": None}, drain=False)
+        result = probe.collect(_PROBE_SECONDS)
+        if result.returncode is None:
+            probe.kill()
+        output = result.stdout.decode(errors="replace")
+    except OSError:
         output = ""  # the model can find these out for itself
     system, shell, tools, *_ = f"{output}\n\n".replace('"', "").split("\n")
     git = git_state(cwd, lambda path: box.read_file(path, limit=1024))

@@ -8,8 +8,8 @@ import os
 import select
 import threading
 import time
-from _queue import Empty, SimpleQueue
 from collections.abc import Callable
+from queue import Empty, SimpleQueue
 
 QUIET_SECONDS = 0.5
 _RESET = (
@@ -88,7 +88,7 @@ class Console:
                 self._keys = None
                 self.asked_seconds += time.monotonic() - began
 
-    def _await_quiet(self, keys: "SimpleQueue[bytes]") -> bool:
+    def _await_quiet(self, keys: SimpleQueue[bytes]) -> bool:
         try:
             while (data := keys.get(timeout=QUIET_SECONDS)) and (forward := self._forward):
                 forward(data)
@@ -97,11 +97,11 @@ class Console:
         except Empty:
             return True
         except BrokenPipeError:
-            pass
+            pass  # the command has ended, so nothing waits for the answer
         return False
 
 
-def _read_line(keys: "SimpleQueue[bytes]") -> bytes:
+def _read_line(keys: SimpleQueue[bytes]) -> bytes:
     """Empty after any control key but Enter and Backspace."""
     line = b""
     while data := keys.get():

@@ -4,18 +4,21 @@ Only pipes are handed over as they are. A file or a terminal of the host's is re
 would let the command change the file's mode, or keep reading the terminal behind our back.
 """
 
-import _signal  # type: ignore[import-not-found]
 import errno
 import os
 import select
+import signal
 import stat
+import termios
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from tty import setraw
 
 from agent.frontends.console import Console, write
 from sandbox.box import Sandbox
+from sandbox.common import threads
 from sandbox.process import Process
 from sandbox.runtime.active_launcher import KILL_SECONDS
 from sandbox.values import DEVNULL, PIPE, STDOUT, Result
@@ -101,7 +104,7 @@ def _run(
 
     def copy(fd: int, data: bytes) -> None:
         if not console.show(fd, data):
-            process.send_signal(_signal.SIGPIPE)
+            process.send_signal(signal.SIGPIPE)
 
     def collect(seconds: float | None) -> Result:
         return process.collect(seconds, partial(copy, 1), partial(copy, 2))
@@ -151,12 +154,6 @@ def _read(fd: int) -> bytes:
         return b""
 
 
-def _in_background(work: Callable[[], object]) -> threading.Thread:
-    thread = threading.Thread(target=work, daemon=True)
-    thread.start()
-    return thread
-
-
 def _stdin(tty: bool, undo: Undo) -> int:
     if _is(0, stat.S_ISFIFO):
         return 0
@@ -179,7 +176,7 @@ def _stdin(tty: bool, undo: Undo) -> int:
             os.lseek(0, -sum(map(len, iter(lambda: _read(theirs), b""))), os.SEEK_CUR)
         os.close(theirs)
 
-    _in_background(copy)
+    threads.start("passthrough", copy)
     undo.append(finish)
     return theirs
 
@@ -193,7 +190,7 @@ def _relay_stderr(console: Console, undo: Undo) -> int:
             pass
         os.close(ours)
 
-    thread = _in_background(copy)
+    thread = threads.start("passthrough", copy)
     undo += [lambda: thread.join(KILL_SECONDS), lambda: os.close(theirs)]
     return theirs
 
@@ -204,27 +201,26 @@ def _forward_signals(
     """In place before the command starts, so that none is missed."""
 
     def forward(number: int) -> None:
-        if number != _signal.SIGWINCH:
+        if number != signal.SIGWINCH:
             console.refuse()
         with starting:
             for process in started:
-                process.resize(*_size()) if number == _signal.SIGWINCH else process.send_signal(number)
+                process.resize(*_size()) if number == signal.SIGWINCH else process.send_signal(number)
 
     def handle(number: int, _: object) -> None:
-        _in_background(lambda: forward(number))  # the handler may have interrupted the holder of a lock
+        threads.start(
+            "passthrough", lambda: forward(number)
+        )  # the handler may have interrupted the holder of a lock
 
     for name in (*_FORWARDED, "SIGWINCH") if os.isatty(1) else _FORWARDED:
-        number = getattr(_signal, name)
-        if (before := _signal.getsignal(number)) not in (_signal.SIG_IGN, None):
-            _signal.signal(number, handle)
-            undo.append(partial(_signal.signal, number, before))
+        number = getattr(signal, name)
+        if (before := signal.getsignal(number)) not in (signal.SIG_IGN, None):
+            signal.signal(number, handle)
+            undo.append(partial(signal.signal, number, before))
 
 
 def _forward_keys(process: Process, console: Console, undo: Undo) -> None:
     """Our terminal turns raw, so that the command's own does the editing and makes the signals."""
-    import termios
-    import tty
-
     before = termios.tcgetattr(0)
 
     def restore() -> None:
@@ -238,11 +234,11 @@ def _forward_keys(process: Process, console: Console, undo: Undo) -> None:
             while data := _read(0):
                 console.typed(data)
         except BrokenPipeError:
-            pass
+            pass  # the command has ended
         finally:
             console.attach(None)
 
     undo.append(restore)
-    tty.setraw(0, termios.TCSADRAIN)
+    setraw(0, termios.TCSADRAIN)
     console.attach(process.write)
-    _in_background(copy)
+    threads.start("passthrough", copy)

@@ -8,6 +8,7 @@ from agent import attachments
 from agent import events as e
 from agent.approvals import Approvals
 from agent.config import Settings
+from agent.session.grants import Grants
 from agent.session.reporter import Reporter
 from agent.threads import resume
 from agent.threads.jsonl import StorageError
@@ -22,6 +23,7 @@ _MODES = get_args(Mode)  # narrowest first
 class Policy:
     def __init__(self, approvals: Approvals, box: Sandbox, thread: Thread, reporter: Reporter) -> None:
         self._approvals, self._box, self._thread, self._reporter = approvals, box, thread, reporter
+        self.grants = Grants(approvals, box, reporter.emit, self._adopt)
         self.listeners: list[Callable[[], None]] = []  # called after each change
 
     @property

@@ -11,7 +11,7 @@ from policies import Grant, PolicyError
 from policies.paths import depth, resolve
 
 _CHOOSE_MODEL = {"model", "model_provider", "base_url", "oss"}
-_GRANT_KEYS = {
+GRANT_KEYS = {
     "read": "allow_read",
     "write": "add_dirs",
     "host": "allow_hosts",
@@ -93,7 +93,7 @@ def _beneath(
     minimal = (profile.values | dict(given.flags)).get("read") == "minimal"
     if (hidden or minimal) and stored.get("sandbox_mode") == "danger-full-access":
         stored["sandbox_mode"] = given.sandbox_mode  # only a sandbox can close anything
-    kept = [g for g in grants if _GRANT_KEYS.get(g.kind) not in replaced and not depth(g.target, hidden)]
+    kept = [g for g in grants if GRANT_KEYS.get(g.kind) not in replaced and not depth(g.target, hidden)]
     return _merge(stored, given.flags), kept
 
 

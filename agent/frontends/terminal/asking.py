@@ -42,16 +42,14 @@ class Asking:
             return [Text(), *views.options(self.dialog.options, width, armed=self.armed)]
         found = self.matches(typed)
         first = max(0, self.selected - LIST_LINES + 1)
-        return [
-            clip(
-                Text(
-                    f"{'▸' if at == self.selected else ' '} {views.one_line(option.label)}",
-                    f"bold {ACCENT}" * (at == self.selected),
-                ),
-                width,
-            )
-            for at, option in enumerate(found[first : first + LIST_LINES], first)
-        ] or [Text("  Nothing matches.", FAINT)]
+        lines = []
+        for at, option in enumerate(found[first : first + LIST_LINES], first):
+            label = views.one_line(option.label)
+            if at == self.selected:  # whole, since Enter may grant it
+                lines += views.marked("▸", f"bold {ACCENT}", Text(label, f"bold {ACCENT}"), width)
+            else:
+                lines.append(clip(Text(f"  {label}"), width))
+        return lines or [Text("  Nothing matches.", FAINT)]
 
     def hint(self, typed: str) -> str:
         if self.explaining:

@@ -11,11 +11,13 @@ from agent.config import Settings
 from agent.context import review
 from agent.context.prompts import prompt
 from agent.events import Notice
+from agent.frontends.terminal import allowing
 from agent.frontends.terminal.channel import Channel, Clear, Copy, Dialog, Facts, Option, Patch
 from agent.frontends.terminal.rewind import rewind
 from agent.threads.log import list_threads
 from agent.threads.resume import reload
-from policies import ApprovalPolicy, Mode, PolicyError
+from policies import ApprovalPolicy, Grant, Mode, PolicyError
+from policies.grants import FLAGS
 from policies.paths import beneath
 from policies.withheld import withheld
 from sandbox import Conflict, SandboxError, UndoResult
@@ -31,6 +33,7 @@ KEYS = (
     ("@FILE", "Attach a file or folder, which commands can then read"),
     ("Enter", "Send; during a turn, queue for the next step"),
     ("Ctrl-J, Alt-Enter", "New line"),
+    ("Shift-Tab", "Switch plan mode on or off"),
     ("Ctrl-G", "Write the message in $EDITOR"),
     ("Esc, Ctrl-C", "Stop the turn"),
     ("Ctrl-O", "Show what was last folded"),
@@ -46,6 +49,7 @@ class Driver(Protocol):
     channel: Channel
     session: "Session | None"
     resumable: str
+    offers: list[Grant]
 
     def open(self, settings: Settings, resume: str | None) -> None: ...
     def converse(self, text: str) -> None: ...
@@ -57,7 +61,8 @@ class Command(NamedTuple):
     help: str
     arguments: str = ""
     words: tuple[str, ...] = ()  # for completion
-    any_time: bool = False  # need not wait for the turn to end
+    any_time: bool = False  # waits for nothing
+    in_turn: bool = False  # waits for other commands, but not for a turn
 
 
 def is_command(text: str, session: "Session | None") -> bool:
@@ -109,9 +114,10 @@ def header(session: "Session") -> Facts:
 
     hosts = ["every public host"] * network.public + [*network.hosts, *(f"port {p}" for p in network.ports)]
     model = " ".join(filter(None, (provider.model, settings.model_reasoning_effort)))
+    mode = "plan mode: " * settings.plan + permissions.mode
     rows = [
         ("model", f"{model} on {provider.name}"),
-        ("sandbox", f"{permissions.mode}, {session.policy.enforcement.backend} backend"),
+        ("sandbox", f"{mode}, {session.policy.enforcement.backend} backend"),
         ("approvals", settings.approval_policy),
         (
             "writable",
@@ -164,6 +170,21 @@ def _permissions(driver: Driver, session: "Session", text: str) -> Facts | str:
             return "Nothing was changed."
     session.policy.set(mode, policy)
     return header(session)
+
+
+def _plan(driver: Driver, session: "Session", task: str) -> str | None:
+    policy = session.policy
+    if policy.planning and not task:
+        policy.set_planning(False)
+        return f"Plan mode is off. The sandbox is {policy.permissions.mode}."
+    if not policy.planning:
+        running = session.commands.processes() and policy.permissions.mode != "read-only"
+        policy.set_planning(True)
+        said = "Plan mode is on: the sandbox is read-only until you accept a plan."
+        driver.channel.post(Notice(said + " Running commands were stopped." * bool(running), "info"))
+    if task:
+        driver.converse(task)
+    return None
 
 
 def _model(driver: Driver, session: "Session", text: str) -> str:
@@ -309,6 +330,20 @@ def _help(driver: Driver, session: "Session", _: str) -> Facts:
 COMMANDS = {
     "/permissions": Command(
         _permissions, "Change the sandbox or when you are asked", "[NAME]", (*MODES, *POLICIES)
+    ),
+    "/plan": Command(_plan, "Stay read-only until you accept a plan, or leave that mode", "[TASK]"),
+    "/allow": Command(
+        lambda driver, session, text: allowing.allow(driver.channel, session, text, driver.offers),
+        "Give a grant, or pick from what was blocked",
+        "[KIND TARGET]",
+        (*FLAGS, allowing.PROJECT),
+        in_turn=True,
+    ),
+    "/revoke": Command(
+        lambda driver, session, text: allowing.revoke(driver.channel, session, text),
+        "Take a grant back",
+        "[KIND TARGET]",
+        tuple(FLAGS),
     ),
     "/model": Command(_model, "Show or change the model", "[NAME [EFFORT]]"),
     "/cd": Command(_cd, "Change where commands start", "[PATH]"),

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 from agent import events as e
 from agent.attachments import attached
 from agent.config import Settings
-from agent.frontends.approval import SCOPE_LABELS, UNSANDBOXED_LABEL
+from agent.frontends import approval
 from agent.frontends.terminal import commands
 from agent.frontends.terminal.channel import Channel, Dialog, Draft, Option
-from policies import PolicyError
+from policies import Grant, PolicyError
 from sandbox import SandboxError, UndoError
 from sandbox.common import threads
 
@@ -37,6 +37,7 @@ class Driver:
         self.busy_since: float | None = time.monotonic()
         self.stopping = False
         self.queued: list[str] = []  # handed to the running turn, which has not taken them yet
+        self.offers: list[Grant] = []  # for /allow; only ever appended to
         self._images = list(images)
         self._inputs: deque[str] = deque()
         self._in_turn = False
@@ -55,7 +56,8 @@ class Driver:
     def submit(self, text: str) -> None:
         command = commands.find(text)
         with self._changed:
-            if command and command.any_time and self.busy_since and self.session:
+            at_once = command and (command.any_time or (command.in_turn and self._in_turn))
+            if at_once and self.busy_since and self.session:
                 threads.start("slash command", lambda: self._attempt(lambda: self._do(text)))
             elif self._in_turn and self.session and not commands.is_command(text, self.session):
                 self.queued.append(text)
@@ -165,6 +167,7 @@ class Driver:
         if self.session:
             self.session.close()  # first, since it holds its thread and its published ports
             self.session = None
+        self.offers = []
         agent = Agent(settings, on_event=self._emit, approve=self._ask, resume=resume)
         self.session = session = agent.session
         self.resumable = session.thread_id if resume else ""
@@ -183,13 +186,22 @@ class Driver:
             self.queued.remove(event.text)
             if self.session:
                 self.session.policy.attach(attached(event.text))
+        match event:
+            case e.SandboxDenied(denial) | e.SubagentEvent(event=e.SandboxDenied(denial)) if denial.grant:
+                self.offers.append(denial.grant)
         self.channel.post(event)
 
     def _ask(self, question: e.Question) -> e.Answer:
         # Digits, since a sentence that is typed at the question begins with a letter.
-        options = [Option(str(n), SCOPE_LABELS[scope], scope) for n, scope in enumerate(question.scopes, 1)]
-        if question.unsandboxed:
-            options = [Option("9", UNSANDBOXED_LABEL, "once")]  # not the key that habit presses
-        options.append(Option("n", "Refuse, and say what to do instead", "", wants_words=True))
+        keys = "9" if question.unsandboxed else "123"  # not the key that habit presses
+        options = [
+            Option(k, approval.label(question, s), s) for k, s in zip(keys, question.scopes, strict=False)
+        ]
+        no = (
+            "Keep planning, and say what to change"
+            if question.kind == "plan"
+            else "Refuse, and say what to do instead"
+        )
+        options.append(Option("n", no, "", wants_words=True))
         value, words = self.channel.ask(Dialog(question, options))
         return e.Answer(next((scope for scope in question.scopes if scope == value), None), words)

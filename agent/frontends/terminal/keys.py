@@ -46,6 +46,7 @@ def bindings(screen: Screen) -> KeyBindings:
     keys.add("c-l")(lambda _: screen.clear())
     keys.add("c-g", filter=typing)(actions.edit)
     keys.add("c-x", "c-e", filter=typing)(actions.edit)
+    keys.add("s-tab", filter=typing & ~has_completions)(actions.switch_mode)
     keys.add("c-z")(lambda event: event.app.suspend_to_background())
     keys.add("tab", filter=has_completions)(actions.complete)
     keys.add("up", filter=picking)(lambda _: actions.move(-1))
@@ -82,6 +83,12 @@ class _Actions:
 
     async def edit(self, event: KeyPressEvent) -> None:
         await self._screen.edit_draft()
+
+    def switch_mode(self, event: KeyPressEvent) -> None:
+        if self._driver.busy_since:
+            self._screen.show_briefly("The mode changes between turns. Esc stops this one.")
+        else:
+            self._driver.submit("/plan")
 
     def complete(self, event: KeyPressEvent) -> None:
         if (state := self._buffer.complete_state) and state.completions:

@@ -4,6 +4,7 @@ import os
 import select
 import signal
 import sys
+import termios
 import time
 from collections import deque
 
@@ -108,8 +109,6 @@ class Plain:
             if self._wait(left):
                 quiet_at = time.monotonic() + QUIET_SECONDS
         if os.isatty(0):
-            import termios
-
             termios.tcflush(0, termios.TCIFLUSH)  # half a line that the terminal still holds
         return len(self._lines) + bool(self._partial)
 

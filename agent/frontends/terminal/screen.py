@@ -257,6 +257,8 @@ class Screen:
             return Text()
         mode = session.settings.permissions.mode
         parts = [Text(mode, f"bold {BAD}" if mode == "danger-full-access" else FAINT)]
+        if session.policy.planning:
+            parts = [Text("plan mode", f"bold {ACCENT}")]
         if time.monotonic() - self._branch[0] > 1:
             self._branch = time.monotonic(), git_state(session.settings.cwd, files.read) or ""
         if branch := self._branch[1]:

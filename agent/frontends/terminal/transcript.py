@@ -12,7 +12,7 @@ from agent.frontends.terminal.channel import Dialog, Facts, Message, Patch
 from agent.frontends.terminal.markdown import MarkdownStream
 from agent.frontends.terminal.paint import ACCENT, BAD, FAINT, PROMPT, WARY, count, words
 from policies.commands.decision import ONLY_READS
-from sandbox.denials import describe
+from sandbox import Denial
 from sandbox.journal.results import listed
 
 OUTPUT_LINES, FAILED_OUTPUT_LINES, COMMAND_LINES, DIFF_LINES, PROMPT_LINES = 5, 10, 6, 40, 20
@@ -36,6 +36,7 @@ class Transcript:
         self._stream_shown = False
         self._streamed: set[str] = set()  # kinds of text that came as deltas, and are not shown again
         self._running: dict[str, tuple[e.CommandExecution | e.McpToolCall, str]] = {}
+        self._subagents: dict[str, tuple[e.Subagent, int, str]] = {}  # with its calls so far, and the last
         self._answered = ""  # the item whose question was the last thing shown
         self._unfold: Callable[[], Iterable[Text]] | None = None
 
@@ -55,6 +56,10 @@ class Transcript:
             else:
                 output = views.output(views.output_lines(tail)[-OUTPUT_LINES:], self.width)
                 lines += [Text(), *views.command(item, self.width, 3), *output]
+        lines += [Text()] * bool(self._subagents)
+        for agent, calls, doing in self._subagents.values():
+            progress = f"  └ {count(calls, 'call')} · {views.one_line(doing)}" if calls else "  └ thinking"
+            lines += [views.subagent(agent, self.width), Text(progress, FAINT)]
         return lines
 
     def unfold(self) -> None:
@@ -75,7 +80,13 @@ class Transcript:
             case e.ItemStarted(e.CommandExecution() | e.McpToolCall() as item):
                 self._end_stream()
                 self._running[item.id] = item, ""
+            case e.ItemStarted(e.Subagent() as agent):
+                self._end_stream()
+                self._subagents[agent.id] = agent, 0, ""
+            case e.SubagentEvent():
+                self._subagent_event(message)
             case e.ItemCompleted(item):
+                self._subagents.pop(item.id, None)
                 self._running.pop(item.id, None)
                 self._item(item)
             case e.TurnStarted(text) | e.MessageTaken(text):
@@ -88,9 +99,7 @@ class Transcript:
             case e.Decided(item_id, _, "run", reason) if reason == ONLY_READS and self._fold_reads:
                 self._only_read.add(item_id)
             case e.SandboxDenied(denial):
-                if self._is_new(text := views.one_line(views.shorten(describe(denial), self._workspace()))):
-                    self._end_reads()
-                    self._final += views.marked("⊘", WARY, Text(text, WARY), width)
+                self._denial(denial)
             case e.ApprovalDecided() if message.answer.by == "user":
                 self._final += views.answer(message, width)
                 self._answered = message.question.item_id
@@ -115,6 +124,23 @@ class Transcript:
                 self._block(views.question(asked, width, self.height, self._workspace()))
             case Dialog(subject=Facts() as subject):
                 self._block(views.facts(subject, width))
+
+    def _subagent_event(self, wrapped: e.SubagentEvent) -> None:
+        match wrapped.event:
+            case e.ItemStarted(item) if wrapped.item_id in self._subagents:
+                agent, calls, _ = self._subagents[wrapped.item_id]
+                self._subagents[agent.id] = agent, calls + 1, views.activity(item, self._workspace())
+            case e.SandboxDenied(denial):
+                self._denial(denial, f"{views.one_line(wrapped.name)}: ")
+            case e.Notice(text) | e.Retrying(text):
+                self._note(f"{wrapped.name}: {text}", "warning")
+            case e.ApprovalDecided() as decided:
+                self.feed(decided)
+
+    def _denial(self, denial: Denial, whose: str = "") -> None:
+        if self._is_new(text := whose + views.denial(denial, self._workspace())):
+            self._end_reads()
+            self._final += views.marked("⊘", WARY, Text(text, WARY), self.width)
 
     def _block(self, lines: Iterable[Text]) -> None:
         self._end_reads()
@@ -181,6 +207,7 @@ class Transcript:
         self._end_stream()
         self._streamed.clear()
         self._running.clear()
+        self._subagents.clear()
         self._only_read.clear()
         self._end_reads()
         self._end_repeats()
@@ -209,7 +236,12 @@ class Transcript:
                 self._command(item)
             case e.FileChange():
                 self._changes(item)
-            case e.McpToolCall():
+            case e.Subagent():
+                self._block([views.subagent(item, width)])
+                self._output(
+                    item.answer, OUTPUT_LINES, lambda: views.marked("•", ACCENT, words(item.task), self.width)
+                )
+            case e.McpToolCall() | e.FunctionCall():
                 self._block(views.tool_call(item, width))
                 self._output(item.result, OUTPUT_LINES, lambda: views.tool_call(item, self.width))
             case e.WebSearch():

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rich.cells import cell_len
@@ -15,6 +16,8 @@ from agent.frontends.terminal.paint import ACCENT, BAD, FAINT, GOOD, WARY, chop,
 from agent.text import exact, printable
 from agent.text import one_line as one_line
 from policies.paths import beneath
+from sandbox import Denial
+from sandbox.denials import describe
 
 INDENT = Text("  ")
 STATUS_STYLES = {"in_progress": ACCENT, "completed": GOOD, "failed": BAD, "declined": WARY}
@@ -85,6 +88,9 @@ def question(asked: e.Question, width: int, height: int, workspace: str = "/") -
     subject = verbatim(
         asked.subject, inner, "$ " if asked.kind == "command" else "  ", diff=approval.shows_diff(asked)
     )
+    if asked.kind == "plan":  # it is the message just above
+        body = [heading, *rows([("Opens", Text(one_line(what))) for what in asked.opens], inner)]
+        return [Text.assemble(("│ ", colour), line) for line in body]
     said = [("Model says", Text(one_line(asked.justification), "italic"))] if asked.justification else []
     where = [("In", Text(relative(asked.cwd, workspace)))] if asked.cwd not in ("", workspace) else []
     opens = [
@@ -119,9 +125,18 @@ def options(choices: Iterable[Option], width: int, *, armed: bool = True) -> lis
 
 def answer(decided: e.ApprovalDecided, width: int) -> list[Text]:
     scope, message = decided.answer.scope, decided.answer.message
+    if decided.question.kind == "plan":  # an acceptance or a remark follows, as the user's message
+        return marked("•", ACCENT, Text("Still in plan mode."), width) * (not scope and not message)
     if scope is None:
         return marked("✗", WARY, words(f"Refused: {message}" if message else "Refused"), width)
     return marked("✓", GOOD, Text(approval.SCOPE_LABELS[scope].replace("Allow", "Allowed")), width)
+
+
+def denial(denied: Denial, workspace: str) -> str:
+    """The grant keeps its whole path, as it may be typed after a /cd."""
+    grant = denied.grant
+    lift = f" To allow it: /allow {grant.kind} {shlex.quote(grant.target)}" if grant else ""
+    return one_line(shorten(describe(denied._replace(grant=None)), workspace) + lift)
 
 
 def output_lines(output: str) -> list[str]:
@@ -221,9 +236,25 @@ def plan(item: e.TodoList, width: int) -> list[Text]:
     return lines
 
 
-def tool_call(item: e.McpToolCall, width: int) -> list[Text]:
+def subagent(item: e.Subagent, width: int) -> Text:
+    name = one_line(item.name) + " (writes)" * item.write
+    task = one_line(" ".join(item.task[: 4 * width].split()))
+    return clip(Text.assemble(("• ", STATUS_STYLES[item.status]), (name, "bold"), f" {task}"), width)
+
+
+def activity(item: e.Item, workspace: str) -> str:
+    """What a subagent is doing, in a few words."""
+    match item:
+        case e.CommandExecution():
+            return f"$ {shorten(item.command[:400], workspace)}"
+        case e.FileChange():
+            return f"editing {', '.join(os.path.basename(change.path) for change in item.changes[:9])}"
+    return "working"
+
+
+def tool_call(item: e.McpToolCall | e.FunctionCall, width: int) -> list[Text]:
     arguments = one_line(json.dumps(item.arguments, ensure_ascii=False)[:width])
-    name = one_line(f"{item.server} {item.tool} ")
+    name = one_line(f"{item.name} " if isinstance(item, e.FunctionCall) else f"{item.server} {item.tool} ")
     return [
         clip(Text.assemble(("• ", STATUS_STYLES[item.status]), (name, "bold"), (arguments, FAINT)), width)
     ]

@@ -1,0 +1,80 @@
+"""Grants, plans and subagents, through the real program in a real terminal."""
+
+import os
+import threading
+
+from tests.support.driver import agent
+from tests.support.responses import call, say
+
+
+def test_a_grant_is_given_during_a_turn_and_taken_back_with_no_restart(stage, workspace, outside):
+    given = threading.Event()
+    (outside / "flag").mkdir(), (outside / "kept").mkdir()
+    terminal = stage.start(
+        call("shell", command=f"touch {outside}/kept/early"),
+        lambda _: given.wait(30) and call("shell", command=f"touch {outside}/kept/late {outside}/flag/late"),
+        say("Over."),
+        arguments=["go", "--add-dir", outside / "flag"],
+        columns=160,
+    )
+    terminal.see("⊘")
+    terminal.send("/allow")
+    terminal.see(f"▸ read and write {outside}/kept")
+    terminal.keys("Enter")
+    terminal.see("New commands can")
+    given.set()
+    terminal.see("Over.")
+    assert f"`{outside}/kept`" in stage.told()
+    terminal.send("/revoke")
+    terminal.see(f"write {outside}/kept (from this thread)")
+    terminal.send("a flag")
+    terminal.see(f"Revoked: write {outside}/flag.")
+    terminal.send("/revoke write ../outside/kept")
+    terminal.send(f"!touch {outside}/kept/again {outside}/flag/again")
+    terminal.see("exit 1")
+    assert [os.listdir(outside / name) for name in ("kept", "flag")] == [["late"], ["late"]]
+    assert "approved" in agent("log", cwd=workspace).stdout
+
+
+def test_allow_opens_only_what_was_typed(stage, workspace, outside):
+    (workspace / "link").symlink_to(outside)
+    lines = {
+        "/allow read link": "is behind a link in the workspace",
+        f"/allow write {outside}/new": "does not exist. Create it",
+        f"/allow read {os.environ['AGENT_HOME']}": "never opened to commands",
+        "/allow wings on": "KIND is one of: read, write, host",
+        "/allow read 'a": "is not closed",
+        "/allow --allow-host Example.com --project": "connect to example.com",
+        "/allow host example.com": "Commands can already connect",
+        "/revoke port 81": "There is no such grant",
+        "/plan": "Plan mode is on",
+        f"/allow write {outside}": "The sandbox is read-only. /plan leaves",
+    }
+    shown = agent(*stage.flags, cwd=workspace, input="\n".join(lines)).stdout
+    for typed, part in zip(lines, shown.split("› /")[1:], strict=True):  # noqa: RUF001
+        assert lines[typed] in " ".join(part.split()), part
+    assert agent("policy", "grants", cwd=workspace).stdout.split() == ["host", "example.com"]
+    assert "Revoked: connect" in agent(*stage.flags, cwd=workspace, input="/revoke host EXAMPLE.com").stdout
+    assert agent("policy", "grants", cwd=workspace).stdout == ""
+
+
+def test_one_key_switches_to_plan_mode_and_a_plan_is_revised_then_accepted(stage, workspace):
+    terminal = stage.start(
+        call("shell", command="touch early"),
+        say("First plan."),
+        say("Second plan."),
+        call("shell", command="touch late"),
+        say("Carried out."),
+    )
+    terminal.see("workspace-write · ")
+    terminal.keys("BTab")
+    terminal.see("plan mode · ")
+    terminal.send("go")
+    assert terminal.see("Keep planning").count("First plan.") == 1
+    terminal.answer("n")
+    terminal.send("make it shorter")
+    terminal.see("Second plan.")
+    terminal.answer("1")
+    terminal.see("Carried out.")
+    assert "workspace-write · " in terminal.idle()
+    assert (os.listdir(workspace), "make it shorter" in stage.told()) == (["late"], True)
