@@ -23,6 +23,6 @@ def version() -> str:
     from importlib import metadata
 
     try:
-        return metadata.version("agent")
+        return metadata.version("confined-agent")
     except metadata.PackageNotFoundError:  # run from a checkout
         return "unreleased"

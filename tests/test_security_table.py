@@ -19,8 +19,8 @@ HEAD, _, *ROWS = (
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
-def promised(column):
-    return {row[0].strip("`") for row in ROWS if row[HEAD.index(column)] == "yes"}
+def promised(column, word="yes"):
+    return {row[0].strip("`") for row in ROWS if row[HEAD.index(column)] == word}
 
 
 def assert_delivers(column, backend, workspace):
@@ -63,7 +63,7 @@ def test_seatbelt_claims_what_the_table_says_once_its_decoys_hold(workspace):
     backend = object.__new__(SeatbeltBackend)  # it starts only on a Mac
     backend._failures = {}
     assert PROTECTIONS.keys() - backend.missing(Permissions.workspace_write(workspace)) == promised(
-        "`seatbelt`"
+        "`seatbelt`", "untested"
     )
 
 

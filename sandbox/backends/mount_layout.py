@@ -41,7 +41,7 @@ def pins(mounts: Mapping[str, str]) -> dict[str, list[str]]:
     """For each writable mount, the folders between it and the mounts inside it, deepest first.
 
     Renaming one would carry a protected or hidden path away from its name, and leave the name free. A
-    stand-in's mount goes along with its folder, and the survey follows it.
+    stand-in's mount goes along with its folder, and the scanner follows it.
     """
     found: dict[str, set[str]] = {}
     for path in mounts:

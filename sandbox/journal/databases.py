@@ -4,10 +4,10 @@ import fcntl
 import os
 from collections.abc import Mapping
 
+from sandbox.common.files import is_open
 from sandbox.journal.changes import Change, Changes, is_folder, is_void
 from sandbox.journal.descriptors import Folders
 from sandbox.journal.records import LOST, stamp_of
-from sandbox.journal.segment import is_open
 
 IN_USE = "another program has this database open"
 NOT_WHOLE = "not all of this database was kept"

@@ -77,7 +77,9 @@ def _differences(
         new: set[str] = set()
         listed = list(_files(changes, folders))
         moved = {name for path, _, at in listed if at and at != path for name in (path, at)}
-        secrets = Records(permissions.agent_home).doubted_among(moved)  # They went along with their folder.
+        secrets = Records(permissions.agent_home).distrusted_among(
+            moved
+        )  # They went along with their folder.
         for path, state, at in (entry for entry in listed if entry[0] not in secrets):
             if state:
                 old[path] = state

@@ -2,13 +2,12 @@
 
 import os
 from bisect import bisect_left
-from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from policies.paths import beneath
 from sandbox.common import files
-from sandbox.git.gitindex import entries
+from sandbox.git import gitindex, repository
 from sandbox.journal.descriptors import Folders
 
 if TYPE_CHECKING:
@@ -21,31 +20,21 @@ MAX_SEARCHES = 50  # of an index's bytes, after which parsing it is cheaper
 class Index:
     """Paths are absolute, and `top` is the work tree's."""
 
-    def __init__(self, top: str, read: Callable[[], bytes] = bytes) -> None:
-        self._top, self._read = top.rstrip("/") + "/", read
+    def __init__(self, top: str) -> None:
+        self._top, self._git = top.rstrip("/") + "/", repository.git_folder_of(top)
         self._mentions: dict[bytes, bool] = {}
 
     @cached_property
     def _data(self) -> bytes:
-        return self._read()
+        return (self._git and files.read(f"{self._git}/index", gitindex.MAX_BYTES)) or b""
 
     @cached_property
     def _paths(self) -> list[bytes]:
-        data = self._data
-        for width in (
-            20,
-            32,
-        ):  # SHA-1, SHA-256: with the right one, each entry's flags hold its name's length
-            try:
-                found = [
-                    (int.from_bytes(data[at + 40 + width : at + 42 + width]), name)
-                    for at, name in entries(data, width)
-                ]
-            except (ValueError, IndexError):
-                continue
-            if all(flags & 0xFFF == min(len(name), 0xFFF) for flags, name in found):
-                return [name for _, name in found]
-        return []
+        size = gitindex.id_size(repository.common_folder(self._git)) if self._git else 0
+        try:
+            return [name for _, name in gitindex.entries(self._data, size)]
+        except (ValueError, IndexError):
+            return []  # It is cut short, so nothing counts as tracked.
 
     def tracks(self, path: str) -> bool:
         """Whether `path`, or anything beneath it, is tracked."""
@@ -92,14 +81,10 @@ class Shown:
 
     def __init__(self, workspace: str, folders: Folders) -> None:
         self._workspace, self._folders = workspace, folders
-        self.top, git = _find_checkout(workspace)
+        self.top = repository.top_of(workspace) or workspace
         # For each folder: the rules in it, the index, and the ignored folder that it lies in.
         self._rules: dict[str, tuple[Ignores | None, Index, str | None]] = {}
-        self._rules[self.top] = (
-            self._with_ignores(self.top, None),
-            Index(self.top, lambda: self._read(f"{git}/index")),
-            None,
-        )
+        self._rules[self.top] = self._with_ignores(self.top, None), Index(self.top), None
         if self._rules_in(workspace)[2]:  # as in a repository of dotfiles, which it is no part of
             self._rules[workspace] = self._with_ignores(workspace, None), self._rules[self.top][1], None
 
@@ -123,7 +108,7 @@ class Shown:
             ignores, index, top = self._rules_in(os.path.dirname(folder))
             top = top or (folder if ignores and ignores.match(f"{folder}/") else None)
             if not top and self._read(f"{folder}/.git/HEAD"):
-                ignores, index = None, Index(folder, lambda: self._read(f"{folder}/.git/index"))
+                ignores, index = None, Index(folder)
             self._rules[folder] = ignores if top else self._with_ignores(folder, ignores), index, top
         return self._rules[folder]
 
@@ -136,13 +121,3 @@ class Shown:
             return self._folders.read(path)
         except OSError:
             return b""
-
-
-def _find_checkout(workspace: str) -> tuple[str, str]:
-    """The top of the work tree, and its git folder."""
-    for top in files.lineage(workspace):
-        if os.path.exists(f"{(git := os.path.join(top, '.git'))}/HEAD"):
-            return top, git
-        if (pointer := files.read(git) or b"").startswith(b"gitdir: ") and b"\0" not in pointer:
-            return top, os.path.realpath(os.path.join(top, os.fsdecode(pointer[8:].strip())))
-    return workspace, f"{workspace}/.git"

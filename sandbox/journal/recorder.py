@@ -11,6 +11,7 @@ import os
 import stat
 import time
 
+from sandbox.common.files import is_open
 from sandbox.journal import records as r
 from sandbox.journal import segment as segments
 from sandbox.journal.backups import Backups, is_git_state
@@ -303,7 +304,7 @@ class Recorder:
 
     def _stamp_closed(self, entry: _Entry, places: list[str]) -> None:
         self._last = None
-        self._stamp(entry, [place for place in places if not segments.is_open(place, to_write=True)])
+        self._stamp(entry, [place for place in places if not is_open(place, to_write=True)])
 
     def _stamp(self, entry: _Entry, places: list[str] | None = None) -> None:
         log = []

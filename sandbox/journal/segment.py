@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import errno
 import fcntl
 import os
@@ -110,26 +109,6 @@ def remove(store: int, name: str) -> None:
         os.rmdir(name, dir_fd=store)
     except OSError:
         pass  # gone already, or a command is still adding to it
-
-
-def is_open(path: str, *, to_write: bool = False) -> bool:
-    """Whether any process has that regular file open. Only Linux can tell, and only the file's owner."""
-    if sys.platform != "linux":
-        return False
-    try:
-        if not stat.S_ISREG(os.lstat(path).st_mode):
-            return False
-        fd = os.open(path, READ_FILE)
-    except OSError:
-        return False
-    try:
-        fcntl.fcntl(fd, fcntl.F_SETSIG, _signal.SIGURG)  # A broken lease would send SIGIO, which kills.
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK if to_write else fcntl.F_WRLCK)
-    except OSError as error:
-        return error.errno == errno.EAGAIN
-    finally:
-        os.close(fd)
-    return False
 
 
 def copy(source: int, target: int, size: int) -> None:

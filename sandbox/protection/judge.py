@@ -296,7 +296,7 @@ class Judge:
             return _REASONS["pointer"]
         if routes := self._rules.routes_of(top, target):
             names = target.removeprefix(f"{top}/").split("/")
-            # In `a/../b`, a link put at `a` would lead elsewhere. The next survey skips dependency folders.
+            # In `a/../b`, a link put at `a` would lead elsewhere. The next scan skips dependency folders.
             if ".." in names[names.count("..") :] or not PACKAGE_FOLDERS.isdisjoint(top.split("/")):
                 return None if known else _REASONS["pointer"]
             self._rules.add(routes=routes)

@@ -38,7 +38,7 @@ def _below(top: str, path: str) -> list[str]:
 
 
 def _is_ignored(folder: str, top: str, home: str) -> bool:
-    """Reads only rules that spell the folder's name out. Any other leaves it to be surveyed."""
+    """Reads only rules that spell the folder's name out. Any other leaves it to be scanned."""
     if _lines(f"{folder}/.gitignore")[-1:] == ["*"]:  # as virtualenvs and caches mark themselves
         return True
     name = os.path.basename(folder)

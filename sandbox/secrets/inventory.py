@@ -1,4 +1,4 @@
-"""The secrets found so far, and the verdict on each file that the survey brings.
+"""The secrets found so far, and the verdict on each file that the scanner brings.
 
 Commands may move a secret's folder, at any time. So each file is examined and then held by a descriptor, and
 stays a secret wherever that leads, until it is removed or is seen to hold none.
@@ -16,7 +16,7 @@ from policies.tables.secret_files import Kind
 from sandbox.common import files
 from sandbox.secrets import stand_ins
 from sandbox.secrets.monitor import Monitor
-from sandbox.secrets.origin import Origins, is_open_for_writing
+from sandbox.secrets.origin import Origins
 
 # Untracked files, and their bytes, that are searched in one round: the nearest to the root first.
 BUDGETS: dict[Kind, tuple[int, int]] = {"settings": (2000, 8 << 20), "other": (256, 1 << 20)}
@@ -43,17 +43,17 @@ class Secrets:
         self,
         permissions: Permissions,
         monitor: Monitor,
-        surveyed: list[str],
+        scanned: list[str],
         workspace_of: Callable[[str], str],
     ) -> None:
         self.found: dict[str, Found] = {}
         self.origins = Origins(permissions.agent_home, workspace_of)
         self.included: set[str] = set()  # by a repository's settings
         self.being_written: dict[str, tuple[int, Kind]] = {}  # files that a command has open; their inodes
-        self._permissions, self._monitor, self._surveyed = permissions, monitor, surveyed
+        self._permissions, self._monitor, self._scanned = permissions, monitor, scanned
         self._pins: set[int] = set()
 
-    def judge(self, candidates: Mapping[str, Kind], by_commands: set[str], *, first_survey: bool) -> bool:
+    def judge(self, candidates: Mapping[str, Kind], by_commands: set[str], *, first_scan: bool) -> bool:
         """True if a secret came, went or changed."""
         before = dict(self.found)
         inodes = {found.inode for found in before.values()}
@@ -73,11 +73,11 @@ class Secrets:
                 budget[:] = budget[0] - 1, budget[1] - size * (size <= stand_ins.MAX_BYTES)
             # A secret stays one when a command moves its folder, or writes to it under a grant.
             if found.inode in inodes:
-                self.origins.doubt(path)
+                self.origins.distrust(path)
             ours = path in by_commands or open_files.get(path, (None,))[0] == found.inode
             ours &= not was_secret and found.inode not in inodes
             examined.add(found.inode)
-            if ours and is_open_for_writing(path):
+            if ours and files.is_open(path, to_write=True):
                 self.being_written[path] = found.inode, kind
             elif (secret := self._examine(path, kind, found)) and ours:
                 self.origins.note_written(path)
@@ -85,7 +85,7 @@ class Secrets:
                 suspects[path] = kind, found._replace(stand_in=secret.stand_in)
                 continue
             self._unpin({found.pin})
-        self._admit(suspects, first_survey)
+        self._admit(suspects, first_scan)
         for found in before.values():
             if found.inode not in examined and found not in self.found.values():
                 self._relocate(found)
@@ -107,8 +107,8 @@ class Secrets:
         """Without the tracked ones, where these would use up the budgets."""
         searched = [path for path, kind in candidates.items() if kind in BUDGETS and path not in self.found]
         tracked = self.origins.tracked(searched) if len(searched) > _FEW else {}
-        doubted = self.origins.records.doubted_among(tracked)
-        rest = (path for path in candidates if path not in tracked or path in doubted)
+        distrusted = self.origins.records.distrusted_among(tracked)
+        rest = (path for path in candidates if path not in tracked or path in distrusted)
         return sorted(rest, key=lambda path: path.count("/"))
 
     def _open(self, path: str, kind: Kind) -> tuple[Found, int] | None:
@@ -138,23 +138,23 @@ class Secrets:
         secret = stand_ins.examine(source, ".env" if kind == "env" else path, kind)
         return stand_ins.Secret(None) if secret and found.pin is None else secret
 
-    def _admit(self, suspects: Mapping[str, tuple[Kind, Found]], first_survey: bool) -> None:
+    def _admit(self, suspects: Mapping[str, tuple[Kind, Found]], first_scan: bool) -> None:
         tracked = self.origins.tracked({*suspects, *(found.file for _, found in suspects.values())})
         for path, (kind, found) in suspects.items():
-            names, trusting = {path, found.file}, first_survey or kind != "env"
+            names, trusting = {path, found.file}, first_scan or kind != "env"
             if kind == "env" and found.file in tracked:
-                self.origins.doubt_if_filled_in(found.file, tracked[found.file], found.stand_in or b"")
+                self.origins.distrust_if_filled_in(found.file, tracked[found.file], found.stand_in or b"")
             if not any(self.origins.is_known(name, tracked.get(name), trusting=trusting) for name in names):
                 self.found[path] = found
                 for name in names:
-                    self.origins.doubt(name)
+                    self.origins.distrust(name)
                 if kind == "env" and found.file != path:
                     self.origins.note_linked(found.file)
 
     def _relocate(self, found: Found) -> None:
-        if (now := found.location()) and depth(now, self._surveyed):
+        if (now := found.location()) and depth(now, self._scanned):
             self.found[now] = found._replace(file=now)
-            self.origins.doubt(now)
+            self.origins.distrust(now)
             if found.file in self.origins.linked:
                 self.origins.note_linked(now)
 

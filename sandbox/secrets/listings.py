@@ -1,4 +1,4 @@
-"""Remembers the few notable names in each folder of a large workspace, for the next survey."""
+"""Remembers the few notable names in each folder of a large workspace, for the next scan."""
 
 import os
 

@@ -1,22 +1,19 @@
 """Decides whether a secret-looking file holds anything that commands do not have already.
 
 It does not if a command wrote these very bytes, or if git tracks it. But commands can write git's index. So
-a name that was ever a secret, or a `.env` that entered an index while a sandbox was open, is doubted: it
-counts as tracked only while the file equals the blob, which nobody can stage without knowing its content.
-So is a `.env` with a secret that its blob lacks.
+a name that was ever a secret, or a `.env` that entered an index while a sandbox was open, is distrusted:
+it counts as tracked only while the file equals the blob, which nobody can stage without knowing its content.
+So is a `.env` with a secret that its blob lacks. The saved state marks such names "doubted".
 """
 
-import _signal  # type: ignore[import-not-found]
-import fcntl
 import os
-import sys
 from collections.abc import Callable, Iterable
 
 from sandbox.common import files
 from sandbox.git import gitindex, repository
 from sandbox.secrets.saved_state import Records
 
-_MAX_DOUBTED = 1000  # names from one index; past that, its whole work tree is doubted
+_MAX_DISTRUSTED = 1000  # names from one index; past that, its whole work tree is distrusted
 
 
 class Origins:
@@ -29,7 +26,7 @@ class Origins:
         if fact := _content_fact(path):
             self.records.add(self._workspace_of(path), [fact])
 
-    def doubt(self, path: str) -> None:
+    def distrust(self, path: str) -> None:
         self._tracked.discard(path)
         self.records.add(self._workspace_of(path), [f"doubted {path}"])
 
@@ -39,20 +36,20 @@ class Origins:
         self.records.add(self._workspace_of(path), [f"linked {path}"])
 
     def note_locked(self, folder: str) -> None:
-        """It was locked while a sandbox was open, as test suites do, so it hides nothing from the survey."""
+        """It was locked while a sandbox was open, as test suites do, so it hides nothing from the scanner."""
         self.records.add(self._workspace_of(folder), [f"locked {folder}"])
 
     def recall(self, workspace: str) -> list[str]:
-        """The files that were secrets there, or are doubted for another reason."""
+        """The files that were secrets there, or are distrusted for another reason."""
         self.linked.update(self.records.paths(workspace, "linked "))
         return self.records.paths(workspace, "doubted ")
 
-    def doubt_new_names(self, top: str) -> None:
+    def distrust_new_names(self, top: str) -> None:
         """After the index of this work tree has changed."""
         folder = repository.git_folder_of(top)
         names = gitindex.env_files(folder, repository.common_folder(folder)) if folder else ()
         paths = [path for name in names if (path := f"{top}/{name}") not in self._tracked]
-        facts = [f"doubted {path}" for path in (paths if len(paths) <= _MAX_DOUBTED else [top])]
+        facts = [f"doubted {path}" for path in (paths if len(paths) <= _MAX_DISTRUSTED else [top])]
         self.records.add(self._workspace_of(top), facts)
 
     def tracked(self, paths: Iterable[str]) -> dict[str, bytes]:
@@ -72,17 +69,17 @@ class Origins:
         }
 
     def is_known(self, path: str, object_id: bytes | None, *, trusting: bool) -> bool:
-        """`trusting`: the index's word is enough for a name that is not doubted."""
+        """`trusting`: the index's word is enough for a name that is not distrusted."""
         if object_id is None:
             return self._was_written(path)
-        doubted = (self.records.has(path, f"doubted {step}") for step in files.lineage(path))
-        if path in self._tracked or (trusting and not any(doubted)):
+        distrusted = (self.records.has(path, f"doubted {step}") for step in files.lineage(path))
+        if path in self._tracked or (trusting and not any(distrusted)):
             self._tracked.add(path)
             return True
         data = None if os.path.islink(path) else files.read(path)
         return (data is not None and gitindex.holds(object_id, data)) or self._was_written(path)
 
-    def doubt_if_filled_in(self, path: str, object_id: bytes, stand_in: bytes) -> None:
+    def distrust_if_filled_in(self, path: str, object_id: bytes, stand_in: bytes) -> None:
         """A tracked `.env` may hold secrets that git does not: the user's own, or decrypted by a filter."""
         data = files.read(path) or b""
         masked = set(data.splitlines()).difference(stand_in.splitlines())
@@ -94,7 +91,7 @@ class Origins:
         with Store(f"{repository.common_folder(git)}/objects", len(object_id)) as store:
             blob = store.read(object_id)
         if not blob or not masked.issubset(blob.data.splitlines()):
-            self.doubt(path)
+            self.distrust(path)
 
     def _was_written(self, path: str) -> bool:
         recorded = (fact for step in files.lineage(path) for fact in self.records.facts(step))
@@ -115,21 +112,3 @@ def _content_fact(path: str) -> str | None:
         return None
     kind = "link " if isinstance(content, str) else ""
     return f"written {kind}{hashlib.sha256(os.fsencode(content)).hexdigest()}"
-
-
-def is_open_for_writing(path: str) -> bool:
-    """By any process. The kernel gives a read lease on a file only if it is not."""
-    if sys.platform != "linux":
-        return False
-    try:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY)
-    except OSError:
-        return False
-    try:
-        fcntl.fcntl(fd, fcntl.F_SETSIG, _signal.SIGURG)  # or a broken lease ends us with SIGIO
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    finally:
-        os.close(fd)
-    return False

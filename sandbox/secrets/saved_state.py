@@ -58,7 +58,7 @@ class Records:
     def paths(self, workspace: str, kind: str) -> list[str]:
         return [fact.removeprefix(kind) for fact in self.facts(workspace) if fact.startswith(kind)]
 
-    def doubted_among(self, paths: Collection[str]) -> set[str]:
+    def distrusted_among(self, paths: Collection[str]) -> set[str]:
         folders = {step for folder in set(map(os.path.dirname, paths)) for step in files.lineage(folder)}
         return {path for folder in folders for path in self.paths(folder, "doubted ") if path in paths}
 

@@ -38,8 +38,8 @@ class SecretScanner:
         self._inodes: dict[str, int] = {}  # of those
         self._queue: deque[str] = deque()  # folders to list
         self._candidates: dict[str, Kind] = {}  # files that may have changed, and may hold a secret
-        self._surveyed: list[str] = []  # the roots, and the repository around each
-        self._secrets = Secrets(permissions, self._monitor, self._surveyed, self._workspace_of)
+        self._scanned: list[str] = []  # the roots, and the repository around each
+        self._secrets = Secrets(permissions, self._monitor, self._scanned, self._workspace_of)
         self._locked: set[str] = set()  # folders that cannot be listed, until their owner opens them
         self._unreadable: set[str] = set()  # those of them that hold a secret, or may
         self._starting = False  # a root's first walk is under way
@@ -54,7 +54,7 @@ class SecretScanner:
         self._changed = False
 
     def expand(self, permissions: Permissions) -> Permissions:
-        """Surveys any new root, and adds the secrets found to `hidden` and `stand_ins`."""
+        """Scans any new root, and adds the secrets found to `hidden` and `stand_ins`."""
         if not permissions.confined:
             return permissions
         for root in (permissions.workspace, *permissions.writable, *permissions.searched):
@@ -125,7 +125,7 @@ class SecretScanner:
 
     def _add_root(self, root: str) -> None:
         self._roots.append(root)
-        self._surveyed.append(root)
+        self._scanned.append(root)
         waiting, self._candidates, self._staged = (self._candidates, self._staged), {}, set()
         home, top = self._permissions.home, repository.top_of(root)
         self._starting = True
@@ -133,15 +133,15 @@ class SecretScanner:
         if top:
             self._add_top(top)
         if top and top != root and not beneath(home, top):  # its other projects are readable too
-            self._surveyed.append(top)
+            self._scanned.append(top)
             self._walk_from(top, MAX_WIDE_FOLDERS)
         self._starting = False
         # An earlier secret may lie where no walk goes, as a command can move its folder.
         for path in self._secrets.origins.recall(self._workspace_of(root)):
-            if depth(path, self._surveyed) and not os.path.isdir(path):
+            if depth(path, self._scanned) and not os.path.isdir(path):
                 self._check_reachable(path)
                 self._consider(path)
-        self._judge({}, first_survey=True)
+        self._judge({}, first_scan=True)
         self._candidates, self._staged = waiting
         self._changed &= len(self._roots) > 1
         self._monitor.postpone()
@@ -170,7 +170,7 @@ class SecretScanner:
                 self._settings[path], self._candidates[path] = files.settled(status), "settings"
         self._changed |= self._secrets.follow_moves()
         while self._staged:
-            self._secrets.origins.doubt_new_names(self._staged.pop())
+            self._secrets.origins.distrust_new_names(self._staged.pop())
 
     def _kind(self, path: str) -> Kind | None:
         name = path.rpartition("/")[2]
@@ -185,14 +185,14 @@ class SecretScanner:
             self._candidates[path] = kind
 
     def _by_commands(self, written: Iterable[str]) -> dict[str, Kind]:
-        """Only those that the survey would come across."""
+        """Only those that the scanner would come across."""
         seen = (path for path in written if ".env" in path or path.rpartition("/")[0] in self._folders)
         return {path: kind for path in seen if (kind := self._kind(path)) and depth(path, self._roots)}
 
-    def _judge(self, by_commands: dict[str, Kind], *, first_survey: bool = False) -> None:
+    def _judge(self, by_commands: dict[str, Kind], *, first_scan: bool = False) -> None:
         candidates, self._candidates = self._candidates | by_commands, {}
         if candidates or self._secrets.being_written:
-            self._changed |= self._secrets.judge(candidates, set(by_commands), first_survey=first_survey)
+            self._changed |= self._secrets.judge(candidates, set(by_commands), first_scan=first_scan)
 
     def _walk(self, remembered: listings.Listings | None = None, budget: int = -1) -> None:
         while self._queue and budget:

@@ -1,7 +1,6 @@
 """What the agent knows and decides about the folders that commands share with the user.
 
-Locks are taken in this order: the pool's, this one's, the judge's, the rules', a link's, the authors'.
-A link's reading thread takes only the last, so a broker can always be heard.
+docs/architecture.md has the order in which this lock and the others are taken.
 """
 
 import errno

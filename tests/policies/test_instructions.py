@@ -130,8 +130,8 @@ def test_a_path_cannot_break_the_markup(outside):
 def test_the_message_does_not_grow_with_what_the_survey_finds(workspace):
     permissions = Permissions.workspace_write(workspace)
     found = tuple(f"{workspace}/{number}/.env" for number in range(1000))
-    surveyed = permissions._replace(hidden=permissions.hidden + found, protected=found)
-    assert render(surveyed, "never", FULL) == render(permissions, "never", FULL)
+    scanned = permissions._replace(hidden=permissions.hidden + found, protected=found)
+    assert render(scanned, "never", FULL) == render(permissions, "never", FULL)
 
 
 def test_git_still_commits_when_its_settings_are_hidden(workspace, home):
