@@ -4,7 +4,7 @@ import fcntl
 import os
 from collections.abc import Mapping
 
-from sandbox.common.files import is_open
+from sandbox.common.open_files import is_open
 from sandbox.journal.changes import Change, Changes, is_folder, is_void
 from sandbox.journal.descriptors import Folders
 from sandbox.journal.records import LOST, stamp_of

@@ -11,7 +11,7 @@ import os
 import stat
 import time
 
-from sandbox.common.files import is_open
+from sandbox.common.open_files import is_open
 from sandbox.journal import records as r
 from sandbox.journal import segment as segments
 from sandbox.journal.backups import Backups, is_git_state

@@ -14,6 +14,7 @@ from policies.paths import depth
 from policies.permissions import NOT_READABLE, Permissions
 from policies.tables.secret_files import Kind
 from sandbox.common import files
+from sandbox.common.open_files import is_open
 from sandbox.secrets import stand_ins
 from sandbox.secrets.monitor import Monitor
 from sandbox.secrets.origin import Origins
@@ -77,7 +78,7 @@ class Secrets:
             ours = path in by_commands or open_files.get(path, (None,))[0] == found.inode
             ours &= not was_secret and found.inode not in inodes
             examined.add(found.inode)
-            if ours and files.is_open(path, to_write=True):
+            if ours and is_open(path, to_write=True):
                 self.being_written[path] = found.inode, kind
             elif (secret := self._examine(path, kind, found)) and ours:
                 self.origins.note_written(path)
