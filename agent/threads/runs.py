@@ -20,7 +20,7 @@ def note(history: History, kind: str, *fields: object) -> None:
     try:
         history.store.note(history.turn, (kind, str(time.time()), *map(str, fields)))
     except OSError:
-        pass
+        pass  # The command's own output and exit code still reach the user.
 
 
 def read_run(history: History) -> Iterator[dict[str, Any]]:

@@ -21,7 +21,7 @@ def main(control: _socket.socket, plan: tuple[str, list[str], dict[str, str]]) -
         protocol.send(control, protocol.READY)
         control.recv(1)
     except OSError:
-        pass
+        pass  # The agent is gone already.
     null = os.open(os.devnull, os.O_RDWR)
     for number in range(3):
         os.dup2(null, number)

@@ -277,7 +277,7 @@ def obeyed(folder: int) -> Iterator[tuple[Role, str, Version]]:
         try:
             version = staging.version_at(folder, name)
         except NotADirectoryError:
-            continue
+            continue  # A file stands where its folder would, so git finds nothing there.
         if version and not stat.S_ISDIR(version[1]):
             yield role, name, version
         elif version and role == "hook":

@@ -195,7 +195,7 @@ def _is_standard_stream(call: Call, fd: int) -> bool:
         try:
             held = call.describe(stream)
         except OSError:
-            continue
+            continue  # That stream is closed.
         same = all(field(held, key) == field(wanted, key) for key in (b"mnt_id", b"ino"))
         if same and field(held, b"flags", 8) & (os.O_ACCMODE | os.O_PATH) == os.O_RDWR:
             return True

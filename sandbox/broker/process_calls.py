@@ -122,7 +122,7 @@ def kill_descendants() -> None:
                 if field(status_of(pid), b"PPid") == os.getpid():
                     children.append(pid)
             except OSError:
-                continue
+                continue  # It has ended.
         # Tags find whole trees at once, which a fork bomb cannot outrun.
         for tag in {tags.tag_of(pid) for pid in children} - {tags.UNTAGGED, tags.tag_of(os.getpid())}:
             tags.kill(tag, tags.LAUNCHER)

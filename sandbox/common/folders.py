@@ -45,10 +45,10 @@ def remove(path: str) -> None:
                     os.close(fd)
                 os.rmdir(name, dir_fd=top)
             except OSError:
-                pass
+                pass  # The others may still go.
         os.rmdir(path)
     except OSError:
-        pass
+        pass  # Something in it would not go.
     finally:
         os.close(top)
 
@@ -77,4 +77,4 @@ def _try_to_unlink(name: str, folder: int | None) -> None:
     try:
         os.unlink(name, dir_fd=folder)
     except OSError:
-        pass
+        pass  # It is gone, or stays: `remove` does what it can.

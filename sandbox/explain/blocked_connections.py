@@ -53,7 +53,7 @@ def listening_ports() -> set[int]:
             with open(table) as file:
                 rows = [row.split() for row in file][1:]
         except OSError:
-            continue
+            continue  # There is no IPv6, or this is not Linux.
         for _, local, _, state, *_ in rows:
             address, port = local.split(":")
             if state == _LISTENING and address in _REACHED_BY_LOOPBACK:

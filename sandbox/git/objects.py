@@ -107,7 +107,7 @@ class Store:
                 try:
                     head = os.pread(index := self._open(path), _IDS_START, 0)
                 except _DAMAGE:
-                    continue
+                    continue  # Git may be repacking. A pack that cannot be read holds nothing.
                 yield _Pack(index, path.removesuffix("idx") + "pack", bytes(4) + head[8:])
 
     def _loose_paths(self, name: bytes) -> list[str]:
@@ -129,7 +129,7 @@ class Store:
                 if (offset := self._offset(pack, name)) is not None:
                     yield pack, offset
             except _DAMAGE:
-                continue
+                continue  # Another pack may have it.
 
     def _offset(self, pack: _Pack, name: bytes) -> int | None:
         """A binary search of the index. It is never mapped: a command could then kill us by truncating it."""
@@ -241,5 +241,5 @@ class Store:
                 if entry == name:
                     return int(mode, 8), data[end:at]
         except ValueError:
-            pass
+            pass  # A damaged tree has no entry, so nothing in it counts as the user's.
         return None

@@ -34,7 +34,7 @@ def parse(path: str, data: bytes, id_size: int) -> Iterator[tuple[str, bytes]]:
         try:
             yield from _reftable(data, id_size)
         except (ValueError, IndexError):
-            pass
+            pass  # The refs before the damage still count.
         return
     reflog = path.endswith("/logs/refs/stash")
     for line in data.splitlines():

@@ -96,7 +96,7 @@ class UserContent:
                     if name == path:
                         yield data[at + 26] >> 4 << 12, data[at + 40 : at + 40 + self._id_size]
             except (ValueError, IndexError):
-                continue
+                continue  # What lies past the damage does not count as staged.
 
     def _tips(self, changed: Changed) -> Iterator[bytes]:
         for path, data in self._refs:

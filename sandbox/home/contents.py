@@ -33,17 +33,17 @@ class Contents:
         marks = {name: entry.mark() for name, entry in wanted.items()}
         kept = {name for name, mark in self._placed.items() if marks.get(name) == mark}
         for name in sorted(self._placed.keys() - kept, reverse=True):
-            with suppress(OSError):
+            with suppress(OSError):  # Commands may have locked it. It is their own home.
                 self._withdraw(name, self._placed[name].partition(" ")[0], marks)
         if marks != self._placed:
             self._placed = marks
-            with suppress(OSError):
+            with suppress(OSError):  # On a full disk, the next start places the entries again.
                 with open(f"{self._record}.new", "wb") as file:
                     file.write(os.fsencode("".join(f"{name}\0{mark}\0" for name, mark in marks.items())))
                 os.rename(f"{self._record}.new", self._record)
         for name, entry in wanted.items():
             if entry.kind != "mount":
-                with suppress(OSError):
+                with suppress(OSError):  # Commands then lack that entry, which opens nothing.
                     self._place(name, entry, was_placed=name in kept)
 
     @contextmanager
@@ -53,7 +53,7 @@ class Contents:
         try:
             for step in name.split("/")[:-1]:
                 if create:
-                    with suppress(FileExistsError):
+                    with suppress(FileExistsError):  # It is opened next, following no link.
                         os.mkdir(step, 0o700, dir_fd=fd)
                 above, fd = fd, folders.enter(step, fd)
                 os.close(above)

@@ -23,7 +23,7 @@ def make(path: str) -> str:
         make(os.path.dirname(path))
         os.makedirs(path, 0o700, exist_ok=True)
     except FileExistsError:
-        pass
+        pass  # As it usually does.
     return path
 
 

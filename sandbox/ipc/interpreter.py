@@ -104,7 +104,7 @@ def await_ready(control: _socket.socket) -> None:
     except TimeoutError:
         said = b"the launcher did not start within %d seconds" % _START_SECONDS
     except OSError:
-        pass
+        pass  # It died, and what it said so far is the reason.
     control.close()
     lines = said.decode(errors="replace").strip().splitlines()
     raise SandboxError(lines[-1] if lines else "the launcher died while it started")
@@ -118,7 +118,7 @@ def finish(pid: int, control: _socket.socket, seconds: float = 3) -> None:
             control.settimeout(seconds)
             control.recv(1)
     except OSError:
-        pass
+        pass  # It has ended or hangs; either way it is reaped below.
     control.close()
     try:
         if os.waitpid(pid, os.WNOHANG)[0] == 0:

@@ -102,7 +102,7 @@ class Databases:
         except BlockingIOError:
             return True
         except OSError:
-            pass
+            pass  # A file that is not there is not locked.
         return False
 
 

@@ -120,7 +120,7 @@ def _sweep(parent: str) -> None:
         try:
             fd = os.open(path := f"{parent}/{name}", READ_FOLDER)
         except OSError:
-            continue
+            continue  # Another sandbox has just removed it.
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             _remove_store(path, fd)

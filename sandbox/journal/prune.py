@@ -91,4 +91,4 @@ def _tidy(workspace: str, oldest: float) -> None:
             elif entry.name == ALIASES and entry.stat().st_size > 64 << 20:
                 os.unlink(entry)  # at worst, undo asks about a file that it need not
         except OSError:
-            continue
+            continue  # It is in use, or another process is pruning it.

@@ -315,7 +315,7 @@ class Recorder:
             try:
                 status, content = os.lstat(place), NONE
             except OSError:
-                continue
+                continue  # It is gone, so there is nothing to stamp.
             if inode and inode != status.st_ino:
                 # Someone else has replaced it. No file matches a stamp that holds only the mode.
                 if own and not is_git_state(place):

@@ -169,7 +169,7 @@ class Restorer:
                     os.utime(fd, ns=(written, written))
             yield
         except BaseException:
-            with suppress(OSError):
+            with suppress(OSError):  # The first error is the one to report.
                 os.unlink(name, dir_fd=folder)
             raise
         finally:

@@ -28,7 +28,7 @@ class Segment:
         try:
             os.mkdir(name, 0o700, dir_fd=store)
         except FileExistsError:
-            pass
+            pass  # Several brokers share a segment.
         self.folder = os.open(name, READ_FOLDER, dir_fd=store)
         try:
             self.log = os.open(LOG, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600, dir_fd=self.folder)
@@ -85,7 +85,7 @@ class Segment:
                 os.unlink(content, dir_fd=self.folder)
                 return size
         except OSError:
-            pass
+            pass  # Pruning removes it with its segment.
         return 0
 
     def close(self) -> None:
@@ -119,7 +119,7 @@ def copy(source: int, target: int, size: int) -> None:
                 fcntl.ioctl(target, FICLONE, source)
                 return
         except OSError:
-            pass
+            pass  # This file system has no reflinks.
         disk = os.fstatvfs(target)
         if os.fstat(source).st_blocks * 512 + CHUNK > disk.f_bavail * disk.f_frsize:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

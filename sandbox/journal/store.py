@@ -112,7 +112,7 @@ class Store:
                 os.mkdir(self.segment(number := number + 1), 0o700)
                 break
             except FileExistsError:
-                continue
+                continue  # Another process took that number.
         self.note(number, (HEAD, str(r.VERSION), role, str(turn or number), title), *more)
         return number
 

@@ -111,7 +111,7 @@ def signal_tagged(pid: int, tag: int, number: int) -> None:
         else:
             _signal.pidfd_send_signal(pidfd, number)
     except OSError:
-        pass
+        pass  # It has ended.
     finally:
         if pidfd is not None:
             os.close(pidfd)

@@ -64,7 +64,7 @@ def reap(options: int = 0) -> list[tuple[int, int]]:
         while (child := os.waitpid(-1, os.WNOHANG | options))[0]:
             found.append(child)
     except ChildProcessError:
-        pass
+        pass  # There are no children.
     return found
 
 

@@ -81,7 +81,7 @@ def _put(launcher: Launcher, name: str, data: bytes) -> str | None:
     try:
         launcher.ask(("write", changes, False, UNTAGGED))
     except FileExistsError:
-        pass
+        pass  # Its name holds its checksum, so an earlier launcher wrote the same.
     except OSError:
         return None
     return path

@@ -131,7 +131,7 @@ class Streams:
             if launcher and self.readers:
                 launcher.send(("drain",), list(self.readers)).close()
         except ChildLost:
-            pass
+            pass  # Its processes have gone with it.
         with self._lock:
             held = (*self._given_away, *self.readers, *self.wakers, self._writer, self._wake)
             protocol.close_all([fd for fd in held if fd >= 0])

@@ -137,7 +137,7 @@ class Monitor:
             # One more read takes a full queue. What comes later waits, so a flood cannot hold the caller.
             data += os.read(self._fd, 1 << 23) if len(data) > 1 << 15 else b""
         except BlockingIOError:
-            pass
+            pass  # No event is waiting.
         words, at = memoryview(data).cast("i"), 0
         while at < len(words):
             descriptor, mask, _, size = words[at : at + 4]

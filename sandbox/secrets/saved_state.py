@@ -37,7 +37,7 @@ def store(path: str, fields: Iterable[str], *, append: bool) -> None:
             head = [] if file.tell() else [VERSION]
             file.write(os.fsencode("".join(f"{field}\0" for field in (*head, *fields))))
     except OSError:
-        pass
+        pass  # This sandbox still knows the facts.
 
 
 class Records:

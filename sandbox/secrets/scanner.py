@@ -322,7 +322,7 @@ class SecretScanner:
                 self._unreadable.add(folder)
                 self._changed = True
         except OSError:
-            pass
+            pass  # It has gone, and the monitor reports that.
 
 
 def _is_locked(folder: str) -> bool:

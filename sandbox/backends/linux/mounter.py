@@ -190,7 +190,7 @@ def _remove_volatile_mark(work: str) -> None:
     try:
         os.unlink(f"{work}/work/incompat/volatile/dirty")
     except FileNotFoundError:
-        pass
+        pass  # The layer is new, or was unmounted cleanly.
     for folder in ("incompat/volatile", "incompat"):
         if os.path.isdir(f"{work}/work/{folder}"):
             os.rmdir(f"{work}/work/{folder}")

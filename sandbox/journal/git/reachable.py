@@ -155,7 +155,7 @@ def keep_unreferenced(
         try:
             edits = Edits(versions, size)
         except Unreadable:
-            continue
+            continue  # Undo leaves this repository's refs, and says so.
         tips = [name for edit in edits.refs.values() for name in ids_in(edit.before, size)]
         dropped = (line for _, removed, _ in edits.logs.get("logs/refs/stash", ()) for line in removed)
         tips += [name for line in dropped for name in ids_in(line, size)[-1:]]
@@ -166,7 +166,7 @@ def keep_unreferenced(
             try:
                 names = objects.only_for(tip for tip in tips if objects.store.has(tip))
             except Missing:
-                continue
+                continue  # They are pruned already, which undo reports.
             for name in names if names and _is_self_contained(f"{common}/objects") else ():
                 path = f"{common}/objects/{name[:1].hex()}/{name[1:].hex()}"
                 if path not in touched and (found := objects.store.read(name)):

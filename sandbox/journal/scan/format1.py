@@ -75,7 +75,7 @@ class _Comparison(Comparison):
             ):
                 self.aliases[stamp_of(now)] = self.stamp(entry)
         except OSError:
-            pass
+            pass  # Without an alias, undo asks about this file.
 
 
 def migrate(permissions: Permissions, thread: str) -> None:

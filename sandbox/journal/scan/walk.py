@@ -125,7 +125,7 @@ class Scan:
             try:
                 listing[name] = lstat(name, dir_fd=folder)
             except FileNotFoundError:
-                continue
+                continue  # It went during the scan.
         self._entries += len(listing)
         if self._entries > MAX_ENTRIES:
             raise UndoError(f"The workspace has over {MAX_ENTRIES:,} files. Add folders to .gitignore.")
@@ -144,7 +144,7 @@ class Scan:
             if name not in tree and (take != self._file or not stat.S_ISDIR(status.st_mode)):
                 tree[name] = take(folder, name, status, f"{path}/{name}")
         except FileNotFoundError:
-            pass
+            pass  # It went during the scan.
         except OSError as error:
             if error.errno not in (*UNREADABLE, None):
                 raise
