@@ -36,6 +36,11 @@ if TYPE_CHECKING:
 
 RunSubagent = Callable[[Subagent, Settings], TurnCompleted | TurnFailed]
 
+_IN_A_COPY = (
+    "You work in a copy of the project, without its ignored files. Where the task names a path in the "
+    "original, use the same file here. Your changes go back as a patch, so do not commit."
+)
+
 
 class Delegate(Tool):
     definition = function(
@@ -91,11 +96,12 @@ class Delegate(Tool):
         approvals = self._context.approvals
         settings = approvals.settings
         permissions = writing_only_in(approvals.permissions(), settings.project if write else None)
-        instructions = filter(None, (settings.developer_instructions, prompt("subagent")))
+        instructions = filter(None, (settings.developer_instructions, prompt("subagent"), _IN_A_COPY * write))
         return settings._replace(
             # The published ports are taken. A shared home would let it plant what this thread's commands run.
             permissions=permissions._replace(network=permissions.network._replace(publish=()), kept_home=""),
             plan=False,
+            hooks=tuple(hook for hook in settings.hooks if hook.on != "turn_end"),  # the turn is not its own
             mcp_servers={},
             developer_instructions="\n\n".join(instructions),
         )
@@ -117,14 +123,16 @@ class Delegate(Tool):
                 with self._applying, tree.in_use():
                     tree.apply(changes, context.box)
             except PolicyError as error:
-                return abandon("\n".join([str(error), *context.approvals.end_command()]), "failed")
+                reason = "\n".join([str(error), *context.approvals.end_command()])
+                raise ToolError(abandon(reason, "failed")) from None
             context.emit(ItemCompleted(patch._replace(status="completed")))
             return f"{answer}\nIts changes were applied: {listed(changes.paths)}{self._left(tree)}"
 
         context.emit(ItemStarted(patch))
         diff = changes.patch.decode(errors="backslashreplace")
         question = Question("patch", diff, "", cwd=context.cwd, item_id=patch.id, agent=item.name)
-        return Action(apply, Approval(decide_patch({}, context.approvals.policy), question), declined=abandon)
+        approval = Approval(decide_patch({}, context.approvals.policy), question)
+        return Action(apply, approval, declined=abandon, edits=tuple(change.path for change in patch.changes))
 
     def _left(self, tree: "Worktree | None") -> str:
         """Tells the user of a worktree that still holds work. Returns the same for the model."""

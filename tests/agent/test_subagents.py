@@ -168,6 +168,15 @@ def test_work_that_is_not_applied_is_kept(run, workspace, cause):
     assert os.listdir(workspace) == ["f"] and "theirs" not in (workspace / "f").read_text()
 
 
+def test_hooks_guard_a_subagents_calls_and_its_turn_is_not_the_threads(run):
+    hooks = [
+        {"on": "before_tool", "command": "! grep -q forbidden || { echo not that >&2; exit 2; }"},
+        {"on": "turn_end", "command": "! grep -q theirs || exit 2"},
+    ]
+    outputs = run({"go": [delegate("a")], "a": [shell("echo forbidden"), say("theirs")]}, hooks=hooks)
+    assert "not that" in outputs["a"][0] and outputs["go"] == ["theirs"]
+
+
 def test_steps_are_counted_over_the_whole_tree(run):
     busy = [shell("true")] * 10
     with pytest.raises(AgentError, match="6 steps"):

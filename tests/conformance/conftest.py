@@ -25,7 +25,6 @@ from tests.support.servers import REMOTE, Site
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "toolchain: needs a compiler or a package manager")
-    config.addinivalue_line("markers", "protection(name): holds only where the backend enforces it")
 
 
 @pytest.fixture

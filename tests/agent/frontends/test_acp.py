@@ -175,3 +175,19 @@ def test_plan_mode_ends_when_the_editor_accepts_the_plan(workspace, home):
         "plan",
         "workspace-write",
     ]
+
+
+def test_a_subagents_calls_and_questions_carry_its_name(workspace, outside, home):
+    async def main(server):
+        editor = Editor("once")
+        async with connected(editor, server, home) as connection:
+            session = (await connection.new_session(cwd=str(workspace), mcp_servers=[])).session_id
+            await connection.prompt(session_id=session, prompt=[text("go")])
+        return editor
+
+    asking = call("shell", command=f"ls {outside}", permissions={"read": [str(outside)]})
+    with ResponsesServer([call("delegate", task="look"), asking, say("Its words"), say("Mine")]) as server:
+        editor = asyncio.run(main(server))
+    assert editor.requests[0][0].title.startswith("subagent 1: Run this command?")
+    done = [update.title for update in editor.of("tool_call_update") if update.status == "completed"]
+    assert done == [f"subagent 1: ls {outside}", "subagent 1: look"] and editor.said().strip() == "Mine"
