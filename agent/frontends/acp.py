@@ -94,6 +94,11 @@ class Conversation:
         # An editor's menu can turn the sandbox off only if the user's own configuration has it off.
         self.modes = [mode for mode in MODES if mode != "danger-full-access" or mode == started_in]
         commands = [s.AvailableCommand(name=name, description=about) for name, (about, _) in COMMANDS.items()]
+        commands += [  # `/name` goes to the model as any message does
+            s.AvailableCommand(name=printable(skill.name), description=printable(skill.description))
+            for skill in self.session.model.skills
+            if skill.name not in COMMANDS
+        ]
         self.send(
             s.AvailableCommandsUpdate(session_update="available_commands_update", available_commands=commands)
         )

@@ -17,7 +17,7 @@ class PasteAwareInput(Vt100Input):
         if not _has_second_line(keys):
             return keys
         keys += self._read_until_quiet(GAP_SECONDS)
-        return [KeyPress(Keys.BracketedPaste, "".join(key.data for key in keys if _is_text(key)))]
+        return [KeyPress(Keys.BracketedPaste, _text(keys))]
 
     def _read_until_quiet(self, seconds: float) -> list[KeyPress]:
         keys = []
@@ -35,7 +35,10 @@ def _is_text(key: KeyPress) -> bool:
     )
 
 
+def _text(keys: list[KeyPress]) -> str:
+    return "".join(key.data for key in keys if _is_text(key))
+
+
 def _has_second_line(keys: list[KeyPress]) -> bool:
-    return "\r" in "".join("\r" if key.key == Keys.Enter else "x" for key in keys if _is_text(key)).rstrip(
-        "\r"
-    )
+    """What came between bracket marks is a paste already, and an Enter after it sends it."""
+    return "\r" in _text([key for key in keys if key.key != Keys.BracketedPaste]).rstrip("\r\n")

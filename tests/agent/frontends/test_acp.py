@@ -58,6 +58,8 @@ def ask_to_write(folder, name):
 
 def test_a_turn_with_approvals_completes_and_the_session_loads_again(workspace, outside, home):
     (workspace / "a.txt").write_text("old\n")
+    (workspace / ".claude/skills/release").mkdir(parents=True)
+    (workspace / ".claude/skills/release/SKILL.md").write_text("---\ndescription: Cuts one\n---\n")
     steps = [
         [reasoning("Hmm"), call("update_plan", plan=[{"step": "Edit", "status": "in_progress"}])],
         patch(envelope("*** Update File: a.txt", "@@", "-old", "+new")),
@@ -75,6 +77,7 @@ def test_a_turn_with_approvals_completes_and_the_session_loads_again(workspace, 
                 await connection.prompt(session_id=session, prompt=[text("go")])
             ).stop_reason == "end_turn"
         assert os.listdir(outside) == ["allowed"]
+        assert editor.of("available_commands_update")[0].available_commands[-1].name == "release"
         tool_call, options = editor.requests[-1]
         assert f"touch {outside}/allowed" in tool_call.title
         assert f"write {outside})" in tool_call.title

@@ -5,10 +5,14 @@ import os
 import subprocess
 import threading
 
+import pytest
+
 from agent.frontends.terminal.paint import PROMPT
 from tests.support.driver import AGENT
 from tests.support.responses import call, say, stall
 from tests.support.tmux import Terminal
+
+pytestmark = pytest.mark.slow
 
 
 def git(folder, *arguments):

@@ -3,8 +3,13 @@
 import os
 import threading
 
+import pytest
+
+from tests.support.delegation import delegate, tasks
 from tests.support.driver import agent
-from tests.support.responses import call, say
+from tests.support.responses import call, say, stall
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_grant_is_given_during_a_turn_and_taken_back_with_no_restart(stage, workspace, outside):
@@ -78,3 +83,23 @@ def test_one_key_switches_to_plan_mode_and_a_plan_is_revised_then_accepted(stage
     terminal.see("Carried out.")
     assert "workspace-write · " in terminal.idle()
     assert (os.listdir(workspace), "make it shorter" in stage.told()) == (["late"], True)
+
+
+def test_subagents_show_their_progress_ask_by_name_and_stop_together(stage, outside):
+    (outside / "notes").write_text("the notes")
+    asks = call("shell", command=f"cat {outside}/notes", permissions={"read": [str(outside)]})
+    scripts = {
+        "go": [[delegate("read the notes"), delegate("wait a while"), delegate("think hard")]],
+        "read the notes": [asks, say("They are short.")],
+        "wait a while": [call("shell", command="sleep 500")],
+        "think hard": [stall()],
+    }
+    terminal = stage.start(*[tasks(scripts)] * 9, arguments=["go"])
+    assert "subagent 1: Run this command?" in terminal.see("Press a key")
+    terminal.answer("1")
+    terminal.see("• subagent 1 read the notes\n  │ They are short.")
+    screen = terminal.see("• subagent 2 wait a while\n  └ 1 call · $ sleep 500")
+    assert "• subagent 3 think hard\n  └ thinking" in screen and "✓ Allowed once" in screen
+    terminal.keys("Escape")
+    terminal.see("Stopped.")
+    assert "sleep 500" not in terminal.idle()
