@@ -12,6 +12,7 @@ from agent.budget import Budget, Limits
 from agent.loop import AnswerFormat
 from agent.session import open_session
 from policies.paths import StrPath
+from sandbox.common import threads
 
 _INTERRUPT_EVERY = 0.05  # seconds; a turn that is only starting forgets an interrupt, so it is repeated
 
@@ -90,8 +91,7 @@ class Agent:
                 queue.put(error)
             queue.put(None)
 
-        worker = threading.Thread(target=work, name="turn", daemon=True)
-        worker.start()
+        worker = threads.start("turn", work)
         try:
             while (event := queue.get()) is not None:
                 if isinstance(event, BaseException):

@@ -67,7 +67,7 @@ def serve(flags: Mapping[str, Any], profile: str | None) -> int:
     return asyncio.run(Server(flags, profile).run())
 
 
-class Conversation:
+class EditorSession:
     """One session. Its work runs on a thread of its own, and its updates leave in order through one queue."""
 
     session: Session
@@ -142,9 +142,9 @@ class Conversation:
         self._loop.call_soon_threadsafe(self.show, event)
 
     def _ask(self, question: e.Question) -> e.Answer:
-        return asyncio.run_coroutine_threadsafe(self._put(question), self._loop).result()
+        return asyncio.run_coroutine_threadsafe(self._request_permission(question), self._loop).result()
 
-    async def _put(self, question: e.Question) -> e.Answer:
+    async def _request_permission(self, question: e.Question) -> e.Answer:
         """Anything but a chosen option refuses: a cancel, an error, a closed connection."""
         if self._cancelled.is_set():
             return e.Answer(None)
@@ -261,7 +261,7 @@ def _server_table(server: Any) -> dict[str, Any]:
 class Server:
     def __init__(self, flags: Mapping[str, Any], profile: str | None) -> None:
         self._flags, self._profile = flags, profile
-        self._open: dict[str, Conversation] = {}
+        self._open: dict[str, EditorSession] = {}
         self._code: int = exits.DONE
 
     async def run(self) -> int:
@@ -274,7 +274,7 @@ class Server:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, stop, number)
         await asyncio.wait([serving])
-        await asyncio.gather(*(conversation.close() for conversation in self._open.values()))
+        await asyncio.gather(*(opened.close() for opened in self._open.values()))
         if not serving.cancelled():
             serving.result()
         return self._code
@@ -298,19 +298,19 @@ class Server:
             protocol_version=acp.PROTOCOL_VERSION, agent_capabilities=capabilities, agent_info=info
         )
 
-    async def _start(self, cwd: str, servers: Sequence[Any] | None, resume: str | None) -> Conversation:
+    async def _start(self, cwd: str, servers: Sequence[Any] | None, resume: str | None) -> EditorSession:
         if not os.path.isabs(cwd):
             raise acp.RequestError(INVALID_PARAMS, "cwd must be an absolute path.")
         tables = {server.name: _server_table(server) for server in servers or ()}
         flags = {**self._flags, "mcp_servers": tables} if tables else self._flags
-        conversation = Conversation(self._client)
-        await conversation.open(
+        opened = EditorSession(self._client)
+        await opened.open(
             lambda: config.load(flags, cwd=cwd, profile=self._profile, command="interactive"), resume
         )
-        self._open[conversation.session.thread_id] = conversation
-        return conversation
+        self._open[opened.session.thread_id] = opened
+        return opened
 
-    def _find(self, session_id: str) -> Conversation:
+    def _find(self, session_id: str) -> EditorSession:
         if session_id not in self._open:
             raise acp.RequestError.session_not_found(session_id)
         return self._open[session_id]
@@ -318,32 +318,30 @@ class Server:
     async def new_session(
         self, cwd: str, mcp_servers: Sequence[Any] | None = None, **_: Any
     ) -> s.NewSessionResponse:
-        conversation = await self._start(cwd, mcp_servers, None)
+        opened = await self._start(cwd, mcp_servers, None)
         # An editor drops updates for a session whose id it has not been given yet.
-        asyncio.get_running_loop().call_later(0.05, conversation.start_sending)
-        return s.NewSessionResponse(
-            session_id=conversation.session.thread_id, modes=conversation.mode_state()
-        )
+        asyncio.get_running_loop().call_later(0.05, opened.start_sending)
+        return s.NewSessionResponse(session_id=opened.session.thread_id, modes=opened.mode_state())
 
     async def load_session(
         self, cwd: str, session_id: str, mcp_servers: Sequence[Any] | None = None, **_: Any
     ) -> s.LoadSessionResponse:
         _stored(cwd, session_id)
-        conversation = self._open.get(session_id) or await self._start(cwd, mcp_servers, session_id)
-        for event in await conversation.work(conversation.session.replay):
+        opened = self._open.get(session_id) or await self._start(cwd, mcp_servers, session_id)
+        for event in await opened.work(opened.session.replay):
             if isinstance(event, e.TurnStarted):
                 said = updates.text(printable(event.prompt))
-                conversation.send(s.UserMessageChunk(session_update="user_message_chunk", content=said))
-            conversation.show(event)
-        await conversation.flush()
-        return s.LoadSessionResponse(modes=conversation.mode_state())
+                opened.send(s.UserMessageChunk(session_update="user_message_chunk", content=said))
+            opened.show(event)
+        await opened.flush()
+        return s.LoadSessionResponse(modes=opened.mode_state())
 
     async def fork_session(
         self, cwd: str, session_id: str, mcp_servers: Sequence[Any] | None = None, **_: Any
     ) -> s.ForkSessionResponse:
         thread_id = await asyncio.to_thread(fork, agent_home(), _stored(cwd, session_id))
-        conversation = await self._start(cwd, mcp_servers, thread_id)
-        return s.ForkSessionResponse(session_id=thread_id, modes=conversation.mode_state())
+        opened = await self._start(cwd, mcp_servers, thread_id)
+        return s.ForkSessionResponse(session_id=thread_id, modes=opened.mode_state())
 
     async def list_sessions(self, cwd: str | None = None, **_: Any) -> s.ListSessionsResponse:
         sessions = [
@@ -356,12 +354,10 @@ class Server:
         return s.ListSessionsResponse(sessions=sessions)
 
     async def set_session_mode(self, session_id: str, mode_id: str, **_: Any) -> s.SetSessionModeResponse:
-        conversation = self._find(session_id)
-        if mode_id not in conversation.modes:
-            raise acp.RequestError(
-                INVALID_PARAMS, f"The mode must be one of: {', '.join(conversation.modes)}."
-            )
-        await conversation.work(lambda: conversation.set_mode(mode_id))
+        opened = self._find(session_id)
+        if mode_id not in opened.modes:
+            raise acp.RequestError(INVALID_PARAMS, f"The mode must be one of: {', '.join(opened.modes)}.")
+        await opened.work(lambda: opened.set_mode(mode_id))
         return s.SetSessionModeResponse()
 
     async def prompt(self, session_id: str, prompt: Sequence[Any], **_: Any) -> s.PromptResponse:
@@ -372,7 +368,7 @@ class Server:
             await self._open[session_id].cancel()
 
     async def close_session(self, session_id: str, **_: Any) -> s.CloseSessionResponse:
-        conversation = self._find(session_id)
+        opened = self._find(session_id)
         del self._open[session_id]
-        await conversation.close()
+        await opened.close()
         return s.CloseSessionResponse()

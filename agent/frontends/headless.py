@@ -1,12 +1,12 @@
 """`agent exec`: one turn with nobody to ask. The answer goes to stdout, and progress to stderr."""
 
-import _thread
 import json
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from queue import SimpleQueue
 from typing import NamedTuple, TextIO
 
 from agent import events as e
@@ -24,6 +24,7 @@ from policies import PolicyError
 from policies.paths import beneath
 from policies.tables.protected import is_protected_name
 from sandbox import SandboxError
+from sandbox.common import threads
 
 _EXITS: dict[e.Failure, int] = {
     "error": exits.FAILED,
@@ -133,6 +134,8 @@ class _Report:
         self._said = ""  # the model's last message, held back in case it is the answer
         self._lock = threading.Lock()
         self._ended = False
+        self._stops: SimpleQueue[e.TurnFailed] = SimpleQueue()  # its `put` is safe in a signal handler
+        threads.start("interrupt", self._interrupt_when_told)
 
     def on_signal(self, number: int, _frame: object) -> None:
         if self.stop or self._ended:
@@ -146,8 +149,13 @@ class _Report:
             )
         if self.session is None:
             raise KeyboardInterrupt
-        # The code that this handler interrupted may hold a lock that stopping needs.
-        _thread.start_new_thread(self.session.interrupt, self.stop[:2])
+        self._stops.put(self.stop)
+
+    def _interrupt_when_told(self) -> None:
+        """On its own thread, since the code that a signal breaks into may hold a lock that stopping needs."""
+        stop = self._stops.get()
+        if self.session:
+            self.session.interrupt(stop.cause, stop.message)
 
     def show(self, event: e.Event) -> None:
         match inner := e.unwrapped(event):
@@ -229,5 +237,4 @@ class _Report:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
                 self.stop = self.stop or e.TurnFailed("interrupted", "The output was closed.")
                 self.signal = self.signal or signal.SIGPIPE
-                if self.session:
-                    _thread.start_new_thread(self.session.interrupt, self.stop[:2])
+                self._stops.put(self.stop)

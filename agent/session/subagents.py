@@ -43,6 +43,8 @@ class Subagents:
                     self.parent.model.conversation.count(event.usage.minus(counted))
                     counted = event.usage
             elif isinstance(event, _PASSED_ON):
+                if isinstance(event, e.SandboxDenied) and event.denial.kind == "write":
+                    event = event._replace(denial=event.denial._replace(grant=None))  # none would lift it
                 self._reporter.emit(e.SubagentEvent(item.id, item.name, event))
 
         with (
