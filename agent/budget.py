@@ -10,20 +10,21 @@ from agent.interrupt import Stopped
 class Limits(NamedTuple):
     max_steps: int | None = None  # requests to the model
     max_tokens: int | None = None  # in and out
+    max_cost: float | None = None  # US dollars
 
 
 class Budget:
     """Safe from any thread."""
 
     def __init__(self, limits: Limits | None = None) -> None:
-        self._limits = limits or Limits()
+        self.limits = limits or Limits()
         self._lock = threading.Lock()
         self._steps = 0
         self._spent = Usage()
 
     def take_step(self) -> None:
         """Raises Stopped if no further request may be sent."""
-        limits = self._limits
+        limits = self.limits
         with self._lock:
             if self._steps == limits.max_steps:
                 raise Stopped("limit", f"The limit of {limits.max_steps} steps was reached (--max-steps).")
@@ -32,6 +33,8 @@ class Budget:
                 and self._spent.input_tokens + self._spent.output_tokens >= limits.max_tokens
             ):
                 raise Stopped("limit", f"The limit of {limits.max_tokens} tokens was reached (--max-tokens).")
+            if limits.max_cost and self._spent.cost >= limits.max_cost:
+                raise Stopped("limit", f"The limit of ${limits.max_cost:g} was reached (--max-cost).")
             self._steps += 1
 
     def spend(self, usage: Usage) -> None:

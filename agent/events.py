@@ -18,12 +18,13 @@ class Usage(NamedTuple):
     input_tokens: int = 0
     cached_input_tokens: int = 0
     output_tokens: int = 0
+    cost: float = 0.0  # US dollars; nothing where the price is not known
 
     def plus(self, other: "Usage") -> "Usage":
-        return Usage(*(a + b for a, b in zip(self, other, strict=True)))
+        return Usage._make(round(a + b, 9) for a, b in zip(self, other, strict=True))
 
     def minus(self, other: "Usage") -> "Usage":
-        return Usage(*(a - b for a, b in zip(self, other, strict=True)))
+        return Usage._make(round(a - b, 9) for a, b in zip(self, other, strict=True))
 
 
 class Question(NamedTuple):

@@ -39,3 +39,7 @@ def inline(text: str) -> str:
 def element(tag: str, body: str) -> str:
     """`body` between tags that it cannot close."""
     return f"<{tag}>\n{re.sub(rf'(?i)<(?=/[ ]*{tag})', '&lt;', body)}\n</{tag}>"
+
+
+def dollars(cost: float) -> str:
+    return f"${cost:,.2f}" if cost >= 0.1 else f"${cost:.4f}"

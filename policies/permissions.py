@@ -37,7 +37,10 @@ class Environment(NamedTuple):
     exclude: tuple[str, ...] = ()  # patterns
     include_only: tuple[str, ...] = ()  # patterns
     set: tuple[tuple[str, str], ...] = ()
-    provider_keys: tuple[str, ...] = ("OPENAI_API_KEY", "AZURE_OPENAI_API_KEY")  # removed in every mode
+    provider_keys: tuple[str, ...] = (  # removed in every mode
+        *("OPENAI_API_KEY", "AZURE_OPENAI_API_KEY"),
+        *("ANTHROPIC_API_KEY", "GEMINI_API_KEY", "OPENROUTER_API_KEY"),
+    )
 
 
 class Limits(NamedTuple):

@@ -20,7 +20,9 @@ def home(tmp_path, monkeypatch):
         "[user]\nname = Test\nemail = test@example.com\n[init]\ndefaultBranch = main\n"
     )
     for name in list(os.environ):
-        if name.upper().endswith("_PROXY") or name.startswith(("XDG_", "OPENAI_", "AZURE_")):
+        if name.upper().endswith("_PROXY") or name.startswith(
+            ("XDG_", "OPENAI_", "AZURE_", "ANTHROPIC_", "GEMINI_", "OPENROUTER_")
+        ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(path))
     monkeypatch.setenv("AGENT_LOCAL_PORTS", "")  # no test looks for a model server that it did not start

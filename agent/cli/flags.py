@@ -51,7 +51,7 @@ MODEL = SANDBOX | {
     "model": Flag("-m --model", str, "NAME", "The model."),
     "plan": Flag("--plan", bool, None, "Stay read-only until you accept a plan."),
     "oss": Flag("--oss", bool, None, "Use Ollama or LM Studio on this machine."),
-    "base_url": Flag("--base-url", str, "URL", "Any Responses API endpoint."),
+    "base_url": Flag("--base-url", str, "URL", "Any model endpoint."),
 }
 PROMPTED = MODEL | {"images": Flag("-i --image", _Words, "FILE", "Attach an image to the first message.")}
 
@@ -67,6 +67,7 @@ EXEC = NEW_THREAD | {
     "output_schema": Flag("--output-schema", str, "FILE", "A JSON Schema for the answer."),
     "max_steps": Flag("--max-steps", int, "N", "Stop after N requests."),
     "max_tokens": Flag("--max-tokens", int, "N", "Stop after N tokens, in and out."),
+    "max_cost": Flag("--max-cost", float, "DOLLARS", "Stop once this much is spent."),
     "timeout": _TIMEOUT,
     "fail_on_denial": Flag("--fail-on-denial", bool, None, "Exit 6 if anything was denied."),
     "ephemeral": Flag("--ephemeral", bool, None, "Store no thread or log, and nothing for undo."),
@@ -94,7 +95,7 @@ FORK = NEW_THREAD | {
 }
 
 _PATH_LISTS = ("add_dirs", "hide", "allow_read", "images")
-_MOST = {"timeout": MAX_SECONDS, "max_steps": 10**9, "max_tokens": 10**12}
+_MOST = {"timeout": MAX_SECONDS, "max_steps": 10**9, "max_tokens": 10**12, "max_cost": 10**6}
 
 
 class Shared(NamedTuple):

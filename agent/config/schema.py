@@ -136,10 +136,29 @@ def unchecked(value: Any, key: str) -> Any:
     return value
 
 
-def _responses(value: Any, key: str) -> str:
-    if value != "responses":
-        raise PolicyError(f'{key} must be "responses": the Responses API is the only one that is spoken.')
-    return "responses"
+def dollars(value: Any, key: str) -> float:
+    _expect(type(value) in (int, float) and 0 <= value <= 1e6, value, key, "a number of dollars")
+    return float(value)
+
+
+def _price(value: Any, key: str) -> Any:
+    found = table(dict.fromkeys(("input", "output", "cached_input", "cache_write"), dollars))(value, key)
+    if not {"input", "output"} <= found.keys():
+        raise PolicyError(f"{key} needs both input and output, in dollars for a million tokens.")
+    return found
+
+
+def command_words(value: Any, key: str) -> Any:
+    if not (words := many(line)(value, key)):
+        raise PolicyError(f'{key} must name a program, as in ["gcloud", "auth", "print-access-token"].')
+    return words
+
+
+def _json(value: Any, key: str) -> Any:
+    if isinstance(value, Mapping | list):
+        return (many if isinstance(value, list) else named)(_json)(value, key)
+    _expect(isinstance(value, str | int | float), value, key, "a value that JSON has")
+    return value
 
 
 variable = parsed(check_variable, line)
@@ -153,7 +172,10 @@ PROVIDER = {
     "env_key": variable,
     "dialect": line,
     "edit_tool": choice(("patch", "replace")),
-    "wire_api": _responses,
+    "wire_api": choice(("responses", "chat", "messages")),
+    "token_command": command_words,
+    "extra_body": named(_json),
+    "price": _price,
     "http_headers": named(line),
     "env_http_headers": named(variable),
     "query_params": named(text),

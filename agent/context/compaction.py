@@ -1,9 +1,21 @@
 """Makes a history shorter. The briefing, the user's words and the plan are kept as they are."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from agent.context.briefing import TOPICS
-from agent.context.items import Json, clip, estimate_tokens, is_output, message, text_of
+from agent.context.items import (
+    CALL_TEXT,
+    Json,
+    clip,
+    estimate_tokens,
+    is_bound,
+    is_call,
+    is_output,
+    message,
+    portable,
+    text_of,
+)
 from agent.context.prompts import prompt
 from agent.events import Usage
 from agent.model import Client, ContextOverflow, ModelError
@@ -15,42 +27,54 @@ _SHORT_OUTPUT = 600
 _MOST_USER_TOKENS = 20_000
 
 
-def compact(
-    thread: Thread, client: Client, window: int, on_retry: Callable[[str], None]
-) -> tuple[list[Entry], Usage]:
-    """What follows the briefing in the new history."""
-    entries = list(zip(thread.kinds, thread.items, strict=True))
-    said = _users_words(entries, min(_MOST_USER_TOKENS, window // 5))
-    overflow = ContextOverflow("The instructions and your messages alone do not fit the model's context.")
-    for items in _ever_shorter(entries, said):
-        try:
-            if response := client.compact(thread.instructions, thread.tools, items, on_retry=on_retry):
-                return _from_provider(response.items, entries, said) + _plan(thread), response.usage
-            summary, usage = _summarise(thread, client, items, on_retry)
-            return [*said, ("summary", summary), *_plan(thread)], usage
-        except ContextOverflow as error:
-            overflow = error
-    raise overflow
+class Compactor(NamedTuple):
+    thread: Thread
+    client: Client
+    window: int
+    on_retry: Callable[[str], None]
+    on_usage: Callable[[Usage], None]
+    portable: bool  # never use the provider's route, whose result only it can read
 
+    def compact(self, entries: list[Entry]) -> list[Entry]:
+        """What follows the briefing in the new history."""
+        said = _users_words(entries, min(_MOST_USER_TOKENS, self.window // 5))
+        overflow = ContextOverflow("The instructions and your messages alone do not fit the model's context.")
+        for items in _ever_shorter(entries, said):
+            try:
+                if not self.portable and (output := self._by_provider(items)):
+                    return _from_provider(output, entries, said) + _plan(self.thread)
+                return [*said, ("summary", self._summary(items)), *_plan(self.thread)]
+            except ContextOverflow as error:
+                overflow = error
+        raise overflow
 
-def _summarise(
-    thread: Thread, client: Client, items: list[Json], on_retry: Callable[[str], None]
-) -> tuple[Json, Usage]:
-    request, usage = [*items, message("user", prompt("summary"))], Usage()
-    # With the thread's tools the prompt cache still holds. A model that calls one is asked again without.
-    for tools in thread.tools, []:
-        response = client.respond(
-            thread.instructions, tools, request, on_delta=lambda *_: None, on_retry=on_retry
+    def _by_provider(self, items: list[Json]) -> list[Json]:
+        thread = self.thread
+        if response := self.client.compact(thread.instructions, thread.tools, items, on_retry=self.on_retry):
+            self.on_usage(response.usage)
+        return response.items if response else []
+
+    def _summary(self, items: list[Json]) -> Json:
+        # With the thread's tools the prompt cache still holds. A model that calls one is asked again without.
+        for tools, history in (self.thread.tools, items), ([], list(_without_calls(items))):
+            request = [*history, message("user", prompt("summary"))]
+            response = self.client.respond(self.thread.instructions, tools, request, on_retry=self.on_retry)
+            self.on_usage(response.usage)
+            if text := "\n".join(text_of(i) for i in response.items if i.get("type") == "message").strip():
+                lead = "The conversation was shortened. This is your own summary of it; go on from here.\n"
+                return message("user", lead + element("summary", text))
+        raise ModelError(
+            "The model gave no summary, so the thread was not compacted. Try again, or start a new one."
         )
-        usage = usage.plus(response.usage)
-        if text := "\n".join(
-            text_of(item) for item in response.items if item.get("type") == "message"
-        ).strip():
-            lead = "The conversation was shortened. This is your own summary of it; go on from here.\n"
-            return message("user", lead + element("summary", text)), usage
-    raise ModelError(
-        "The model gave no summary, so the thread was not compacted. Try again, or start a new one."
-    )
+
+
+def _without_calls(items: list[Json]) -> Iterator[Json]:
+    """The same in words. Some servers refuse a call to a tool that the request does not declare."""
+    for item in filter(None, portable(items, same_provider=True)):
+        if is_call(item):
+            yield message("user", element("your_call", f"{item['name']} {item[CALL_TEXT[item['type']]]}"))
+        else:
+            yield message("user", element("output", text_of(item, "output"))) if is_output(item) else item
 
 
 def _from_provider(output: list[Json], entries: list[Entry], said: list[Entry]) -> list[Entry]:
@@ -86,7 +110,7 @@ def _ever_shorter(entries: list[Entry], said: list[Entry]) -> Iterator[list[Json
     """The history; then with short outputs; then with half of the work each time, in whole call pairs."""
     yield [item for _, item in entries]
     fixed = [item for kind, item in entries if kind not in (*_WORK, "user")] + [item for _, item in said]
-    work = [(kind, _shortened(item)) for kind, item in entries if kind in _WORK]
+    work = [(kind, _shortened(item)) for kind, item in entries if kind in _WORK and not is_bound(item)]
     starts = [
         n for n, (kind, _) in enumerate(work) if kind == "model" and (not n or work[n - 1][0] != "model")
     ]

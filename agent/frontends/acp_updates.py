@@ -165,9 +165,10 @@ class Updates:
                 yield self.call(item.id, "completed" if left_running else status, **fields)
             case e.SubagentEvent(_, name, inner):
                 yield from self._of_subagent(name, inner)
-            case e.UsageUpdated(_, used, size):
+            case e.UsageUpdated(usage, used, size):
                 self._streamed.clear()
-                yield s.UsageUpdate(session_update="usage_update", used=used, size=size)
+                cost = s.Cost(amount=usage.cost, currency="USD") if usage.cost else None
+                yield s.UsageUpdate(session_update="usage_update", used=used, size=size, cost=cost)
             case e.PermissionsSet(mode=mode, planning=planning):
                 before, self._mode = self._mode, PLAN if planning else mode
                 if before not in ("", self._mode):

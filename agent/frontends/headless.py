@@ -47,6 +47,7 @@ class Job(NamedTuple):
     output_schema: str | None = None
     max_steps: int | None = None
     max_tokens: int | None = None
+    max_cost: float | None = None
     timeout: float | None = None
     fail_on_denial: bool = False
     ephemeral: bool = False
@@ -75,7 +76,7 @@ def run(load: Callable[[], tuple[Settings, str]], job: Job) -> int:
 
 
 def _turn(settings: Settings, prompt: str, job: Job, report: "_Report") -> e.TurnCompleted | e.TurnFailed:
-    limits, schema = Limits(job.max_steps, job.max_tokens), None
+    limits, schema = Limits(job.max_steps, job.max_tokens, job.max_cost), None
     folders = (os.path.dirname(path or "") for path in (job.output_file, job.patch_out))
     for path in filter(None, (job.output_schema, *folders)):
         _refuse_link_out(path, settings)

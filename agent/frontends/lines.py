@@ -1,7 +1,7 @@
 """One line of plain text for a record of the event stream: `exec`'s progress and `agent log`."""
 
 from agent.context.items import Json
-from agent.text import exact
+from agent.text import dollars, exact
 from policies import Grant
 from policies.grants import describe
 from sandbox.journal.results import listed
@@ -54,10 +54,10 @@ def _describe(record: Json) -> tuple[str, str] | None:
             return _item(item)
         case {"type": "turn.completed", "usage": usage}:
             cached = usage["cached_input_tokens"] / max(usage["input_tokens"], 1)
-            return (
-                "done",
-                f"{usage['input_tokens']:,} tokens in ({cached:.0%} cached), {usage['output_tokens']:,} out",
+            spent = (
+                f"{usage['input_tokens']:,} tokens in ({cached:.0%} cached), {usage['output_tokens']:,} out"
             )
+            return "done", f"{spent}, {dollars(usage['cost'])}" if usage.get("cost") else spent
         case {"type": "turn.failed", "error": error}:
             return "failed", error["message"]
     return None

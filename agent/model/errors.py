@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from agent.model.payload import string
 from policies import PolicyError
 
 MAX_MESSAGE = 600  # characters of a server's words
@@ -25,6 +26,14 @@ class ContextOverflow(ModelError):
     def __init__(self, message: str, window: int | None = None) -> None:
         super().__init__(message)
         self.window = window
+
+
+class Rejected(ModelError):
+    """The server found fault with the request, perhaps with one item of the history."""
+
+
+class Flagged(ModelError):
+    """The provider's usage policy stopped the request. It is never sent again, whole or in part."""
 
 
 class Transient(ModelError):
@@ -48,31 +57,37 @@ _FINAL: dict[str | int, str] = {
     "credit_balance_exhausted": _NO_QUOTA,
     "organization_spend_limit_exceeded": _NO_QUOTA,
     "project_spend_limit_exceeded": _NO_QUOTA,
+    "organization_usage_limit_exceeded": "The organisation's usage limit is reached: have it raised.",
+    "usage_limit_reached": "The plan's limit is reached: wait for it to reset, or use an API key.",
+    "billing_error": _NO_QUOTA,
+    "authentication_error": _BAD_KEY,
+    "permission_error": _BAD_KEY,
+    "not_found_error": "Choose another model with --model.",
     "subscription_sharing_usage_limit_exceeded": "The plan's limit is reached: see ChatGPT's settings.",
     "subscription_sharing_user_not_eligible": "This ChatGPT plan cannot be used here: use an API key.",
     "subscription_sharing_unsupported_capability": "A ChatGPT plan cannot do this: use an API key.",
     "usage_not_included": "The plan does not include this model: choose another with --model.",
     "model_not_found": "Choose another model with --model.",
     "invalid_api_key": _BAD_KEY,
-    "invalid_prompt": "",
-    "invalid_request_error": "",
-    "content_filter": "",
-    "cyber_policy": "",
-    "bio_policy": "",
-    "misalignment_policy_violation": "",
     401: _BAD_KEY,
     402: _NO_QUOTA,
-    404: "Check the model's name, and that the base URL (usually ending in /v1) serves the Responses API.",
-    501: "Check that the base URL serves the Responses API.",
+    404: "Check the model's name, the base URL (usually ending in /v1), and the provider's wire_api.",
+    501: "Check the base URL, and the provider's wire_api.",
 }
-_OVERFLOW_CODES = ("context_length_exceeded", "exceed_context_size_error")
+_POLICY_CODES = {
+    *("invalid_prompt", "content_filter", "content_policy_violation"),
+    *("cyber_policy", "bio_policy", "misalignment_policy_violation"),
+}
+_OVERFLOW_CODES = ("context_length_exceeded", "exceed_context_size_error", "request_too_large")
 # Other servers have no code for it.
 _OVERFLOW_WORDS = "(?i)" + "|".join(
     (
         "maximum (context|model) length|exceeds the max_model_len",  # vLLM
         "(exceed|greater than).{0,40}context (length|size|window)",  # Ollama, LM Studio
         "loaded with context length of only",  # LM Studio
-        "prompt is too long",  # gateways to Anthropic
+        "prompt is too long|exceed context limit",  # Anthropic
+        "input token count.{0,40}exceeds",  # Gemini
+        "maximum prompt length|exceeded model token limit",  # xAI, Kimi
     )
 )
 
@@ -80,20 +95,28 @@ _OVERFLOW_WORDS = "(?i)" + "|".join(
 def classify(body: Any, status: int = 0, headers: Mapping[str, str] | None = None) -> ModelError:
     """The error for an HTTP reply's body or, with no status, for an event in a stream."""
     headers = headers or {}
+    body = body[0] if isinstance(body, list) and body else body  # Gemini's form
     fields = (body.get("error") or body) if isinstance(body, dict) else body
     if not isinstance(fields, dict):
         fields = {"message": fields}
     said = str(fields.get("message") or fields.get("detail") or "no reason given")
+    if upstream := string(fields, "metadata", "raw"):  # OpenRouter's own message says nothing
+        said += f": {upstream}"
     codes = [str(fields.get("code")), str(fields.get("type"))]
+    if not status and re.fullmatch("[45][0-9][0-9]", codes[0]):
+        status = int(codes[0])
     message = f"HTTP {status}: {said}" if status else said
     fix = next((_FINAL[key] for key in (codes[0], status) if key in _FINAL), None)
-    if fix is None and not status:
-        fix = _FINAL.get(codes[1])
+    fix = fix or _FINAL.get(codes[1])
 
     error: ModelError
-    if any(code in _OVERFLOW_CODES for code in codes) or re.search(_OVERFLOW_WORDS, said[:MAX_MESSAGE]):
+    if status == 413 or {*codes} & {*_OVERFLOW_CODES} or re.search(_OVERFLOW_WORDS, said[:MAX_MESSAGE]):
         window = fields.get("n_ctx")
         error = ContextOverflow(message, window if isinstance(window, int) else None)
+    elif {*codes} & _POLICY_CODES:
+        error = Flagged(message)
+    elif fix is None and (status in (400, 422) or (not status and any(map(_is_invalid, codes)))):
+        error = Rejected(message)
     elif fix is None and _may_pass(status, headers):
         error = Transient(message, _delay(said[:MAX_MESSAGE], headers))
     else:
@@ -101,6 +124,10 @@ def classify(body: Any, status: int = 0, headers: Mapping[str, str] | None = Non
         error = ModelError(f"{message}\n{fix}" if fix else message)
     error.status, error.parameter = status, str(fields.get("param") or "")
     return error
+
+
+def _is_invalid(code: str) -> bool:
+    return code.startswith("invalid_") or "image" in code
 
 
 def _may_pass(status: int, headers: Mapping[str, str]) -> bool:

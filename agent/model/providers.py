@@ -1,55 +1,81 @@
 """Chooses the provider and the model, and gives each key only to the server that it is for."""
 
 import os
+import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
-from agent.model import credentials, servers
-from agent.model.dialects import DIALECTS, for_model
+from agent.config import Settings
+from agent.model import catalog, credentials, servers
+from agent.model.dialects import DIALECTS, for_model, for_wire
 from agent.model.errors import ModelError, NoModel
-from agent.model.provider import DEFAULT_MODEL, OPENAI_URL, Provider, origin
+from agent.model.provider import OPENAI_URL, Price, Provider, origin
+from agent.model.token_command import TokenCommand
+from agent.model.wires import messages
 from policies import PolicyError
 
-if TYPE_CHECKING:
-    from agent.config import Settings
-
 Table = Mapping[str, Any]
+
+
+def _hosted(name: str, url: str) -> Table:
+    return {"name": name, "base_url": url, "dialect": name.lower(), "env_key": f"{name.upper()}_API_KEY"}
 
 
 # In the order in which local servers are looked for.
 BUILT_IN: dict[str, Table] = {
     "openai": {"name": "OpenAI", "base_url": OPENAI_URL},
     "azure": {"name": "Azure OpenAI", "dialect": "azure", "env_key": "AZURE_OPENAI_API_KEY"},
+    "anthropic": _hosted("Anthropic", "https://api.anthropic.com/v1"),
+    "gemini": _hosted("Gemini", "https://generativelanguage.googleapis.com/v1beta/openai"),
+    "openrouter": _hosted("OpenRouter", "https://openrouter.ai/api/v1"),
     "ollama": {"name": "Ollama", "dialect": "ollama", "base_url": "http://127.0.0.1:11434/v1"},
     "lmstudio": {"name": "LM Studio", "dialect": "lmstudio", "base_url": "http://127.0.0.1:1234/v1"},
     "llamacpp": {"name": "llama.cpp", "dialect": "llamacpp", "base_url": "http://127.0.0.1:8080/v1"},
     "vllm": {"name": "vLLM", "dialect": "vllm", "base_url": "http://127.0.0.1:8000/v1"},
 }
+# The providers that a key alone sets up, after OpenAI, each with how its models are named.
+_MODEL_NAMES = {"anthropic": "claude-", "gemini": "gemini-", "openrouter": "[^/.]+/[^/]+$"}
 _HOSTS = {
-    ".api.openai.com": "openai",
-    ".openai.azure.com": "azure",
-    ".cognitiveservices.azure.com": "azure",
-    ".services.ai.azure.com": "azure",
+    r"(.*\.)?api\.openai\.com": "openai",
+    r".*\.(openai|cognitiveservices|services\.ai)\.azure\.com": "azure",
+    r"api\.anthropic\.com": "anthropic",
+    r"bedrock-mantle\..*\.api\.aws": "bedrock",
+    r"(.*-)?aiplatform\.(.*\.)?googleapis\.com": "vertex",
+    r"generativelanguage\.googleapis\.com": "gemini",
+    r"openrouter\.ai": "openrouter",
+    r"api\.deepseek\.com": "deepseek",
+    r"api\.mistral\.ai": "mistral",
 }
+# A base URL that ends in a wire's route chooses that wire.
+_ROUTES = {"/responses": "responses", "/chat/completions": "chat", "/messages": "messages"}
 _HOW = """Get one in any of these ways:
-  export OPENAI_API_KEY=...    use an OpenAI key
+  export OPENAI_API_KEY=...    or ANTHROPIC_API_KEY, GEMINI_API_KEY or OPENROUTER_API_KEY
   agent login                  sign in with ChatGPT, or save a key
   ollama pull gpt-oss:20b      run a model here, in Ollama, LM Studio, llama.cpp or vLLM
-  agent --base-url URL         use any other Responses endpoint
+  agent --base-url URL         use any other endpoint
 `agent sandbox -- COMMAND` and `agent doctor` need no model."""
 
 
-def resolve(settings: "Settings") -> Provider:
+def resolve(settings: Settings) -> Provider:
     provider = _choose(settings)
-    if provider.dialect.freeform_patch:
-        if not provider.model and provider.dialect.name == "azure":
-            raise NoModel("Azure needs the deployment's name: pass it as --model.")
-        model = provider.model or (_plans_model(provider.sign_in) if provider.sign_in else DEFAULT_MODEL)
-        provider = provider._replace(model=model, dialect=for_model(provider.dialect, model))
-    real, wanted = provider.context_limit, settings.model_context_window
-    window = min(real, wanted) if real and wanted else real or wanted or provider.dialect.context_window
-    return provider._replace(context_window=window)
+    if not provider.model:
+        model = _plans_model(provider.sign_in) if provider.sign_in else catalog.default_model(provider)
+        if not model:
+            what = "deployment" if provider.dialect.name == "azure" else "model"
+            raise NoModel(f"{provider.name} needs the {what}'s name: pass it as --model.")
+        provider = provider._replace(model=model)
+    dialect, real, wanted = (
+        for_model(provider.dialect, provider.model),
+        provider.context_limit,
+        settings.model_context_window,
+    )
+    window = min(real, wanted) if real and wanted else real or wanted
+    if not window and not provider.dialect.freeform_patch:
+        window = catalog.look_up(provider).window
+    return provider._replace(
+        dialect=for_wire(dialect, provider.wire), context_window=window or dialect.context_window
+    )
 
 
 def _plans_model(home: str) -> str:
@@ -61,7 +87,7 @@ def _plans_model(home: str) -> str:
         raise NoModel(f"Name a model with --model, as your ChatGPT plan's are not known: {error}") from None
 
 
-def _choose(settings: "Settings") -> Provider:
+def _choose(settings: Settings) -> Provider:
     name = settings.model_provider
     if settings.oss and not settings.base_url and not (name and _is_local(_table(name, settings))):
         return _find_local(settings, "--oss found no local server with a model.")
@@ -73,16 +99,27 @@ def _choose(settings: "Settings") -> Provider:
         return _connect("custom", {"base_url": settings.base_url}, settings, "base_url")
     if name:
         return _connect(name, _table(name, settings), settings, "model_provider")
-    if _variable("OPENAI_API_KEY") or _variable("OPENAI_BASE_URL") or "openai" in settings.model_providers:
+    keyed = [name for name in _MODEL_NAMES if _variable(BUILT_IN[name]["env_key"])]
+    gateway = _variable("OPENAI_BASE_URL") or "openai" in settings.model_providers  # it may serve any name
+    for maker in keyed:
+        if re.match(_MODEL_NAMES[maker], settings.model or "") and not gateway:
+            return _connect(maker, _table(maker, settings), settings, "")
+    if _variable("OPENAI_API_KEY") or gateway:
         return _connect("openai", _table("openai", settings), settings, "")
     if _variable("AZURE_OPENAI_API_KEY") and _variable("AZURE_OPENAI_ENDPOINT"):
         return _connect("azure", _table("azure", settings), settings, "")
     if credentials.load(settings.home).method:
         return _connect("openai", _table("openai", settings), settings, "")
-    return _find_local(settings, "No model is set up.")
+    try:
+        if settings.model or not keyed:  # a name that is none of those makers' is more likely a local model's
+            return _find_local(settings, "No model is set up.")
+    except NoModel:
+        if not keyed:
+            raise
+    return _connect(keyed[0], _table(keyed[0], settings), settings, "")
 
 
-def _table(name: str, settings: "Settings") -> Table:
+def _table(name: str, settings: Settings) -> Table:
     if name not in BUILT_IN and name not in settings.model_providers:
         known = ", ".join(sorted({*BUILT_IN, *settings.model_providers}))
         raise PolicyError(f"model_provider {name!r} has no [model_providers] table. Choose from: {known}.")
@@ -90,6 +127,8 @@ def _table(name: str, settings: "Settings") -> Table:
     # The makers' own conventions for saying where their key goes.
     if name == "openai" and (url := _variable("OPENAI_BASE_URL")):
         table |= {"base_url": url, "name": ""}
+    if name == "anthropic" and (url := _variable("ANTHROPIC_BASE_URL")):
+        table["base_url"] = url
     if name == "azure" and (url := _variable("AZURE_OPENAI_ENDPOINT")):
         table["base_url"] = url if "/openai" in urlsplit(url).path else url.rstrip("/") + "/openai/v1"
     return {**table, **settings.model_providers.get(name, {})}
@@ -99,12 +138,12 @@ def _is_local(table: Table) -> bool:
     return table.get("dialect") in servers.KINDS or str(table.get("base_url")).startswith("http://")
 
 
-def _find_local(settings: "Settings", failure: str) -> Provider:
+def _find_local(settings: Settings, failure: str) -> Provider:
     urls = [_table(name, settings)["base_url"] for name in BUILT_IN if name in servers.KINDS]
     if (ports := os.environ.get("AGENT_LOCAL_PORTS")) is not None:
         urls = [f"http://127.0.0.1:{port}/v1" for port in ports.replace(",", " ").split()]
     for url in urls:
-        candidate = _build("local", {"base_url": url}, settings.model)
+        candidate = _build("local", {"base_url": url}, settings)
         # Anything may listen on these ports. Only a server that names itself is sent the user's code.
         try:
             found = servers.examine(candidate, guess=True, only_known=True)
@@ -117,39 +156,57 @@ def _find_local(settings: "Settings", failure: str) -> Provider:
     raise NoModel(f"{failure}\n{_HOW}")
 
 
-def _connect(name: str, table: Table, settings: "Settings", setting: str) -> Provider:
-    provider = _authorise(_build(name, table, settings.model), table, settings.home)
+def _connect(name: str, table: Table, settings: Settings, setting: str) -> Provider:
+    provider = _authorise(_build(name, table, settings), table, settings)
     if setting:
         provider = provider._replace(why=", ".join(filter(None, [f"set by {setting}", provider.why])))
     if provider.dialect.freeform_patch or (provider.model and table.get("dialect") in ("generic", "local")):
         return provider
-    provider = servers.examine(provider, guess="dialect" not in table)
+    provider = servers.examine(provider, guess="dialect" not in table and provider.dialect.name == "generic")
     kind = BUILT_IN.get(provider.dialect.name, {})
     return provider._replace(name=table.get("name") or kind.get("name") or provider.name)
 
 
-def _build(name: str, table: Table, model: str | None) -> Provider:
+def _build(name: str, table: Table, settings: Settings) -> Provider:
     base_url, query = _split(name, table.get("base_url", ""))
     query += [(key, str(value)) for key, value in table.get("query_params", {}).items()]
-    parts = urlsplit(base_url)
-    by_host = (kind for host, kind in _HOSTS.items() if f".{parts.hostname}".endswith(host))
+    route = next((route for route in _ROUTES if base_url.endswith(route)), "")
+    parts = urlsplit(base_url := base_url.removesuffix(route))
+    by_host = (kind for host, kind in _HOSTS.items() if re.fullmatch(host, parts.hostname or ""))
     dialect = table.get("dialect") or next(by_host, "generic")
     if dialect not in DIALECTS:
         raise PolicyError(f"model_providers.{name}.dialect must be one of: {', '.join(DIALECTS)}.")
+    wire = table.get("wire_api") or _ROUTES.get(route) or DIALECTS[dialect].wire
+    own = {"user-agent": "agent"}
+    if wire == "messages" and dialect != "vertex":
+        own["anthropic-version"] = messages.VERSION
+        if not route and not base_url.endswith("/v1"):  # its makers give their base URLs without
+            base_url += "/v1"
     given = {key: _variable(value) for key, value in table.get("env_http_headers", {}).items()}
     headers = {**table.get("http_headers", {}), **{key: value for key, value in given.items() if value}}
-    provider = Provider(name, table.get("name") or parts.netloc, base_url, model or "", DIALECTS[dialect])
+    provider = Provider(
+        name, table.get("name") or parts.netloc, base_url, settings.model or "", DIALECTS[dialect], wire
+    )
     # Any of these may be a key. Short ones are not, and would blot out ordinary words.
     words = [*(word for value in headers.values() for word in value.split()), *(value for _, value in query)]
     return provider._replace(
-        headers=tuple(_header(*field) for field in {"user-agent": "agent", **_lower(headers)}.items()),
+        headers=tuple(_header(*field) for field in (own | _lower(headers)).items()),
         query=tuple(query),
+        extra_body=table.get("extra_body", {}),
+        home=settings.home,
+        prices=_prices(table.get("price")),
         edit_tool=table.get("edit_tool", ""),
         secrets=tuple(word for word in words if len(word) >= credentials.MIN_SECRET),
         request_retries=table.get("request_max_retries", provider.request_retries),
         stream_retries=table.get("stream_max_retries", provider.stream_retries),
         idle_timeout=table.get("stream_idle_timeout_ms", provider.idle_timeout * 1000) / 1000,
     )
+
+
+def _prices(given: Table | None) -> tuple[Price, ...]:
+    if not given:
+        return ()
+    return (Price(**{"cached_input": given["input"], "cache_write": given["input"], **given}),)
 
 
 def _split(name: str, url: str) -> tuple[str, list[tuple[str, str]]]:
@@ -163,15 +220,19 @@ def _split(name: str, url: str) -> tuple[str, list[tuple[str, str]]]:
         raise PolicyError(f"Provider {name!r} needs a base_url such as https://models.example.com/v1.")
     if "@" in parts.netloc:
         raise PolicyError("A base_url cannot hold a password: use env_key or env_http_headers.")
-    path = parts.path.rstrip("/").removesuffix("/responses")
+    path = parts.path.rstrip("/")
     return f"{parts.scheme}://{parts.netloc}{path}", parse_qsl(parts.query)
 
 
-def _authorise(provider: Provider, table: Table, home: str) -> Provider:
+def _authorise(provider: Provider, table: Table, settings: Settings) -> Provider:
+    home = settings.home
+    if "token_command" in table:
+        token = TokenCommand(table["token_command"], settings.permissions)
+        return provider._replace(token=token, why="token from token_command")
     variable = table.get("env_key") or ("OPENAI_API_KEY" if provider.id == "openai" else "")
     if variable and (key := _variable(variable)):
         return _with_key(provider, key, f"key in {variable}")
-    if any(name in ("authorization", "api-key") for name, _ in provider.headers):
+    if any(name in ("authorization", "api-key", "x-api-key") for name, _ in provider.headers):
         return provider
     if table.get("env_key"):
         raise NoModel(f"{provider.name} needs a key: set the environment variable {variable}.")
@@ -182,14 +243,21 @@ def _authorise(provider: Provider, table: Table, home: str) -> Provider:
         return _with_key(provider, saved.api_key, "key saved by `agent login`")
     if saved.method == "chatgpt":
         why, secrets = f"signed in with ChatGPT as {saved.email}", (saved.access_token, *provider.secrets)
-        return provider._replace(dialect=DIALECTS["chatgpt"], sign_in=home, why=why, secrets=secrets)
+        provider = provider._replace(dialect=DIALECTS["chatgpt"], wire="responses", why=why, secrets=secrets)
+        return provider._replace(sign_in=home, token=lambda refused: _signed_in_token(home, refused))
     raise NoModel(f"OpenAI needs a key or a sign-in.\n{_HOW}")
 
 
+def _signed_in_token(home: str, refused: str) -> str:
+    from agent.model import signin
+
+    return signin.access_token(home, refused=refused)
+
+
 def _with_key(provider: Provider, key: str, why: str) -> Provider:
-    dated = provider.dialect.name == "azure" and not provider.base_url.endswith("/v1")
-    name, value = _header("api-key", key) if dated else _header("authorization", f"Bearer {key}")
-    headers = tuple({**dict(provider.headers), name: value}.items())
+    headers = tuple(
+        dict([*provider.headers, *(_header(*field) for field in provider.key_headers(key))]).items()
+    )
     secrets = (key, *provider.secrets) if len(key) >= credentials.MIN_SECRET else provider.secrets
     return provider._replace(headers=headers, secrets=secrets, why=why)
 

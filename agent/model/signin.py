@@ -7,8 +7,8 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 from agent.model import credentials
 from agent.model.credentials import Saved
 from agent.model.errors import ModelError, Transient, redact
+from agent.model.payload import at, objects, string
 from agent.model.provider import OPENAI_URL, origin
-from agent.model.stream import at
 from agent.model.transport import Transport
 
 ISSUER = "https://auth.openai.com"
@@ -133,14 +133,17 @@ def default_model(home: str) -> str:
     token = access_token(home)
     if model := credentials.load(home).model:
         return model
-    rows = _ask(MODELS_URL, token=token).get("models")
-    for row in rows if isinstance(rows, list) else ():
-        if at(row, "visibility") == "list" and isinstance(slug := at(row, "slug"), str):
-            with credentials.locked(home):
-                if (saved := credentials.load(home)).access_token == token:
-                    credentials.save(home, saved._replace(model=slug))
-            return slug
-    raise ModelError("the plan lists no model")
+    if not (models := plan_models(home)):
+        raise ModelError("the plan lists no model")
+    with credentials.locked(home):
+        if (saved := credentials.load(home)).access_token == token:
+            credentials.save(home, saved._replace(model=models[0]))
+    return models[0]
+
+
+def plan_models(home: str) -> list[str]:
+    rows = objects(_ask(MODELS_URL, token=access_token(home)), "models")
+    return [slug for row in rows if row.get("visibility") == "list" and (slug := string(row, "slug"))]
 
 
 def sign_out(home: str) -> Saved:

@@ -5,18 +5,23 @@ caller waits on a queue. Redirects are never followed: they would carry a key el
 """
 
 import json
+import os
 import socket
 import sys
 import threading
 import weakref
 from collections.abc import Iterable, Mapping
+from functools import cache
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from agent.model.errors import Aborted, ModelError, Transient, classify
+from sandbox.common import threads
 
 if TYPE_CHECKING:
+    import ssl
+
     import httpx
 
 MAX_REPLY = 128 << 20  # bytes; the longest answers stream about a quarter of this
@@ -76,8 +81,8 @@ class Transport:
             self._patience /= 10
             self.hang_up()
         exchange = self._last = Exchange()
-        arguments = (exchange, url, [*headers, ("accept-encoding", "identity")], body)
-        threading.Thread(target=self._run, args=arguments, name="model", daemon=True).start()
+        fields = [*headers, ("accept-encoding", "identity")]
+        threads.start("model", lambda: self._run(exchange, url, fields, body))
         return exchange
 
     def hang_up(self) -> None:
@@ -141,12 +146,11 @@ def _receive(response: "httpx.Response", exchange: Exchange) -> None:
 def _shut(connection: socket.socket) -> None:
     try:
         socket.socket.shutdown(connection, socket.SHUT_RDWR)  # beneath TLS, whose state is the reader's
-    except OSError:
+    except OSError:  # it is closed already
         pass
 
 
 def _pool(url: str) -> "httpx.HTTPTransport":
-    import ssl
     from urllib.request import getproxies, proxy_bypass
 
     import httpx
@@ -158,8 +162,7 @@ def _pool(url: str) -> "httpx.HTTPTransport":
         proxy = getproxies().get(parts.scheme) or getproxies().get("all")
     try:
         return httpx.HTTPTransport(
-            # Loading the authorities takes 20 ms. For plain http, a context that trusts none does.
-            verify=parts.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+            verify=_tls(parts.scheme == "https", os.getenv("SSL_CERT_FILE"), os.getenv("SSL_CERT_DIR")),
             proxy=proxy if not proxy or "://" in proxy else f"http://{proxy}",
             limits=httpx.Limits(keepalive_expiry=60),
         )
@@ -167,6 +170,16 @@ def _pool(url: str) -> "httpx.HTTPTransport":
         raise ModelError("the proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY must be an http(s) URL") from None
     except OSError as error:
         raise ModelError(f"cannot load the authorities in SSL_CERT_FILE or SSL_CERT_DIR: {error}") from None
+
+
+@cache
+def _tls(secure: bool, *authorities: str | None) -> "ssl.SSLContext":
+    """Loading the authorities takes 20 ms, so it is done once. Plain http needs none."""
+    import ssl
+
+    import httpx
+
+    return httpx.create_ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def is_loopback(host: str) -> bool:

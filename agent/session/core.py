@@ -79,6 +79,8 @@ class Session:
         try:
             with self.model.working():
                 self._emit(e.TurnStarted(text))
+                if self.budget.limits.max_cost:
+                    self.model.require_price()
                 self.policy.drop_revoked_grants()
                 parts = self._files.images(images, self.settings.cwd)
                 conversation.brief()

@@ -11,7 +11,7 @@ from agent.context.items import Json, note
 from agent.context.skills import Skill
 from agent.conversation import Conversation
 from agent.interrupt import Interrupt, Stopped
-from agent.model import Aborted, Client, ModelError, Provider, resolve
+from agent.model import Aborted, Client, ModelError, Provider, check_model, list_models, resolve
 from agent.session.policy import Policy
 from agent.session.reporter import Reporter
 from agent.threads import resume
@@ -52,10 +52,28 @@ class Model:
     def skills(self) -> list[Skill]:
         return self.conversation.briefing.skills
 
+    def names(self) -> list[str]:
+        """The models that the server offers. Empty if it does not say."""
+        return list_models(self.provider)
+
+    def require_price(self) -> None:
+        client = self.conversation.client
+        if not client.prices:
+            raise PolicyError(
+                f"A limit on cost needs the price of {self.provider.model}, which is not known. Limit the "
+                "tokens, or set price = { input = DOLLARS, output = DOLLARS } in its provider's table."
+            )
+
     def switch(self, name: str, effort: str | None = None) -> None:
         settings = resume.reload(self._policy.settings, model=name, model_reasoning_effort=effort)
         old = self.conversation
-        client = Client(resolve(settings), settings, cache_key=self._thread.id)
+        provider = resolve(settings)
+        if provider.model != self.provider.model:
+            check_model(provider)
+        if old.is_sealed_against(provider):
+            with self.between_turns():
+                old.compact(portable=True)
+        client = Client(provider, settings, cache_key=self._thread.id)
         self.conversation = self._converse(client, settings, old.briefing)
         old.client.close()
         self._policy.replace_settings(settings._replace(cwd=self._policy.settings.cwd))

@@ -98,6 +98,9 @@ class Thread:
             self.begin(items[0]["content"][0]["text"])
         self._record({"type": "items", "kind": kind, "items": items})
 
+    def entries(self) -> list[Entry]:
+        return list(zip(self.kinds, self.items, strict=True))
+
     def begin(self, title: str) -> None:
         """The first thing that the user says or runs names the thread, and from then on it is stored."""
         header = self._file.header

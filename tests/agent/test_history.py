@@ -85,6 +85,7 @@ def test_every_request_extends_the_last_and_every_call_has_one_output(tmp_path, 
                 driver.steps[:] = [say("summary")]
                 session.model.compact()
             else:
+                driver.server.offer(details[0])
                 session.model.switch(details[0])
             if action in ("compact", "model"):
                 afresh.add(len(driver.server.raw))

@@ -47,6 +47,7 @@ def test_an_instructions_file_that_commands_can_write_is_read_by_the_sandbox(dri
     driver.turn(call("shell", command=f"ln -sf {home}/.netrc prompt.md"))
     assert driver.server.requests[0]["instructions"] == "Be brief."
     with pytest.raises(PolicyError, match="model_instructions_file"):
+        driver.server.offer("other")
         driver.session.model.switch("other")
     assert "other" not in (driver.session.model.provider.model, driver.session.settings.model)
     driver.close()

@@ -142,6 +142,8 @@ class ResponsesServer:
     path to a JSON value, a `Json`, or a function from the request's bytes to either.
     """
 
+    ROUTES = ("/responses",)
+
     def __init__(self, steps=(), *, compact=None, routes=None, port=0, tls=None):
         self.steps = steps
         self.raw, self.times, self.headers, self.paths = [], [], [], []  # of each POST to /responses
@@ -165,6 +167,9 @@ class ResponsesServer:
             self._parsed += map(json.loads, self.raw[len(self._parsed) :])
             return list(self._parsed)
 
+    def offer(self, *names, **fields):
+        self.routes["/v1/models"] = {"data": [{"id": name, **fields} for name in names]}
+
     def __enter__(self):
         threading.Thread(target=self._http.serve_forever, args=(0.02,), daemon=True).start()
         return self
@@ -181,7 +186,7 @@ class ResponsesServer:
 
     def answer(self, target, headers, body):
         arrived, path = time.perf_counter(), target.partition("?")[0]
-        if path.endswith("/responses") and body:
+        if path.endswith(self.ROUTES) and body:
             return self._respond(target, headers, body, arrived)
         self.others.append((target, headers))
         if path.endswith("/responses/compact") and self._compact:
@@ -205,12 +210,15 @@ class ResponsesServer:
             reply = step if isinstance(step, Reply) else Reply(step)
             items = [_as_declared(item, body) for item in reply.items]
             tokens = len(body) // 4 if reply.input_tokens is None else reply.input_tokens
-            step = Stream([b"".join(map(frame, events(items, tokens, reply.cached, reply.output_tokens)))])
+            step = Stream([self.stream(target, body, reply._replace(items=items, input_tokens=tokens))])
         self.times[index] = Times(arrived, time.perf_counter())
         return step
 
+    def stream(self, target, body, reply):
+        return b"".join(map(frame, events(*reply)))
 
-_SPENT = status(400, "invalid_prompt", "the script has no more steps")
+
+_SPENT = status(410, "spent", "the script has no more steps")
 
 
 def _take(step, body):

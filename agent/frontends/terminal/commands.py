@@ -14,6 +14,7 @@ from agent.events import Notice
 from agent.frontends.terminal import allowing
 from agent.frontends.terminal.channel import Channel, Clear, Copy, Dialog, Facts, Option, Patch
 from agent.frontends.terminal.rewind import rewind
+from agent.text import dollars
 from agent.threads.log import list_threads
 from agent.threads.resume import reload
 from policies import ApprovalPolicy, Grant, Mode, PolicyError
@@ -138,6 +139,7 @@ def _status(driver: Driver, session: "Session", _: str) -> Facts:
     title, rows = header(session)
     usage, tokens, window = session.model.usage
     spent = f"{usage.input_tokens:,} in ({usage.cached_input_tokens:,} cached), {usage.output_tokens:,} out"
+    spent += f", {dollars(usage.cost)}" if usage.cost else ""
     more = [("thread", session.thread_id), ("context", f"{tokens:,} of {window:,} tokens"), ("tokens", spent)]
     return Facts(title, [*rows, *more])
 
@@ -190,6 +192,11 @@ def _plan(driver: Driver, session: "Session", task: str) -> str | None:
 def _model(driver: Driver, session: "Session", text: str) -> str:
     if len(words := text.split()) > 2:
         raise PolicyError("Name a model and, if you like, an effort: /model NAME [EFFORT]")
+    if not words and len(names := session.model.names()) > 1:
+        now = session.model.provider.model
+        options = [Option("", n + " (now)" * (n == now), n) for n in sorted(names, key=lambda n: n != now)]
+        dialog = Dialog(Facts("Choose a model", ()), options, searchable=True)
+        words = (driver.channel.ask(dialog).value or "").split()
     if words:
         session.model.switch(*words)
     return f"The model is {dict(header(session).rows)['model']}." + " /model NAME [EFFORT] changes it." * (

@@ -32,7 +32,7 @@ from agent.frontends.terminal.paint import ACCENT, BAD, FAINT, PROMPT, ansi, cli
 from agent.frontends.terminal.paste import PasteAwareInput
 from agent.frontends.terminal.programs import Programs
 from agent.frontends.terminal.transcript import Transcript
-from agent.text import printable
+from agent.text import dollars, printable
 from sandbox.common import files
 
 FRAME_SECONDS, TICK_SECONDS = 1 / 40, 0.125
@@ -267,6 +267,7 @@ class Screen:
             left = max(0, 1 - known.context_tokens / max(known.context_window, 1))
             cached = known.usage.cached_input_tokens / max(known.usage.input_tokens, 1)
             parts += [Text(f"{left:.0%} context left", FAINT), Text(f"{cached:.0%} cached", FAINT)]
+            parts += [Text(dollars(known.usage.cost), FAINT)] if known.usage.cost else []
         else:
             parts.append(Text("/help lists commands and keys", FAINT))
         parts.append(Text(views.one_line(session.model.provider.model), FAINT))

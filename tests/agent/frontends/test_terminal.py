@@ -217,8 +217,12 @@ def test_the_other_slash_commands_answer(stage, workspace):
     (workspace / "sub").mkdir()
     terminal = stage.start(say("Reviewed."), say("Written."), say("A summary."))
     terminal.see("approvals")
+    stage.server.offer("scripted", "other", "third")
     for typed, expected in {
         "/help": "Summarise the thread",
+        "/model": "scripted (now)",
+        "thi": "The model is third",
+        "/model othr": "Did you mean 'other'?",
         "/model other": "The model is other",
         "/cd sub": "The writable folders",
         "/cd nowhere": "folder.",

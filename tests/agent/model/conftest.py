@@ -17,7 +17,8 @@ def connect(settings, monkeypatch):
     clients = []
 
     def connect(server, model="gpt-5.5", flags=None, **table):
-        providers = {"test": {"base_url": server.url, "dialect": "openai", **table}}
+        free = {"input": 0, "output": 0}  # or each test would load the catalogue
+        providers = {"test": {"base_url": server.url, "dialect": "openai", "price": free, **table}}
         chosen = settings(model=model, model_provider="test", model_providers=providers, **(flags or {}))
         clients.append(Client(resolve(chosen), chosen, cache_key="thread-1"))
         return clients[-1]

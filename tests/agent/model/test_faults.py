@@ -113,6 +113,7 @@ def test_an_endpoint_that_is_down_fails_and_is_named(connect):
     [
         (status(401, "invalid_api_key"), "agent login"),
         (status(429, "insufficient_quota"), "quota is spent"),
+        (status(429, "organization_usage_limit_exceeded"), "have it raised"),
         (failed("insufficient_quota"), "quota is spent"),
         (status(429, "subscription_sharing_usage_limit_exceeded"), "plan's limit"),
         (failed("invalid_prompt", "flagged"), "flagged"),

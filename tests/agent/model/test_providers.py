@@ -73,7 +73,7 @@ def test_the_environment_comes_before_a_saved_key_and_that_before_a_local_server
         provider = resolve(settings())
         assert (provider.why, provider.model, provider.secrets) == (
             "key in OPENAI_API_KEY",
-            "gpt-5.5",
+            "gpt-6.2-sol",
             (KEY,),
         )
         assert resolve(settings(oss=True)).id == "llamacpp"
@@ -128,9 +128,9 @@ def test_a_server_that_cannot_say_what_it_is_gets_no_role_that_it_might_lose(set
 
 
 def test_a_gateway_in_front_of_openai_gets_the_default_model(settings, monkeypatch):
-    with ResponsesServer(routes=models("a", "b")) as server:
+    with ResponsesServer(routes=models("a", "gpt-7-sol", "gpt-6.2-sol")) as server:
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)
-        assert resolve(settings()).model == "gpt-5.5"
+        assert resolve(settings()).model == "gpt-7-sol"
 
 
 def test_a_provider_gets_its_key_headers_and_query(connect, monkeypatch):

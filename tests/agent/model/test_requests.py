@@ -5,8 +5,10 @@ import json
 import pytest
 
 from agent.context.items import message, output_for
-from agent.model import Client, ModelError, Provider, request
+from agent.model import Client, ModelError, Provider
 from agent.model.dialects import DIALECTS
+from agent.model.wires import WIRES, responses
+from agent.model.wires.base import Options, Request
 from agent.tools.tool import function, table
 from tests.support.api_schema import validator
 from tests.support.responses import ResponsesServer, call, overflow, patch, raw_call, reasoning, say, status
@@ -102,8 +104,8 @@ def test_a_model_without_sight_is_told_of_each_image(sent):
 
 
 def test_each_item_is_encoded_once_and_another_history_is_noticed(connect, monkeypatch):
-    encoded, real = [], request.encode
-    monkeypatch.setattr(request, "encode", lambda item: encoded.append(item) or real(item))
+    encoded, real = [], responses.encode
+    monkeypatch.setattr(responses, "encode", lambda item: encoded.append(item) or real(item))
     history = [message("user", str(number)) for number in range(20)]
     with ResponsesServer(itertools.repeat(say("ok"))) as server:
         client = connect(server)
@@ -120,8 +122,7 @@ def test_compaction_uses_the_route_where_there_is_one(connect, shared_data):
     with ResponsesServer([say("ok")], compact=[status(503), shorter, overflow()]) as server:
         client = connect(server)
         assert client.compact("Be useful.", TOOLS, HISTORY).items == shorter
-        with pytest.raises(ModelError, match="context window"):
-            client.compact("Be useful.", TOOLS, HISTORY)
+        assert client.compact("Be useful.", TOOLS, HISTORY) is None
         client.respond("", [], shorter)
     validator(shared_data, "CompactResponseMethodPublicBody").validate(server.compactions[0])
     assert not server.compactions[0].keys() & {"stream", "store"}
@@ -168,7 +169,7 @@ def test_only_an_effort_that_the_user_did_not_choose_is_dropped(connect):
     assert [request["reasoning"].get("effort") for request in server.requests] == ["medium", None, "low"]
 
 
-@pytest.mark.parametrize("code", [401, 403, 500])
+@pytest.mark.parametrize("code", [400, 401, 403, 408, 429, 500])
 def test_a_compaction_route_that_fails_leaves_it_to_a_summary(connect, code):
     with ResponsesServer(compact=[status(code)] * 5) as server:
         assert connect(server).compact("", [], HISTORY) is None
@@ -182,7 +183,8 @@ def test_schemas_are_put_as_servers_take_them(dialect, lists):
         items=True,
     )
     before = copy.deepcopy(given)
-    (tool,) = request.declare([function("f", "", given)], DIALECTS[dialect])
+    wire = WIRES["responses"](Provider("", "", "", dialect=DIALECTS[dialect]), Options())
+    (tool,) = json.loads(wire.encode(Request("", [function("f", "", given)], [])))["tools"]
     assert given == before
     assert tool["parameters"] == table(
         command=given["properties"]["command"] if lists else {"type": "string"},

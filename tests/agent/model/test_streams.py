@@ -8,7 +8,7 @@ from agent.context.items import message, text_of
 from agent.events import Usage
 from agent.model import ModelError
 from agent.model.sse import EventParser
-from agent.model.stream import Assembler
+from agent.model.wires import WIRES
 from tests.support.responses import Json, Reply, ResponsesServer, Stream, call, events, frame, reasoning, say
 
 HELLO = [message("user", "hello")]
@@ -57,7 +57,7 @@ def test_text_and_reasoning_arrive_as_deltas_and_usage_is_read(connect):
         ("reasoning", items[0]["id"], "think"),
         ("message", items[1]["id"], "a\u2028b\u2029c\x85d"),
     ]
-    assert response == (items, Usage(70, 64, 5), None)
+    assert response == (items, Usage(70, 64, 5), None, 0)
 
 
 @pytest.mark.parametrize("output", [None, []])
@@ -159,13 +159,13 @@ ITEMS = st.fixed_dictionaries(
 
 @given(st.sampled_from(TYPES.split()), ITEMS, JUNK)
 def test_events_of_any_shape_give_a_usable_response_or_a_model_error(kind, item, junk):
-    assembler = Assembler(lambda *delta: None)
+    assembler = WIRES["responses"].decoder(lambda *delta: None)
     try:
         assembler.take(json.dumps(junk).encode())
         assembler.take(json.dumps({"type": kind, "item": item, "response": junk, "delta": junk}).encode())
     except ModelError:
         return
-    for got in assembler.finish({"output": [item, junk], "usage": junk}).items:
+    for got in assembler.whole({"output": [item, junk], "usage": junk}).items:
         assert got["type"] != "function_call" or all(
             isinstance(got[k], str) for k in ("name", "call_id", "arguments")
         )

@@ -112,6 +112,7 @@ def test_a_dropped_stream_never_runs_a_command_twice(driver, workspace):
 
 def test_another_model_gets_the_history_without_the_reasoning(driver):
     driver.turn([reasoning("hm"), say("hello")])
+    driver.server.offer("other")
     driver.session.model.switch("other")
     driver.turn()
     assert driver.server.requests[-1]["model"] == "other" and "hello" in driver.texts()
