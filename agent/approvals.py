@@ -4,15 +4,16 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 
 from agent.config import Settings
 from agent.config import grants as stored
 from agent.events import Answer, ApprovalDecided, Ask, Decided, Emit, Notice, Question, Scope
-from policies import ApprovalPolicy, Grant, Permissions, PolicyError
+from policies import ApprovalPolicy, Grant, Permissions, PolicyError, hosts
 from policies.commands.decision import Decision
 from policies.grant_effects import opened_by
 from policies.grants import make_grant, needed
-from sandbox import ProtectedChange, SandboxError
+from sandbox import Connection, ProtectedChange, SandboxError
 
 
 class Refused(Exception):
@@ -48,8 +49,7 @@ class Approvals:
         self._parent: Approvals | None = None
         self._name = ""  # of the subagent that these are for
         self._one_at_a_time = threading.RLock()
-        self._host_answers: dict[Grant, bool] = {}  # these last until the next command
-        self._remarks: list[str] = []
+        self._remarks: list[tuple[int, str]] = []  # each with its command's tag, or 0
         self._asking: tuple[float, float | None] = (0.0, None)  # seconds so far; since when
 
     def answer_to(self, parent: "Approvals", name: str) -> None:
@@ -82,14 +82,11 @@ class Approvals:
             self.settings = previous
             raise
         self._stored = held
-        self._host_answers.clear()
 
     def settle(self, decision: Decision, question: Question, *, may_last: bool = True) -> tuple[Grant, ...]:
         """Returns the grants that hold for this call alone, or raises Refused."""
         verdict, reason = decision.decision, decision.reason
         question = question._replace(agent=self._name or question.agent)
-        if question.kind == "command":
-            self._host_answers.clear()  # what a background command was allowed once is not this one's
         ceiling = self.settings.ceiling
         if forbidden := ceiling.refuses(question.grants, question.unsandboxed, question.path):
             verdict, reason = "refuse", forbidden
@@ -133,24 +130,22 @@ class Approvals:
         """Of the thread's. They hold until permissions are next enforced."""
         self.grants = [grant for grant in self.grants if grant not in grants]
 
-    def ask_host(self, host: str, port: int) -> bool:
-        """Called by the proxy, which holds the connection meanwhile."""
+    def ask_connection(self, connection: Connection) -> bool:
+        """Called by the gateway, which holds the connection, and keeps the answer for its command."""
         if self.policy != "on-request":
             return False
-        target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        target, command = hosts.join(connection.host, connection.port), connection.command
         try:
             grant = make_grant("host", target, self.settings.permissions, self.settings.cwd)
+            reason = "a command is connecting to a host that is not allowed"
+            question = Question("host", target, "", grants=(grant,), command=command.text)
+            self.settle(Decision("ask", reason, False), question)
         except PolicyError:
             return False
-        if grant not in self._host_answers:
-            reason = "a command is connecting to a host that is not allowed"
-            try:
-                self.settle(Decision("ask", reason, False), Question("host", target, "", grants=(grant,)))
-                self._host_answers[grant] = True
-            except Refused as refusal:
-                self._host_answers[grant] = False
-                self._remarks.append(f"{target}: {refusal}")
-        return self._host_answers.get(grant, False)
+        except Refused as refusal:
+            self._remarks.append((command.tag, f"{target}: {refusal}"))
+            return False
+        return True
 
     def ask_change(self, change: ProtectedChange) -> bool:
         """Called by the broker while the command waits. A yes covers this content, this once."""
@@ -158,15 +153,19 @@ class Approvals:
         try:
             self.settle(Decision("ask", change.reason, False), question)
         except Refused as refusal:
-            self._remarks.append(f"The change to the protected file {change.path!r} was not made. {refusal}")
+            self._remarks.append(
+                (0, f"The change to the protected file {change.path!r} was not made. {refusal}")
+            )
             return False
         return True
 
-    def end_command(self) -> list[str]:
-        """Ends the answers about hosts that were given once. Returns the refusals, for the model."""
-        self._host_answers.clear()
-        remarks, self._remarks = self._remarks, []
-        return remarks
+    def end_command(self, tag: int = 0) -> list[str]:
+        """The refusals that this command met, and those that belong to no one command, for the model."""
+        due = [remark for remark in list(self._remarks) if remark[0] in (0, tag)]
+        for remark in due:
+            with suppress(ValueError):  # A command beside this one has taken it.
+                self._remarks.remove(remark)
+        return [text for _, text in due]
 
     def clock(self) -> float:
         """Seconds on a clock that stands still while the user is asked, for commands' time-outs."""
@@ -202,7 +201,9 @@ class Approvals:
         return answer if answer.scope in (None, *question.scopes) else Answer(None)
 
     def _still_holds(self, grant: Grant) -> bool:
-        relinked = grant.kind in ("read", "write") and os.path.realpath(grant.target) != grant.target
+        relinked = (
+            grant.kind in ("read", "write", "socket") and os.path.realpath(grant.target) != grant.target
+        )
         return self.may_last(grant) and not relinked and not self.settings.ceiling.refuses([grant])
 
     def may_last(self, grant: Grant) -> bool:

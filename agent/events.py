@@ -42,6 +42,7 @@ class Question(NamedTuple):
     opens: tuple[str, ...] = ()  # exactly what a yes opens, in words
     path: str = ""  # the protected file that a change is to
     agent: str = ""  # the name of the subagent that asks
+    command: str = ""  # the one whose connection waits, if that is known
 
 
 class Answer(NamedTuple):
@@ -187,6 +188,13 @@ class HostReached(NamedTuple):
     port: int
 
 
+class Listening(NamedTuple):
+    """A command has started a server that the user cannot reach until its port is published."""
+
+    port: int
+    command: str
+
+
 class Decided(NamedTuple):
     """The policy's verdict on a call, before anyone is asked."""
 
@@ -269,6 +277,7 @@ Event = (
     | ItemCompleted
     | SandboxDenied
     | HostReached
+    | Listening
     | Decided
     | ApprovalDecided
     | PermissionsSet

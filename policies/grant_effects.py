@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from policies import services
 from policies.grants import describe, needed
 from policies.permissions import HIDDEN, PROTECTED, Grant, Permissions
 
@@ -41,6 +42,7 @@ def _paths(old: Permissions, new: Permissions) -> Iterator[str]:
 def _network(old: Permissions, new: Permissions) -> Iterator[str]:
     grants = [Grant("host", host) for host in new.network.hosts]
     grants += [Grant("port", str(port)) for port in new.network.ports]
+    grants += services.held(new)
     return (describe(grant) for grant in grants if needed(grant, old))
 
 
@@ -50,6 +52,7 @@ def _others(old: Permissions, new: Permissions) -> Iterator[str]:
     yield from (describe(Grant("env", name)) for name in passed)
     new = new._replace(environment=new.environment._replace(keep=old.environment.keep))
     new = new._replace(network=new.network._replace(hosts=old.network.hosts, ports=old.network.ports))
+    new = services.replace(new, services.held(old))
     for field, before, after in zip(old._fields, old, new, strict=True):
         if before != after and field not in _PATH_FIELDS:
             yield f"{field} becomes {after!r}"

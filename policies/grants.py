@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
-from policies import hosts
+from policies import hosts, services
 from policies.errors import PolicyError
 from policies.paths import beneath, depth, outermost, resolve, unique
 from policies.permissions import HIDDEN, Grant, Permissions
@@ -16,6 +17,7 @@ FLAGS = {
     "host": "--allow-host",
     "port": "--allow-port",
     "env": "--pass-env",
+    **services.FLAGS,
 }
 _VERBS = {
     "read": "read",
@@ -23,6 +25,7 @@ _VERBS = {
     "host": "connect to",
     "port": "connect to the host's port",
     "env": "read the variable",
+    **services.VERBS,
 }
 _KERNEL = ("/proc", "/sys")  # they lead to the host's processes and to the kernel's settings
 _PRIVATE = ("/tmp", "/dev/shm")  # a sandbox may have its own, without the host's files
@@ -36,6 +39,10 @@ def make_grant(kind: str, target: str | int, permissions: Permissions, cwd: str)
         return Grant("port", str(hosts.parse_port(target)))
     if kind == "env":
         return _for_variable(str(target).removeprefix("$"), permissions)
+    if kind in services.FLAGS:
+        service = services.normal(Grant(cast(Any, kind), str(target)), cwd)
+        apply(permissions, [service])  # raises if its port has another use
+        return service
     if kind not in ("read", "write"):
         raise PolicyError(f"{kind!r} is not a kind of grant. Use one of: {', '.join(FLAGS)}.")
     grant = Grant("read" if kind == "read" else "write", resolve(str(target), cwd))
@@ -89,6 +96,8 @@ def needed(grant: Grant, permissions: Permissions) -> bool:
         return not hosts.allows_pattern(permissions.network, grant.target)
     if grant.kind == "port":
         return int(grant.target) not in permissions.network.ports
+    if grant.kind in services.FLAGS:
+        return grant not in services.held(permissions)
     if grant.kind == "env":
         return grant.target not in (*permissions.environment.keep, *permissions.environment.provider_keys)
     if grant.kind == "read" and permissions.readable is None and depth(grant.target, _PRIVATE):
@@ -100,7 +109,8 @@ def needed(grant: Grant, permissions: Permissions) -> bool:
 
 def apply(permissions: Permissions, grants: Iterable[Grant]) -> Permissions:
     targets: dict[str, list[str]] = {kind: [] for kind in FLAGS}
-    for grant in grants:
+    given = tuple(grants)
+    for grant in given:
         if needed(grant, permissions) or _is_kept(grant, permissions):
             targets[grant.kind].append(grant.target)
     network = permissions.network._replace(
@@ -112,7 +122,14 @@ def apply(permissions: Permissions, grants: Iterable[Grant]) -> Permissions:
     if targets["read"] or targets["write"]:
         permissions = open_paths(permissions, targets["read"], targets["write"])
     keep = unique((*permissions.environment.keep, *targets["env"]))
-    return permissions._replace(network=network, environment=permissions.environment._replace(keep=keep))
+    permissions = permissions._replace(
+        network=network, environment=permissions.environment._replace(keep=keep)
+    )
+    return (
+        services.replace(permissions, (*services.held(permissions), *given))
+        if permissions.confined
+        else permissions
+    )
 
 
 def _is_kept(grant: Grant, permissions: Permissions) -> bool:

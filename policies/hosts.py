@@ -105,6 +105,25 @@ def parse_pattern(text: str) -> str:
     return pattern
 
 
+def parse_forward(text: str) -> str:
+    """The normal form of `PORT=HOST:PORT`."""
+    near, _, far = text.partition("=")
+    host, port = split(far)
+    try:
+        return f"{parse_port(near)}={join(normalize(host), parse_port(port or ''))}"
+    except PolicyError:
+        raise PolicyError(
+            f"{text[:300]!r} is not a forward. Write PORT=HOST:PORT, as 5432=db:5432."
+        ) from None
+
+
+def split_forward(forward: str) -> tuple[int, str, int]:
+    """A forward in normal form, as the sandbox's port, the host, and its port."""
+    near, _, far = forward.partition("=")
+    host, _, port = far.rpartition(":")
+    return int(near), host.strip("[]"), int(port)
+
+
 def covers(pattern: str, other: str) -> bool:
     """Whether all that the pattern `other` matches is matched by `pattern`. Both are in normal form."""
     (name, port), (other_name, other_port) = split(pattern), split(other)

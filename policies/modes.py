@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Literal, TypeVar, get_args
 
-from policies import hosts
+from policies import hosts, services
 from policies.errors import PolicyError, suggest
 from policies.grants import check_openable, open_paths
 from policies.paths import (
@@ -19,7 +19,7 @@ from policies.paths import (
     unique,
     user_home,
 )
-from policies.permissions import Environment, Limits, Mode, Network, Permissions
+from policies.permissions import Environment, Grant, Limits, Mode, Network, Permissions
 from policies.protections import PROTECTIONS
 from policies.tables import protected, secret_stores, toolchains
 from policies.tables.home import CACHES, SETTINGS, places, whole_caches
@@ -43,6 +43,9 @@ def build(
     allow_hosts: Iterable[str] = (),
     allow_ports: Iterable[int] = (),
     publish: Iterable[int] = (),
+    forward: Iterable[str] = (),
+    allow_sockets: Iterable[StrPath] = (),
+    share: Iterable[str] = (),
     allow_network: bool = False,
     pass_env: Iterable[str] = (),
     inherit_env: Literal["all", "core", "none"] = "all",
@@ -65,16 +68,20 @@ def build(
         network=Network(
             unique(map(hosts.parse_pattern, _many(allow_hosts))),
             tuple(sorted(set(map(hosts.parse_port, _many(allow_ports))))),
-            tuple(sorted(set(map(hosts.parse_port, _many(publish))))),
-            allow_network,
+            public=allow_network,
         ),
         environment=Environment(inherit_env, keep=unique(map(check_variable, _many(pass_env)))),
         limits=_limits(mode, max_memory, max_processes),
         waived=frozenset(check_choice(name, PROTECTIONS, "protection") for name in _many(without)),
         kept_home="commands" if keep_home else "",
     )
-    if both := set(permissions.network.ports) & set(permissions.network.publish):
-        raise PolicyError(f"Port {min(both)} is given to both --allow-port and --publish. Choose one.")
+    opened = [
+        *(Grant("publish", str(port)) for port in _many(publish)),
+        *(Grant("forward", target) for target in _many(forward)),
+        *(Grant("socket", os.fspath(target)) for target in _many(allow_sockets)),
+        *(Grant("share", name) for name in _many(share)),
+    ]
+    permissions = services.replace(permissions, (services.normal(grant, workspace) for grant in opened))
     hidden = [_hidden_path(entry, workspace) for entry in _many(hide)]
     writes = [_opened_path(entry, "--add-dir", permissions) for entry in _many(add_dirs)]
     reads = [_opened_path(entry, "--allow-read", permissions) for entry in _many(allow_read)]

@@ -18,9 +18,9 @@ NOT_WRITABLE = "outside the writable folders"
 
 
 class Grant(NamedTuple):
-    """Opens a resolved path, a `host[:port]` pattern, a port on the host's loopback, or a variable."""
+    """Opens one thing. `policies.grants.FLAGS` has the flag that each kind stands for."""
 
-    kind: Literal["read", "write", "host", "port", "env"]
+    kind: Literal["read", "write", "host", "port", "env", "publish", "forward", "socket", "share"]
     target: str
 
 
@@ -29,6 +29,8 @@ class Network(NamedTuple):
     ports: tuple[int, ...] = ()  # services on the host's loopback, at the same address inside
     publish: tuple[int, ...] = ()  # sandboxed servers, on the host's loopback
     public: bool = False  # every public host
+    forwards: tuple[str, ...] = ()  # PORT=HOST:PORT: a service elsewhere, on the sandbox's loopback
+    sockets: tuple[str, ...] = ()  # the host's unix sockets, by path
 
 
 class Environment(NamedTuple):
@@ -59,6 +61,9 @@ class Options(TypedDict, total=False):
     allow_hosts: Iterable[str]
     allow_ports: Iterable[int]
     publish: Iterable[int]
+    forward: Iterable[str]
+    allow_sockets: Iterable[StrPath]
+    share: Iterable[str]
     allow_network: bool
     pass_env: Iterable[str]
     inherit_env: Literal["all", "core", "none"]  # as `shell_environment_policy.inherit`
@@ -92,6 +97,7 @@ class Permissions(NamedTuple):
     links: tuple[tuple[str, str], ...] = ()  # names in the private home, and the open paths that they lead to
     settings: tuple[tuple[str, str], ...] = ()  # names there, and the files of which they are masked copies
     kept_home: str = ""  # under this name the private home lasts per workspace; with none it is cleared
+    shares: tuple[str, ...] = ()  # parts of the host that commands may use: see `services.SHARES`
 
     @staticmethod
     def for_mode(mode: Mode, path: StrPath, **options: Unpack[Options]) -> "Permissions":

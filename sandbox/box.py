@@ -13,6 +13,7 @@ from policies.protections import PROTECTIONS
 from sandbox.backends import registry
 from sandbox.journal.journal import NO_RECORD
 from sandbox.launcher.file_access import ANYTHING
+from sandbox.network.shared import Callbacks
 from sandbox.process import Process, Sink
 from sandbox.runtime import command_grants, limits
 from sandbox.runtime.active_launcher import KILL_SECONDS
@@ -21,6 +22,8 @@ from sandbox.runtime.streams import Streams, neutral
 from sandbox.values import (
     DEVNULL,
     PIPE,
+    Command,
+    Connection,
     Denial,
     FileWrite,
     ProcessInfo,
@@ -49,8 +52,10 @@ class Sandbox:
         image: str | None = None,
         history: "History | None" = None,
         ask_host: Callable[[str, int], bool] | None = None,
+        ask_connection: Callable[[Connection], bool] | None = None,
         ask_change: Callable[[ProtectedChange], bool] | None = None,
         on_host: Callable[[str, int], None] | None = None,
+        on_listen: Callable[[int, Command], None] | None = None,
         on_denial: Callable[[Denial], None] | None = None,
         on_notice: Callable[[str], None] | None = None,
         redact: "Redactor | None" = None,
@@ -60,7 +65,8 @@ class Sandbox:
         self.on_denial = on_denial  # for denials that belong to no command that is being waited for
         self.redact = redact  # applied to commands' output as it comes, before any of it is cut
         self._permissions, self._backend, self._image = permissions, backend, image
-        self._gateway = {"ask_host": ask_host, "on_host": on_host}
+        ask = ask_connection or (ask_host and (lambda to: ask_host(to.host, to.port)))
+        self._network = Callbacks(ask, on_host, on_listen)
         self._ask_change, self._history = ask_change, history
         self._notice = on_notice or (lambda _: None)
         self._lock = threading.RLock()
@@ -187,12 +193,14 @@ class Sandbox:
         command = args if isinstance(args, str) else tuple(map(os.fsdecode, args))
         if command == ():
             raise ValueError("args is empty: give a program to run")
-        folder = self._absolute(cwd or "")
-        pool, lease = self._acquire(grants)
+        folder, own = self._absolute(cwd or ""), tuple(grants)
+        text = command if isinstance(command, str) else " ".join(command)
+        pool, lease = self._acquire(own)
         process = self._running[lease.tag] = Process(command, folder, pool, lease, max_output, self.redact)
         ends = None
         try:
-            self._announce(pool, lease, command if isinstance(command, str) else " ".join(command))
+            self._announce(pool, lease, text)
+            pool.begin(lease, Command(lease.tag, text, own))
             ends = Streams(stdin, stdout, stderr, tty, drain)
             process.start(_variables(lease, folder, env, bool(tty)), ends, drain, self._forget)
         except BaseException:
@@ -314,12 +322,12 @@ class Sandbox:
             permissions,
             self._backend,
             self._image,
-            self._report,
+            self._deliver,
             self._notice,
             self._group,
             self._ask_change,
             self._history,
-            **self._gateway,
+            self._network,
         )
 
     def _acquire(self, grants: Iterable[Grant]) -> tuple[Pool, Lease]:
@@ -351,14 +359,15 @@ class Sandbox:
     def _forget(self, process: Process) -> None:
         self._running.pop(process.tag, None)
 
-    def _report(self, denial: Denial, tag: int | None) -> None:
-        """The proxy cannot tell which command it refused, so all that are being waited for hear of it."""
+    def _deliver(self, denial: Denial, tag: int | None) -> None:
+        """To the command's next result if someone waits for it, and else to `on_denial`.
+
+        There is no tag where no broker runs. The denial may then be any running command's.
+        """
         running = [process for process in list(self._running.values()) if tag in (None, process.tag)]
-        waited_for = [process for process in running if process.awaited or process.fresh()]
-        if self.on_denial and not waited_for:
+        if self.on_denial and not (running := [process for process in running if process.awaited]):
             self.on_denial(denial)
-            return
-        for process in waited_for or running:
+        for process in running:
             process.add_denial(denial)
 
 

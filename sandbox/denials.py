@@ -13,6 +13,8 @@ _SENTENCES = {
     "write": "The sandbox blocked writing {target} ({rule}).",
     "host": "The sandbox blocked a connection to {target} ({rule}).",
     "port": "The sandbox blocked a connection to port {target} on the host ({rule}).",
+    "socket": "The sandbox blocked a connection to {target} ({rule}).",
+    "share": "The sandbox blocked the use of {target} ({rule}).",
     "limit": "The sandbox's {target} limit was reached ({rule}).",
 }
 

@@ -30,7 +30,6 @@ _SHELLS = ("/bin/bash", "bash", "/bin/sh")
 _CHUNK = 1 << 16
 _GRACE = 0.02  # seconds for a leftover process to finish what it was printing, as in `cmd > >(tee log)`
 _LAST_READS = 64  # empties a pipe or a terminal, yet ends under a flood
-_FIRST_COLLECT = 0.25
 _MAX_DENIALS = 100
 _NO_ROOM = (b"emporarily unavailable", b"annot fork", b"start new thread", b"EAGAIN")
 
@@ -50,11 +49,9 @@ class Process:
         self.args = args
         self.returncode: int | None = None
         self.tag = lease.tag
-        self.awaited = False  # someone is in `collect`
-        self._piped = False
+        self.awaited = False  # someone is in `collect`, or must soon be, as nothing else moves it along
         self._argv: tuple[str, ...] = ()
         self._deadline = 0.0  # once it is interrupted
-        self._born = time.monotonic()
         self._cwd, self._pool, self._lease = cwd, pool, lease
         self._outputs = Output(limit), Output(limit)
         self._redacted = (redact.stream(), redact.stream()) if redact else ()
@@ -68,7 +65,7 @@ class Process:
         self, env: dict[str, str], ends: streams.Streams, drain: bool, on_exit: Callable[["Process"], None]
     ) -> None:
         self._streams, self._drains, self._on_exit = ends, drain, on_exit
-        self._piped = 0 in ends.readers.values() or protocol.TERMINAL in ends.stdio or not drain
+        self.awaited = not drain
         if isinstance(self.args, str):
             for shell in _SHELLS:
                 try:
@@ -122,7 +119,7 @@ class Process:
                 (stdout, omitted), (stderr, more) = (output.take() for output in self._outputs)
                 returncode = self.returncode
             finally:
-                self.awaited = False
+                self.awaited = not self._drains
                 self._drain_in_background()
         return Result(self.args, returncode, stdout, stderr, self._explain(stdout, stderr), omitted + more)
 
@@ -172,10 +169,6 @@ class Process:
         else:  # There are no tags by which to find its processes.
             self._ended.wait(tags.CLEAN_UP_SECONDS)
         self.kill()
-
-    def fresh(self) -> bool:
-        """Whether it has only just started, and has output to collect: the first call is about to come."""
-        return self._piped and time.monotonic() < self._born + _FIRST_COLLECT
 
     def add_denial(self, denial: Denial) -> None:
         if len(self._denials) < _MAX_DENIALS:

@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 from policies.permissions import Grant
 
-DenialKind = Literal["read", "write", "host", "port", "limit"]
+DenialKind = Literal["read", "write", "host", "port", "socket", "share", "limit"]
 
 
 class SandboxError(Exception):
@@ -18,6 +18,22 @@ class Denial(NamedTuple):
     target: str
     rule: str
     grant: Grant | None = None
+
+
+class Command(NamedTuple):
+    """The command that a connection or a server belongs to. Escape its text: a model may have written it."""
+
+    tag: int  # as `Process.tag`; 0 where no broker runs, and the command is not known
+    text: str
+    grants: tuple[Grant, ...] = ()  # those that it alone was given
+
+
+class Connection(NamedTuple):
+    """A connection to a host that is not allowed, which waits for a yes."""
+
+    host: str
+    port: int
+    command: Command
 
 
 class Result(NamedTuple):

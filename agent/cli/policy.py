@@ -96,6 +96,8 @@ def _summary(permissions: Permissions, enforcement: Enforcement, settings: Setti
     reach = [*["every public host"] * network.public, *network.hosts]
     reach += [f"port {port} of this machine" for port in network.ports]
     reach += [f"port {port} is published" for port in network.publish]
+    reach += [f"forward {forward}" for forward in network.forwards]
+    reach += [f"unix socket {path}" for path in network.sockets]
     present = [path for path in permissions.hidden if lexists(path)]
     secrets = withheld(permissions, os.environ)
     return rows | {
@@ -117,6 +119,7 @@ def _summary(permissions: Permissions, enforcement: Enforcement, settings: Setti
         "protected": list(permissions.protected),
         "unprotected": list(permissions.unprotected),
         "network": reach or ["its own loopback only"],
+        "shared": list(permissions.shares),
         "limits": [f"{limits.memory / 2**30:.1f} GiB"] if limits.memory else [],
         "": [f"{limits.processes} processes"] if limits.processes else [],
     }

@@ -23,6 +23,7 @@ _BOUNDS = {
     "allowed_mcp_servers": "mcp_servers",
     "allowed_pass_env": "pass_env",
     "allowed_without": "without",
+    "allowed_share": "share",
 }
 _KEYS = {
     "allowed_sandbox_modes": schema.many(schema.choice(MODES)),
@@ -34,12 +35,14 @@ _KEYS = {
     "allowed_without": schema.many(schema.choice(PROTECTIONS)),
     "allowed_hosts": schema.host_patterns,
     "allowed_ports": schema.ports,
+    "allowed_sockets": schema.many(schema.line),
+    "allowed_share": schema.KEYS["share"],
     "allowed_add_dirs": schema.many(schema.line),
     **{key: schema.KEYS[key] for key in ("hide", "rules", "max_memory", "max_processes")},
 }
 # Only a sandbox enforces these, so they rule out full access unless that is allowed by name.
 _CONFINING = (
-    *("hide", "allowed_hosts", "allowed_ports", "allowed_add_dirs"),
+    *("hide", "allowed_hosts", "allowed_ports", "allowed_add_dirs", "allowed_sockets", "allowed_share"),
     *("allowed_pass_env", "allowed_without", "allowed_backends"),
 )
 
@@ -83,6 +86,10 @@ class Ceiling(NamedTuple):
             return self._allows(Grant("read", resolve(value, cwd)))
         if key in ("allow_hosts", "allow_ports", "publish"):
             return self._allows(Grant("host" if key == "allow_hosts" else "port", str(value)))
+        if key == "forward":
+            return self._allows(Grant("forward", value))
+        if key == "allow_sockets":
+            return self._allows(Grant("socket", resolve(value, cwd)))
         if key in ("max_memory", "max_processes"):
             return bool(value <= self.values.get(key, value))
         return not (key == "allow_network" and value and "allowed_hosts" in self.values)
@@ -97,7 +104,17 @@ class Ceiling(NamedTuple):
             return any(hosts.covers(pattern, target) for pattern in limits.get("allowed_hosts", [target]))
         if grant.kind == "env":
             return target in limits.get("allowed_pass_env", [target])
-        if grant.kind == "port":
+        if grant.kind == "forward":
+            _, name, number = hosts.split_forward(target)
+            local = name == "localhost"
+            return self._allows(
+                Grant("port", str(number)) if local else Grant("host", hosts.join(name, number))
+            )
+        if grant.kind in ("socket", "share"):
+            return target in limits.get(
+                "allowed_share" if grant.kind == "share" else "allowed_sockets", [target]
+            )
+        if grant.kind in ("port", "publish"):
             return int(target) in limits.get("allowed_ports", [int(target)])
         if depth(target, limits.get("hide", ())):
             return False
@@ -136,6 +153,10 @@ def load(path: str, cwd: str) -> Ceiling:
     if any(key in values for key in _CONFINING):
         values.setdefault("allowed_sandbox_modes", ["read-only", "workspace-write"])
         values.setdefault("allowed_without", [])  # a waived protection would undo them
+        values["allowed_sockets"] = [
+            resolve(e, cwd) for e in values.get("allowed_sockets", ())
+        ]  # so could these
+        values.setdefault("allowed_share", ["gpu"])
     if "allowed_web_search_modes" in values:
         values["allowed_web_search_modes"].insert(0, "disabled")
     return Ceiling(path, values)

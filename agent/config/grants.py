@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from agent.config import store
 from agent.config.checkouts import original
-from policies import Grant, hosts
+from policies import Grant, hosts, services
 
 
 def _path(home: str) -> str:
@@ -27,7 +27,13 @@ def _checked(grant: Grant) -> Grant:
         return Grant("port", str(hosts.parse_port(grant.target)))
     if grant.kind == "env" and grant.target.isidentifier():
         return grant
-    if grant.kind not in ("read", "write") or not grant.target.startswith("/") or "\0" in grant.target:
+    if grant.kind in ("publish", "forward", "share"):
+        return services.normal(grant, "/")
+    if (
+        grant.kind not in ("read", "write", "socket")
+        or not grant.target.startswith("/")
+        or "\0" in grant.target
+    ):
         raise ValueError(grant)
     return grant
 

@@ -17,7 +17,18 @@ FLAGS = "flags"
 _PROTECTIVE = ("hide", "rules", f"{ENVIRONMENT}.exclude")
 _ACCUMULATED = (*_PROTECTIVE, "hooks")
 # A file's list replaces an earlier one, and a flag adds to it.
-_ADDED_BY_FLAGS = ("add_dirs", "allow_read", "allow_hosts", "allow_ports", "publish", "pass_env", "without")
+_ADDED_BY_FLAGS = (
+    "add_dirs",
+    "allow_read",
+    "allow_hosts",
+    "allow_ports",
+    "publish",
+    "pass_env",
+    "without",
+    "forward",
+    "allow_sockets",
+    "share",
+)
 _MERGED_BY_NAME = ("model_providers", "mcp_servers")
 
 

@@ -9,6 +9,7 @@ from policies import ApprovalPolicy, PolicyError, hosts
 from policies.errors import suggest
 from policies.modes import MODES, check_variable, parse_size
 from policies.protections import PROTECTIONS
+from policies.services import SHARES
 
 # Takes a value and its dotted key; returns the value in normal form, or raises PolicyError.
 Check = Callable[[Any, str], Any]
@@ -229,6 +230,9 @@ KEYS: dict[str, Check] = DOORS | {
     "hide": many(line),
     "read": choice(("all", "minimal")),
     "publish": ports,
+    "forward": many(parsed(hosts.parse_forward, line)),
+    "allow_sockets": many(line),
+    "share": many(choice(SHARES)),
     "pass_env": many(variable),
     "max_memory": size,
     "undo_max_size": size,

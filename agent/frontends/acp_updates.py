@@ -102,6 +102,7 @@ def permission(question: e.Question, call_id: str) -> tuple[s.ToolCallUpdate, li
     opens = exact("; ".join(approval.opens(question)))
     facts = {
         "Model says": question.justification,
+        "Command": question.command,
         "Reason": question.reason,
         "In": question.cwd,
         "Opens": opens,

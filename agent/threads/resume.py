@@ -17,6 +17,10 @@ GRANT_KEYS = {
     "host": "allow_hosts",
     "port": "allow_ports",
     "env": "pass_env",
+    "publish": "publish",
+    "forward": "forward",
+    "socket": "allow_sockets",
+    "share": "share",
 }
 
 

@@ -86,7 +86,7 @@ class Command:
             context.emit(SandboxDenied(denial, self.item.id))
         # Ours comes first, so that nothing a command prints can pass for it.
         notes = [describe(denial, context.box.permissions) for denial in self.denials]
-        notes += context.approvals.end_command()
-        if code is not None and any(grant.kind in ("read", "write", "port") for grant in self.grants):
+        notes += context.approvals.end_command(self.process.tag)
+        if code is not None and any(grant.kind not in ("host", "credential") for grant in self.grants):
             notes.append("Its grant was for once, so anything that it left in the background was ended.")
         return "\n".join([ending, *notes, f"Output:\n{self._output}" if self._output else "No output."])

@@ -14,6 +14,7 @@ from policies import Grant, Permissions
 from policies.commands.decision import Decision, decide, decide_grants
 from policies.grants import make_grant, needed
 from policies.paths import beneath, resolve, search_path_without
+from policies.services import SHARES
 from sandbox import DEVNULL, PIPE, STDOUT, Sandbox
 from sandbox.denials import describe, path_denial
 from sandbox.journal.results import listed
@@ -28,13 +29,25 @@ _NOT_FOUND = 127
 _NOT_ON_PATH = "Outside the sandbox, PATH has no writable folder. Name a program in one by its path."
 
 _STRINGS = field("array", items=field("string"))
-_GRANT_KINDS = {"read": "read", "write": "write", "hosts": "host", "ports": "port", "env": "env"}
+_GRANT_KINDS = {
+    "read": "read",
+    "write": "write",
+    "hosts": "host",
+    "ports": "port",
+    "env": "env",
+    "publish": "publish",
+    "sockets": "socket",
+    "share": "share",
+}
 _PERMISSIONS = table(
     read=_STRINGS,
     write=_STRINGS,
     hosts=_STRINGS,
     ports=field("array", items=field("integer")),
     env=_STRINGS,
+    publish=field("array", items=field("integer")),
+    sockets=_STRINGS,
+    share=field("array", items={"enum": list(SHARES)}),
     unsandboxed=field("boolean"),
 )
 _DEFINITION = function(
@@ -115,6 +128,7 @@ class Shell(Tool):
                 tty=arguments.get("tty", False),
                 grants=grants,
                 max_output=self.output_limit,
+                drain=bool(session),
             )
         except OSError as error:
             problem = f"Cannot start the command in {item.cwd}: {error}."

@@ -74,6 +74,7 @@ def _facts(permissions: Permissions, enforcement: Enforcement, asks: bool) -> It
     if enforcement.home:
         yield _PRIVATE_HOME
     yield _network(permissions, held)
+    yield from _services(permissions)
     if secrets := _secrets(permissions):
         yield secrets
     limits = permissions.limits
@@ -118,6 +119,15 @@ def _secrets(permissions: Permissions) -> str:
     labels = (f"Read-only, with secrets shown as `{MASK}`", "Closed", "Variables withheld")
     found = zip(labels, withheld(permissions, os.environ), strict=True)
     return " ".join(f"{label}: {_listed(names)}." for label, names in found if names)
+
+
+def _services(permissions: Permissions) -> Iterator[str]:
+    lists = {
+        "Forwarded from localhost": permissions.network.forwards,
+        "Open unix sockets, which may not be listed": permissions.network.sockets,
+        "Shared with the host": permissions.shares,
+    }
+    return (f"{label}: {_listed(items)}." for label, items in lists.items() if items)
 
 
 def _network(permissions: Permissions, held: frozenset[str]) -> str:

@@ -35,8 +35,6 @@ class Surroundings(NamedTuple):
 class Launcher(Client["LauncherRequest"]):
     """The agent's end of one confined launcher."""
 
-    sees_package = False  # commands find our own files where we do
-
     def __init__(
         self,
         control: _socket.socket,
@@ -70,7 +68,7 @@ class Launcher(Client["LauncherRequest"]):
             raise
 
     def listen(self, port: int) -> "_socket.socket | None":
-        """A listener on the sandbox's 127.0.0.1, for the proxy (port 0) or for a service of the host's.
+        """Where no broker runs: a listener on the sandbox's 127.0.0.1, for the proxy (port 0) or a service.
 
         Asked once for each port: a backend's launchers share one loopback. None means that commands reach
         that port of the host's directly.
@@ -139,10 +137,6 @@ class Backend:
     def launch(self, permissions: Enforced) -> Launcher:
         """Starts one more launcher. Earlier ones keep running until they are closed."""
         raise SandboxError(f"the {self.name} backend starts no launcher")
-
-    def admits(self, address: tuple[str, int]) -> bool:
-        """Whether a client of one of its listeners is a command. Others are turned away."""
-        return True
 
     def gone(self) -> bool:
         """Whether it was killed from outside, so that the sandbox must start afresh."""

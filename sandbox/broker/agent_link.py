@@ -15,7 +15,7 @@ from sandbox.ipc import protocol
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import _socket
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
 
     from sandbox.broker.call import Call
     from sandbox.broker.messages import Change, ToAgent
@@ -33,7 +33,7 @@ class AgentLink:
         self.recorder: Recorder | None = None
         self.gits = git_processes.GitProcesses()
         self.notes: list[str] = []  # what commands have changed, for the agent
-        self.outbox: list[tuple[list[str], ToAgent]] = []
+        self.outbox: list[tuple[list[str], ToAgent, Sequence[int]]] = []
         self.tag = 0  # of the command whose call is being handled
         self.waiting: dict[int, list[Call]] = {}  # commands that wait for the agent, with their calls
         self.verdicts: dict[int, dict[Change, bool]] = {}  # for the call that each command is in
@@ -44,19 +44,20 @@ class AgentLink:
         self._asked: dict[int, tuple[Change, git_processes.GitProcess | None]] = {}
         self._reported: dict[int, set[tuple[str, ...]]] = {}
 
-    def send(self, message: ToAgent) -> None:
-        """The notes go first, so that the agent knows of every change that came before."""
-        self.outbox.append((self.notes, message))
+    def send(self, message: ToAgent, fds: Sequence[int] = ()) -> None:
+        """The notes go first, so that the agent knows of every change that came before. Closes `fds`."""
+        self.outbox.append((self.notes, message, fds))
         self.notes = []
 
     def deliver(self) -> None:
         """Never under the brokers' lock: an agent that is suspended would hold up every other sandbox."""
         messages, self.outbox = self.outbox, []
-        try:
-            for message in messages:
-                protocol.send_request(self.socket, message)
-        except OSError:
-            pass  # The agent has gone, which the loop finds out.
+        for notes, message, fds in messages:
+            try:
+                protocol.send_request(self.socket, (notes, message), fds)
+            except OSError:
+                pass  # The agent has gone, which the loop finds out.
+            protocol.close_all(fds)
 
     def lose_agent(self) -> list[int]:
         """From now on all that would be asked is refused. Returns the commands that were waiting."""

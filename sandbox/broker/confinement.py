@@ -13,13 +13,13 @@ class Host(TypedDict):
 
     devices: tuple[str, ...]
     shared_memory: str  # the folder that stands for /dev/shm
-    ports: tuple[int, ...]
-    proxy: int
+    udp: bool  # whether the user shares the loopback's UDP with commands
 
 
 class Confinement(TypedDict):
     abi: int  # Landlock's; 0 without it
     files: bool  # whether the broker makes the changes to files, or only connects sockets
+    makes_sockets: bool  # whether it makes every socket, or borrows those that it needs
     permissions: dict[str, Any]  # the fields of `Permissions` that are about files
     private: Sequence[str]  # the sandbox's own folders; the first is $TMPDIR
     direct: Sequence[str]  # those of them that commands write themselves

@@ -11,6 +11,7 @@ from sandbox.kernel.filters import NE, NOTIFY, Condition, Rule, base_rules, equa
 When = Sequence[tuple[Condition, ...]]  # any one of these
 
 _UNIX, _INET, _INET6, _NETLINK = 1, 2, 10, 16
+_UNIX_ADDRESS_SIZE = 110
 _MSG_FASTOPEN = 0x20000000
 _F_SETOWN, _F_SETOWN_EX, _F_SETLEASE = 8, 15, 1024
 _SIGKILL, _SIGSTOP = 9, 19
@@ -56,7 +57,9 @@ def base_without_password() -> list[Rule]:
     return [rule for rule in base_rules() if not any(tags.PASSWORD_PLACEHOLDER in test for test in rule[2])]
 
 
-def rules(*, files: bool, sockets: bool, host: bool, abi: int, every_open: bool = False) -> list[Rule]:
+def rules(
+    *, files: bool, sockets: bool, host: bool, abi: int, every_open: bool = False, unix_grants: bool = False
+) -> list[Rule]:
     """`host`: there are no namespaces, so the host's files, network and processes are all within reach.
 
     `every_open`: reads go to the broker too. Landlock cannot hide a path beneath a writable one, and a mount
@@ -67,10 +70,16 @@ def rules(*, files: bool, sockets: bool, host: bool, abi: int, every_open: bool 
         ("prctl", fail(0), (equals(0, 4), equals(1, 0))),  # PR_SET_DUMPABLE
         # Were the broker to die, a command's own listener could answer in its place.
         ("seccomp", fail(errno.EBUSY), (has_bits(1, 8),)),
-        *(_socket_rules(abi) if sockets else _notify({"bind": syscall_table.SOCKETS["bind"]}, {})),
+        *(_socket_rules(abi) if sockets else _borrowing_rules(unix_grants)),
         *(_file_rules(host, every_open) if files else ()),
         *(_host_rules(abi) if host else ()),
     ]
+
+
+def _borrowing_rules(unix_grants: bool) -> list[Rule]:
+    """Spares the unix socket that each lookup of a user's name tries: its address has the full size."""
+    calls = {name: syscall_table.SOCKETS[name] for name in ("bind", "listen", "connect")}
+    return _notify(calls, {} if unix_grants else {"connect": [((2, NE, _UNIX_ADDRESS_SIZE, 0),)]})
 
 
 def _socket_rules(abi: int) -> list[Rule]:

@@ -10,7 +10,14 @@ from __future__ import annotations
 import _struct
 import os
 
-from sandbox.broker import inotify_calls, process_calls, socket_calls, staged_calls, syscall_table
+from sandbox.broker import (
+    connect_calls,
+    inotify_calls,
+    process_calls,
+    socket_calls,
+    staged_calls,
+    syscall_table,
+)
 from sandbox.broker.directory_calls import link, make_folder, make_node, make_symlink, remove, rename
 from sandbox.broker.metadata_calls import (
     change_mode,
@@ -104,7 +111,7 @@ SOCKETS: dict[str, Handler[socket_calls.Sockets]] = {
     "socketpair": lambda s, c, i, q: socket_calls.make_pair(s, c, family=i[0], kind=i[1], value=q[3]),
     "bind": lambda s, c, i, q: socket_calls.bind(s, c, fd=i[0], address=q[1], length=i[2]),
     "listen": lambda s, c, i, q: socket_calls.listen(s, c, fd=i[0]),
-    "connect": lambda s, c, i, q: socket_calls.connect(s, c, fd=i[0], address=q[1], length=i[2]),
+    "connect": lambda s, c, i, q: connect_calls.connect(s, c, fd=i[0], address=q[1], length=i[2]),
 }
 PROCESSES: dict[str, Handler[Owned]] = {
     "kill": lambda s, c, i, q: process_calls.kill(s, c, pid=i[0], number=i[1]),

@@ -17,6 +17,7 @@ Report = Callable[[DenialKind, str, str, str], None]  # the target, the rule, an
 ToBroker = (
     tuple[Literal["protect"], list[str], list[str]]  # more protected paths, and the links on the way to them
     | tuple[Literal["tighten"], list[str], list[str], StandIns]  # newly hidden paths, newly read-only ones
+    | tuple[Literal["routes"], list[int], list[str]]  # the ports and unix sockets that lead to the gateway
     | tuple[Literal["flush"], int]  # a number, for the reply
     | tuple[Literal["verdict"], int, bool]  # tag, whether its change may land
     | tuple[Literal["rolled_back"], int]  # tag
@@ -30,6 +31,8 @@ ToAgent = (
     | tuple[Literal["denied"], int, DenialKind, str, str, str]  # tag, kind, target, rule, what to grant
     | tuple[Literal["judge"], int, Change, bool]  # tag, change, whether git makes it
     | tuple[Literal["roll_back"], int, int]  # tag, savepoint
+    | tuple[Literal["connect"], int, str, int]  # tag, host or path, port; see `handover`
+    | tuple[Literal["listening"], int, int]  # tag, port
     | tuple[Literal["failed"], str]
     | tuple[Literal["ended"]]
 )

@@ -152,6 +152,8 @@ class Broker:
             case "tighten":
                 if self.files:
                     self.files.access.tighten(*message[1:])
+            case "routes":
+                self.sockets.ports, self.sockets.paths = message[1:]
             case "flush":
                 self.agent.send(("flushed", message[1]))
             case "verdict":

@@ -189,19 +189,14 @@ def _broker(
 def _assemble(
     plan: Confinement, fds: list[int], agent: AgentLink, launcher: int, reparent: Reparent
 ) -> Broker:
-    owned, files, host = Owned(fds[OWNED]), None, plan["host"]
+    owned, files = Owned(fds[OWNED]), None
     ended = syscalls.pidfd_open(launcher)
     owned.add(ended, "launcher", launcher)
     owned.add(os.dup(ended), "broker", os.getpid())
     if plan["files"]:
         agent.recorder = Recorder(plan["journal"], fds[STORE:])
         files = Files(FilePolicy(plan, agent.report), agent, agent.recorder, owned, fds[LOCK], reparent)
-    if files and host:
-        network = Sockets(owned, agent.report, files.check_socket, host["ports"], host["proxy"])
-    elif files:
-        network = Sockets(owned, lambda *_: None, files.check_socket, None, landlocked=plan["abi"] > 0)
-    else:
-        network = Sockets(owned, lambda *_: None, lambda *_: None, ports=None)
+    network = Sockets(plan, agent, owned, files.check_socket if files else lambda *_: None)
     return Broker(agent, files, network, owned)
 
 

@@ -21,6 +21,7 @@ READY = b"\0"  # ends set-up; anything else on the control socket is the reason 
 DONE, FAILED, EXITED = range(3)  # a reply's kind; its number is then a result, an errno or an exit code
 IDLE = b"idle"  # with an exit code: nothing that this launcher started is left
 NULL, TERMINAL = -1, -2  # in a spawn's `stdio`; other numbers index the descriptors that came with it
+ALLOWED = 255  # the gateway's first reply to a broker about a connection; no errno is so high
 MAX_FDS = 80
 
 _LENGTH = _struct.Struct("!I")

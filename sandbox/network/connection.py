@@ -60,6 +60,13 @@ class Link:
                 raise ConnectionAbortedError("the connection was cut")
         return far
 
+    def replace_near(self, near: socket.socket) -> None:
+        with self._lock:
+            self.near.close()
+            self.near = _prepare(near)
+            if self._cut:
+                raise ConnectionAbortedError("the connection was cut")
+
     def detach(self) -> None:
         with self._lock:
             if self.far:

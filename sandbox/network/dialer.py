@@ -1,18 +1,16 @@
 """Decides each connection and dials it. Every byte that leaves the sandbox leaves by a socket made here."""
 
 import socket
-from collections import deque
-from collections.abc import Callable, Mapping
-from typing import Literal
+from collections.abc import Callable, Hashable
 
-from policies import hosts
+from policies import grants, hosts
 from policies.permissions import Grant, Network, PolicyError
 from sandbox.common.log import log
 from sandbox.network import upstream
 from sandbox.network.connection import Link
 from sandbox.network.http import Refusal
-from sandbox.network.questions import Questions
-from sandbox.values import Denial
+from sandbox.network.shared import Shared
+from sandbox.values import Command, Connection, Denial, DenialKind
 
 CONNECT_TIMEOUT = 30.0
 NEXT_ADDRESS_TIMEOUT = 3.0  # while other addresses remain, so that a dead IPv6 route costs little
@@ -21,29 +19,27 @@ _LOOPBACK = ["127.0.0.1", "::1"]
 
 
 class Access:
-    def __init__(
-        self,
-        network: Network,
-        environ: Mapping[str, str],
-        ask_host: Callable[[str, int], bool] | None,
-        on_host: Callable[[str, int], None] | None,
-        on_denial: Callable[[Denial], None] | None,
-    ) -> None:
-        self.network = network
-        self.questions = Questions(ask_host)
-        self._environ = environ
-        self._unresolved: deque[str] = deque(maxlen=256)
-        self._on_host = on_host
-        self._on_denial = on_denial
+    """What one connection may do, which is what its command may."""
 
-    def deny(
-        self, kind: Literal["host", "port", "limit"], target: str, rule: str, grant: Grant | None
-    ) -> Refusal:
+    def __init__(self, shared: Shared, command: Command) -> None:
+        self.command = command
+        self._shared = shared
+
+    @property
+    def network(self) -> Network:
+        """As it is now, with the command's own grants."""
+        return self._shared.commands.network(self.command.tag)
+
+    def refusal(self, key: Hashable, ask: Callable[[], bool]) -> str | None:
+        """Waits for `ask`, and returns None on a yes. The answer stands for this command and this key."""
+        return self._shared.questions.refusal(self.command.tag, key, ask)
+
+    def deny(self, kind: DenialKind, target: str, rule: str, grant: Grant | None) -> Refusal:
         """Reports before the client hears, so that the denial is known by the time its command ends."""
         log(f"proxy: denied {kind} {target}: {rule}")
-        if self._on_denial:
-            self._on_denial(Denial(kind, target, rule, grant))
-        advice = f" The user can allow it with --allow-{grant.kind} {grant.target}" if grant else ""
+        if on_denial := self._shared.callbacks.on_denial:
+            on_denial(Denial(kind, target, rule, grant), self.command.tag or None)
+        advice = f" The user can allow it with {grants.FLAGS[grant.kind]} {grant.target}" if grant else ""
         return Refusal(403, f"The sandbox blocked {target}: {rule}.{advice}")
 
     def hold(self, link: Link, permitted: Callable[[Network], bool]) -> None:
@@ -52,16 +48,35 @@ class Access:
         if not permitted(self.network):
             raise Refusal(403, "The sandbox blocked the connection: its grant was removed.")
 
-    def open_port(self, link: Link, port: int) -> None:
-        if port not in self.network.ports:
-            raise self.deny("port", str(port), "not an allowed port", Grant("port", str(port)))
-        self.hold(link, lambda network: port in network.ports)
-        try:
-            link.attach(_dial(_LOOPBACK, port))
-        except OSError:
-            raise Refusal(502, f"Nothing answers on the host's port {port}.") from None
+    def check_socket(self, path: str) -> None:
+        if path not in self.network.sockets:
+            raise self.deny("socket", path, "the host's unix sockets are closed", Grant("socket", path))
 
-    def open_host(self, link: Link, name: str, port: int, *, plain: bool = False) -> upstream.Proxy | None:
+    def open_port(self, link: Link, port: int, on_allowed: Callable[[], None] = lambda: None) -> None:
+        """A port of the sandbox's loopback that is forwarded, or that leads to the host's."""
+        forward = next((f for f in self.network.forwards if hosts.split_forward(f)[0] == port), None)
+        if not forward and port not in self.network.ports:
+            raise self.deny("port", str(port), "not an allowed port", Grant("port", str(port)))
+        self.hold(link, lambda network: forward in network.forwards if forward else port in network.ports)
+        on_allowed()
+        _, host, far_port = hosts.split_forward(forward) if forward else (port, "localhost", port)
+        if forward and (on_host := self._shared.callbacks.on_host):
+            on_host(host, far_port)
+        try:
+            link.attach(_dial(_LOOPBACK if host == "localhost" else [host], far_port))
+        except OSError:
+            where = hosts.join(host, far_port) if forward else f"the host's port {port}"
+            raise Refusal(502, f"Nothing answers on {where}.") from None
+
+    def open_host(
+        self,
+        link: Link,
+        name: str,
+        port: int,
+        *,
+        plain: bool = False,
+        on_allowed: Callable[[], None] = lambda: None,
+    ) -> upstream.Proxy | None:
         """Attaches a socket that leads to the host, or raises Refusal.
 
         For `plain` HTTP the socket may lead to the user's own proxy instead, which is then returned.
@@ -71,7 +86,7 @@ class Access:
         except PolicyError as error:
             raise Refusal(400, str(error)) from None
         if host == "localhost" or (host in _LOOPBACK and not hosts.allows(self.network, host, port)):
-            self.open_port(link, port)  # from a client that ignores no_proxy
+            self.open_port(link, port, on_allowed)
             return None
         target = hosts.join(host, port)
         approved = self._approval(host, port)
@@ -80,7 +95,7 @@ class Access:
             return network._replace(hosts=network.hosts + approved)
 
         # Only now is the name looked up: a query is itself a message to the outside.
-        proxy = upstream.choose(self._environ, host, port, plain)
+        proxy = upstream.choose(self._shared.environ, host, port, plain)
         addresses = self._addresses(widened(self.network), host, port, required=not proxy)
 
         def permitted(network: Network) -> bool:
@@ -91,8 +106,9 @@ class Access:
 
         self.hold(link, permitted)
         log(f"proxy: connecting to {target} at {'the upstream proxy' if proxy else ', '.join(addresses)}")
-        if self._on_host:
-            self._on_host(host, port)
+        on_allowed()
+        if on_host := self._shared.callbacks.on_host:
+            on_host(host, port)
         try:
             if proxy is None:
                 link.attach(_dial(addresses, port))
@@ -114,14 +130,16 @@ class Access:
         if hosts.allows(self.network, host, port):
             return ()
         target = hosts.join(host, port)
-        if rule := self.questions.refusal(host, port):
-            raise self.deny("host", target, rule, Grant("host", target))
+        if not (ask := self._shared.callbacks.ask):
+            raise self.deny("host", target, "not an allowed host", Grant("host", target))
+        if why := self.refusal((host, port), lambda: ask(Connection(host, port, self.command))):
+            raise self.deny("host", target, f"not an allowed host, and {why}", Grant("host", target))
         # An answer that became a lasting grant ends with that grant.
         return () if hosts.allows(self.network, host, port) else (target,)
 
     def _addresses(self, network: Network, host: str, port: int, *, required: bool) -> list[str]:
         """Resolves once. What is returned has been checked, and is dialled as it is."""
-        if not required and host in self._unresolved:
+        if not required and host in self._shared.unresolved:
             return []
         try:
             found = [str(entry[4][0]) for entry in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
@@ -130,7 +148,7 @@ class Access:
             if required:
                 raise Refusal(502, f"Cannot resolve {host}: {error.strerror}.") from None
             # Behind a proxy, often only the proxy can resolve, and a lookup here takes seconds to fail.
-            self._unresolved.append(host)
+            self._shared.unresolved.append(host)
             return []
         allowed = [address for address in found if hosts.allows_address(network, host, port, address)]
         # A proxy picks among the addresses itself, so there all of them must pass.

@@ -1,19 +1,23 @@
-"""Accepts connections on the sandbox's listeners, and gives each a thread.
+"""Takes connections from the brokers and from its own listeners, and gives each a thread.
 
 This file is on the start-up path, so all that handles a connection is imported at the first one.
 """
 
 from __future__ import annotations
 
+import _socket
 import os
 import select
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from policies.permissions import Network
+from sandbox.common import threads
 from sandbox.common.log import log
-from sandbox.values import Denial, SandboxError
+from sandbox.network.shared import UNKNOWN, Callbacks, Shared
+from sandbox.values import SandboxError
 
 if TYPE_CHECKING:
     from socket import socket
@@ -24,60 +28,75 @@ if TYPE_CHECKING:
     Handler = Callable[[Link, Access], None]
 
 MAX_CONNECTIONS = 400  # two descriptors each: leaves room under the usual limit of 1,024
+MAX_ANNOUNCING = 8
 
 
-class Gateway:
-    """Owns every listener that it is given. All methods are safe from any thread."""
+class Gateway(Shared):
+    """Owns every socket that it is given. All methods are safe from any thread."""
 
-    def __init__(
-        self,
-        network: Network,
-        *,
-        ask_host: Callable[[str, int], bool] | None = None,
-        on_host: Callable[[str, int], None] | None = None,
-        on_denial: Callable[[Denial], None] | None = None,
-        on_failure: Callable[[str], None] | None = None,
-    ) -> None:
-        """`on_failure` is told why, if the gateway stops by itself. It is closed by then."""
-        self._network = network
-        self._on_failure = on_failure
-        self._callbacks = ask_host, on_host, on_denial
-        self._environ = {name: os.environ[name] for name in os.environ if name.lower().endswith("_proxy")}
+    def __init__(self, network: Network, callbacks: Callbacks) -> None:
+        super().__init__(network, callbacks)
         self._lock = threading.RLock()
-        self._listeners: dict[int, tuple[socket, Handler]] = {}
-        self._published: dict[int, socket] = {}
-        self._links: set[Link] = set()
-        self._access: Access | None = None
+        self._listeners: dict[int, tuple[_socket.socket, Handler]] = {}
+        self._published: dict[int, _socket.socket] = {}
+        self._links: dict[Link, int] = {}  # each with its command's tag
+        self._announcing: set[int] = set()  # ports of which `on_listen` is being told
         self._acceptor: threading.Thread | None = None
         self._woken = self._wake = -1
         self._closed = threading.Event()
 
-    def serve_proxy(self, listener: socket) -> None:
-        """HTTP, CONNECT and SOCKS5, on a listener that commands can reach."""
+    def take(self, fd: int, tag: int, host: str, port: int) -> None:
+        """A connection that a broker hands over. It does not block."""
+
+        def handle(link: Link, access: Access) -> None:
+            from sandbox.network import brokered
+
+            brokered.serve(link, access, host, port)
+
+        try:
+            self._start(fd, tag, handle)
+        except (OSError, RuntimeError) as error:  # Out of threads: the command finds its connection closed.
+            log(f"proxy: cannot take a connection: {error}")
+
+    def listening(self, tag: int, port: int) -> None:
+        """A command starts a server. It does not block."""
+        on_listen, command = self.callbacks.on_listen, self.commands.command(tag)
+
+        def announce() -> None:
+            try:
+                assert on_listen
+                on_listen(port, command)
+            finally:
+                with self._lock:
+                    self._announcing.remove(port)
+
+        with self._lock:
+            known = port in self._published or port in self._announcing
+            if on_listen and not known and len(self._announcing) < MAX_ANNOUNCING:
+                self._announcing.add(port)
+                threads.start("on_listen", announce)
+
+    def serve(self, listener: _socket.socket, port: int = 0) -> None:
+        """Where no broker runs: a listener that commands can reach, for that port or else for the proxy."""
 
         def handle(link: Link, access: Access) -> None:
             from sandbox.network import proxy
 
-            proxy.serve(link, access)
+            if port:
+                access.open_port(link, port)
+                link.relay()
+            else:
+                proxy.serve(link, access)
 
         self._listen(listener, handle)
 
-    def serve_port(self, listener: socket, port: int) -> None:
-        """Leads to `port` on the host's loopback, while the policy allows that port."""
-
-        def handle(link: Link, access: Access) -> None:
-            access.open_port(link, port)
-            link.relay()
-
-        self._listen(listener, handle)
-
-    def publish(self, port: int, connect_inside: Callable[[], socket]) -> None:
+    def publish(self, port: int, connect_inside: Callable[[int], socket]) -> None:
         """Listens on the host's loopback for a sandboxed server. Raises OSError if the port is taken."""
         from socket import create_server
 
         def handle(link: Link, access: Access) -> None:
             access.hold(link, lambda network: port in network.publish)
-            link.attach(connect_inside())
+            link.attach(connect_inside(port))
             link.relay()
 
         with self._lock:
@@ -87,22 +106,25 @@ class Gateway:
 
     def update(self, network: Network) -> None:
         """Takes effect at once: connections that rest on a removed grant are cut."""
-        with self._lock:
-            before, self._network = self._network, network
-            if self._access:
-                self._access.network = network
-            if set(before.hosts) - set(network.hosts):
-                self.forget_answers()  # the yes that made a grant must not outlive it
-            for link in self._links:
-                if link.permitted(before) and not link.permitted(network):
-                    link.cut()
-            for port in self._published.keys() - set(network.publish):
-                self._drop(self._published.pop(port))
+        if set(self.commands.update(network).hosts) - set(network.hosts):
+            self.questions.forget()  # the yes that made a grant must not outlive it
+        self._cut_what_is_closed()
 
-    def forget_answers(self) -> None:
-        """The user's yes or no for a host stands until this is called, at the start and end of a command."""
-        if self._access:
-            self._access.questions.forget()
+    def end(self, tag: int, *, leftovers: bool) -> bool:
+        """A command's own grants and the answers that it got end with it. True if it had such grants."""
+        self.questions.forget(tag)
+        self.questions.forget(UNKNOWN)
+        if had_grants := self.commands.end(tag, leftovers=leftovers):
+            self._cut_what_is_closed()
+        return had_grants
+
+    def _cut_what_is_closed(self) -> None:
+        with self._lock:
+            for link, tag in self._links.items():
+                if not link.permitted(self.commands.network(tag)):
+                    link.cut()
+            for port in self._published.keys() - set(self.commands.network(UNKNOWN).publish):
+                self._drop(self._published.pop(port))
 
     def close(self) -> None:
         with self._lock:
@@ -117,14 +139,13 @@ class Gateway:
     def _shut(self) -> None:
         with self._lock:
             self._closed.set()
-            if self._access:
-                self._access.questions.close()
+            self.questions.close()
             for link in self._links:
                 link.cut()
             for listener, _ in list(self._listeners.values()):
                 self._drop(listener)
 
-    def _listen(self, listener: socket, handle: Handler) -> None:
+    def _listen(self, listener: _socket.socket, handle: Handler) -> None:
         with self._lock:
             if self._closed.is_set():
                 listener.close()
@@ -136,24 +157,20 @@ class Gateway:
                 os.write(self._wake, b".")
                 return
             self._woken, self._wake = os.pipe()
-            self._acceptor = threading.Thread(target=self._run, name="gateway", daemon=True)
-            self._acceptor.start()
+            self._acceptor = threads.start("gateway", self._watch, self._failed)
 
-    def _drop(self, listener: socket) -> None:
+    def _drop(self, listener: _socket.socket) -> None:
         self._listeners.pop(listener.fileno(), None)
+        with suppress(OSError):  # macOS refuses this. On Linux, `poll` would keep it listening for a moment.
+            listener.shutdown(_socket.SHUT_RDWR)
         listener.close()
         os.write(self._wake, b".")
 
-    def _run(self) -> None:
-        try:
-            self._watch()
-        except BaseException as error:
-            log("proxy: its thread failed", error=error)
-            self._shut()
-            if self._on_failure:
-                # From another thread: `close` joins this one, perhaps under a lock that the callback takes.
-                why = f"the network proxy failed ({type(error).__name__}: {error})"
-                threading.Thread(target=self._on_failure, args=(why,), daemon=True).start()
+    def _failed(self, why: str) -> None:
+        self._shut()
+        if on_failure := self.callbacks.on_failure:
+            # From another thread: `close` joins this one, perhaps under a lock that the callback takes.
+            threads.start("gateway-failure", lambda: on_failure(f"the network proxy failed ({why})"))
 
     def _watch(self) -> None:
         while not self._closed.is_set():
@@ -177,19 +194,25 @@ class Gateway:
         with self._lock:
             if descriptor not in self._listeners:
                 return
-            from sandbox.network.connection import Link, make_room
-            from sandbox.network.dialer import Access
-
-            if not self._access:
-                make_room()
-                self._access = Access(self._network, self._environ, *self._callbacks)
             listener, handle = self._listeners[descriptor]
-            link = Link(listener.accept()[0])
-            if len(self._links) < MAX_CONNECTIONS:
-                threading.Thread(target=self._serve, args=(link, handle, self._access), daemon=True).start()
-                self._links.add(link)
+            fd = listener._accept()[0]  # type: ignore[attr-defined]
+        self._start(fd, UNKNOWN, handle)
+
+    def _start(self, fd: int, tag: int, handle: Handler) -> None:
+        from socket import socket
+
+        from sandbox.network.connection import Link, make_room
+        from sandbox.network.dialer import Access
+
+        make_room()
+        link, access = Link(socket(fileno=fd)), Access(self, self.commands.command(tag))
+        with self._lock:
+            if len(self._links) < MAX_CONNECTIONS and not self._closed.is_set():
+                threads.start("connection", lambda: self._serve(link, handle, access))
+                self._links[link] = tag
                 return
-        self._access.deny("limit", "connections", f"at most {MAX_CONNECTIONS} at once", None)
+        if not self._closed.is_set():
+            access.deny("limit", "connections", f"at most {MAX_CONNECTIONS} at once", None)
         link.close()
 
     def _serve(self, link: Link, handle: Handler, access: Access) -> None:
@@ -201,5 +224,5 @@ class Gateway:
             log("proxy: a connection's thread failed", error=error)
         finally:
             with self._lock:
-                self._links.discard(link)
+                del self._links[link]
             link.close()

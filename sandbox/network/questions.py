@@ -1,8 +1,9 @@
-"""Holds connections while the user is asked: one question for all that go to one host and port."""
+"""Holds connections while the user is asked. A command's connections with the same key share a question."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
+from sandbox.common import threads
 from sandbox.common.log import log
 
 ANSWER_TIMEOUT = 600.0
@@ -10,50 +11,49 @@ MAX_OPEN = 32
 
 
 class Questions:
-    def __init__(self, ask: Callable[[str, int], bool] | None) -> None:
-        self._ask = ask
+    def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._open: dict[tuple[str, int], list[bool]] = {}  # the list gets the answer
-        self._answers: dict[tuple[str, int], bool] = {}
+        self._closed = False
+        self._open = 0
+        self._answers: dict[int, dict[Hashable, list[bool]]] = {}  # by tag; an empty list awaits its answer
 
-    def refusal(self, host: str, port: int) -> str | None:
+    def refusal(self, tag: int, key: Hashable, ask: Callable[[], bool]) -> str | None:
         """Why the connection may not go ahead, or None if the user said yes."""
-        key = host, port
         with self._changed:
-            if self._ask is None:
-                return "not an allowed host"
-            if key in self._answers:
-                answer = [self._answers[key]]
-            elif key in self._open:
-                answer = self._open[key]
-            elif len(self._open) >= MAX_OPEN:
-                return "not an allowed host, and too many questions are open"
-            else:
-                answer = []
-                threading.Thread(target=self._put, args=(self._ask, key, answer), daemon=True).start()
-                self._open[key] = answer
-            self._changed.wait_for(lambda: answer or self._ask is None, ANSWER_TIMEOUT)
+            answers = self._answers.setdefault(tag, {})
+            if key not in answers and not self._closed:
+                if self._open >= MAX_OPEN:
+                    return "too many questions are open"
+                awaited: list[bool] = []
+                threads.start("question", lambda: self._put(ask, awaited))
+                answers[key] = awaited
+                self._open += 1
+            answer = answers.get(key, [])
+            self._changed.wait_for(lambda: answer or self._closed, ANSWER_TIMEOUT)
         if not answer:
-            return "not an allowed host, and the question got no answer"
-        return None if answer[0] else "not an allowed host, and not approved"
+            return "the question got no answer"
+        return None if answer[0] else "not approved"
 
-    def forget(self) -> None:
+    def forget(self, tag: int | None = None) -> None:
+        """The answers for one command, or for all."""
         with self._changed:
-            self._answers.clear()
+            if tag is None:
+                self._answers.clear()
+            else:
+                self._answers.pop(tag, None)
 
     def close(self) -> None:
         with self._changed:
-            self._ask = None
+            self._closed = True
             self._changed.notify_all()
 
-    def _put(self, ask: Callable[[str, int], bool], key: tuple[str, int], answer: list[bool]) -> None:
+    def _put(self, ask: Callable[[], bool], answer: list[bool]) -> None:
         try:
-            approved = ask(*key) is True
+            approved = ask() is True
         except Exception as error:
             log("proxy: a question failed", error=error)
             approved = False  # a closed terminal, or any other failure, is a no
         with self._changed:
             answer.append(approved)
-            self._answers[key] = approved
-            del self._open[key]
+            self._open -= 1
             self._changed.notify_all()

@@ -10,7 +10,7 @@ from sandbox.backends.base import Launcher
 from sandbox.git import repository
 from sandbox.ipc.requests import FileChange
 from sandbox.kernel.tags import UNTAGGED
-from sandbox.network import NODE_PRELOAD, proxy_environment
+from sandbox.network.environment import proxy_environment
 from sandbox.secrets import git_rules
 
 # For tools that take no notice of TMPDIR, and do not start without a folder for sockets and locks.
@@ -30,7 +30,7 @@ def environment(
         if name not in variables or permissions.blocks_write(os.path.realpath(variables[name])):
             variables[name] = launcher.temp
     variables |= {"TMPDIR": launcher.temp, **launcher.environment}
-    variables |= proxy_environment(proxy_port, variables, _node_preload(permissions, launcher))
+    variables |= proxy_environment(proxy_port, variables, broker=bool(launcher.broker))
     if ignore_rules and (path := _put(launcher, "gitignore", ignore_rules)):
         _set_for_git(variables, "core.excludesFile", path)
     if (top := repository.top_of(permissions.workspace)) and permissions.blocks_write(top):
@@ -64,14 +64,6 @@ def _cannot_sign(permissions: Permissions) -> bool:
     if not permissions.writable or any(depth(path, stores) for path in permissions.revealed):
         return False
     return repository.signs(permissions.workspace, permissions.home)
-
-
-def _node_preload(permissions: Permissions, launcher: Launcher) -> str | None:
-    path = os.path.realpath(NODE_PRELOAD)
-    if launcher.sees_package and not permissions.blocks_read(path):
-        return path
-    with open(path, "rb") as file:
-        return _put(launcher, "proxy.cjs", file.read())
 
 
 def _put(launcher: Launcher, name: str, data: bytes) -> str | None:

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from policies.permissions import Enforced, Permissions
 from sandbox.backends import registry
@@ -14,11 +14,12 @@ from sandbox.backends.base import Backend, Setup, Unconfined
 from sandbox.common import threads
 from sandbox.common.log import log
 from sandbox.kernel import tags
+from sandbox.network.shared import Callbacks
 from sandbox.runtime import import_guard, limits
 from sandbox.runtime.active_launcher import ActiveLauncher, new_sandbox_tag, tags_work
 from sandbox.runtime.environment import environment
 from sandbox.runtime.port_bindings import PortBindings
-from sandbox.values import Denial, ProtectedChange, SandboxError
+from sandbox.values import Command, Denial, ProtectedChange, SandboxError
 from sandbox.workspace.shared_folders import SharedFolders
 
 if TYPE_CHECKING:
@@ -38,7 +39,6 @@ class Lease(NamedTuple):
     tag: int
     permissions: Enforced  # with its own grants
     alone: bool  # nothing else was under way when it began
-    lent: bool  # it has hosts or ports of its own
     widened: bool  # its launcher was started for its grants alone
 
 
@@ -75,7 +75,7 @@ class Pool:
         group: Group,
         ask_change: Callable[[ProtectedChange], bool] | None = None,
         history: "History | None" = None,
-        **gateway: Any,
+        network: Callbacks = Callbacks(),  # noqa: B008 - it is frozen
     ) -> None:
         """`report` takes a denial, and the tag of the command that it belongs to if that is known."""
         self.permissions = permissions
@@ -100,15 +100,11 @@ class Pool:
                 catch_up=self._catch_up,
             )
 
-        def on_denial(denial: Denial) -> None:
-            report(denial, None)
-
         def prove(candidate: Backend) -> None:
             self.backend = candidate
             if self.shared:
-                self._ports = PortBindings(
-                    candidate, self._connect, on_denial=on_denial, on_failure=self._fail, **gateway
-                )
+                callbacks = network._replace(on_denial=report, on_failure=self._fail)
+                self._ports = PortBindings(candidate, self._connect, callbacks)
             try:
                 self.current = self._launch(permissions)
             except BaseException:
@@ -166,19 +162,20 @@ class Pool:
                 )
             widened = not _same_confinement(wanted, self.permissions)
             active = self._launch(wanted) if widened else self._fresh()
-            lent = wanted.network != self.permissions.network
-            if self._ports:
-                self._ports.gateway.forget_answers()
-                if lent:
-                    self._ports.lend(wanted.network)
             active.running += 1
             if not self._watchdog:
                 # Without it, nothing would hold the limits, or hide a new secret.
                 self._watchdog = threads.start(
                     "sandbox-watchdog", self._watch, lambda why: self._fail(f"its watchdog failed ({why})")
                 )
-            enforced = active.enforced._replace(network=wanted.network) if lent else active.enforced
-            return Lease(active, active.next_tag(), enforced, active.running == 1, lent, widened)
+            enforced = active.enforced._replace(network=wanted.network) if widen else active.enforced
+            return Lease(active, active.next_tag(), enforced, active.running == 1, widened)
+
+    def begin(self, lease: Lease, command: Command) -> None:
+        """From now on the command's connections have its own grants."""
+        with self._lock:
+            if self._ports:
+                self._ports.begin(command, lease.permissions.network)
 
     def release(self, lease: Lease, *, spawned: bool = False, idle: bool = False) -> None:
         """`idle` is the launcher's word that no process was left when the command ended."""
@@ -194,10 +191,8 @@ class Pool:
             active.running -= 1
             if self._closed.is_set():
                 return
-            if self._ports:
-                self._ports.gateway.forget_answers()
-                if lease.lent:
-                    self._ports.take_back(lease.permissions.network)
+            if self._ports and spawned:
+                self._ports.end(lease.tag, leftovers=not idle)
             self._retire()
 
     def members(self) -> dict[int, int]:

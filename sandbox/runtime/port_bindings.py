@@ -1,76 +1,75 @@
-"""Connects a sandbox's loopback to the gateway: the proxy, allowed ports and published ones."""
+"""Connects a sandbox's loopback to the gateway: the proxy, and allowed, forwarded or published ports."""
 
 import _socket
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING
 
-from policies.paths import unique
+from policies import hosts
 from policies.permissions import Network
 from sandbox.backends.base import Backend, Launcher
-from sandbox.network import Gateway
-from sandbox.values import SandboxError
+from sandbox.network.environment import PROXY_PORT
+from sandbox.network.gateway import Gateway
+from sandbox.network.shared import UNKNOWN, Callbacks
+from sandbox.values import Command, SandboxError
+from sandbox.workspace.broker_link import BrokerLink
 
 if TYPE_CHECKING:
     from socket import socket
 
 
-class _Listener(_socket.socket):
-    """Puts off importing `socket`, which is slow, until someone connects."""
-
-    admits: Callable[[Any], bool]
-
-    def accept(self) -> tuple["socket", Any]:
-        from socket import socket
-
-        fd, address = self._accept()  # type: ignore[attr-defined]
-        if not self.admits(address):
-            os.close(fd)
-            raise ConnectionRefusedError
-        connection = socket(fileno=fd)
-        connection.setblocking(True)
-        return connection, address
-
-
 class PortBindings:
     """The caller holds the sandbox's lock."""
 
-    def __init__(self, backend: Backend, connect: Callable[[int], "socket"], **callbacks: Any) -> None:
-        self.gateway = Gateway(Network(), **callbacks)
+    def __init__(self, backend: Backend, connect: Callable[[int], "socket"], callbacks: Callbacks) -> None:
+        self.gateway = Gateway(Network(), callbacks)
         self._backend = backend
         self._connect = connect
-        self._network = Network()
-        self._lent: list[Network] = []  # by commands that run with a grant of their own
+        self._brokers: list[BrokerLink] = []
         self._listening: dict[tuple[Launcher | None, int], int] = {}  # where, and the port that it got
 
     def open(self, launcher: Launcher, network: Network) -> int:
-        """Makes the listeners that `network` needs, and returns the proxy's port."""
-        for port in network.ports:
+        """Leads a new launcher's commands to the gateway, and returns the proxy's port."""
+        if broker := launcher.broker:
+            broker.gateway = self.gateway
+            self._brokers = [*(other for other in self._brokers if not other.closed), broker]
+            self._route()
+            return PROXY_PORT
+        if network.sockets or (network.forwards and self._backend.shares_loopback):
+            flag = "--allow-socket" if network.sockets else "--forward"
+            raise SandboxError(f"{flag} needs a broker, and none runs here. Do without it.")
+        for port in _ports(network):
             self._listen(launcher, port)
         return self._listen(launcher, 0)
 
     def set(self, network: Network) -> None:
+        self._publish(network)
+        self.gateway.update(network)
+        self._route()
+
+    def begin(self, command: Command, network: Network) -> None:
+        """`network` is the sandbox's, with the command's own grants."""
+        if command.grants:
+            self._publish(network)
+        if self.gateway.commands.begin(command, network):
+            self._route()
+
+    def end(self, tag: int, *, leftovers: bool) -> None:
+        if self.gateway.end(tag, leftovers=leftovers):
+            self._route()
+
+    def _route(self) -> None:
+        """Tells the brokers what any command may reach. The gateway decides for each command."""
+        network = self.gateway.commands.network(UNKNOWN)
+        for broker in self._brokers:
+            broker.send(("routes", [PROXY_PORT, *_ports(network)], list(network.sockets)))
+
+    def _publish(self, network: Network) -> None:
         for port in () if self._backend.shares_loopback else network.publish:
             try:
-                self.gateway.publish(port, lambda port=port: self._connect(port))  # type: ignore[misc]
+                self.gateway.publish(port, self._connect)
             except OSError as error:
                 raise SandboxError(f"Cannot publish port {port}: {_why(error)}. Choose another.") from None
-        self._network = network
-        self._apply()
-
-    def lend(self, network: Network) -> None:
-        self._lent.append(network)
-        self._apply()
-
-    def take_back(self, network: Network) -> None:
-        self._lent.remove(network)
-        self._apply()
-
-    def _apply(self) -> None:
-        networks = (self._network, *self._lent)
-        hosts = unique(host for network in networks for host in network.hosts)
-        ports = tuple(sorted({port for network in networks for port in network.ports}))
-        self.gateway.update(self._network._replace(hosts=hosts, ports=ports))
 
     def _listen(self, launcher: Launcher, port: int) -> int:
         place = launcher if self._backend.separate_loopbacks else None, port
@@ -83,11 +82,12 @@ class PortBindings:
                 ) from None
             self._listening[place] = made.getsockname()[1] if made else port
             if made:
-                guarded = _Listener(fileno=made.detach())
-                guarded.admits = self._backend.admits
-                listener = cast("socket", guarded)
-                self.gateway.serve_port(listener, port) if port else self.gateway.serve_proxy(listener)
+                self.gateway.serve(_socket.socket(fileno=made.detach()), port)
         return self._listening[place]
+
+
+def _ports(network: Network) -> list[int]:
+    return [*network.ports, *(hosts.split_forward(forward)[0] for forward in network.forwards)]
 
 
 def _why(error: OSError) -> str:

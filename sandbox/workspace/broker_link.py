@@ -16,6 +16,7 @@ from sandbox.values import Denial, DenialKind
 
 if TYPE_CHECKING:
     from sandbox.broker.messages import Change, ToAgent, ToBroker
+    from sandbox.network.gateway import Gateway
 
 FLUSH_SECONDS = 5.0
 
@@ -39,6 +40,7 @@ class BrokerLink:
     def __init__(self, sock: _socket.socket, permissions: Permissions, listener: BrokerEvents) -> None:
         self.permissions = permissions
         self.closed = False
+        self.gateway: Gateway | None = None  # set before any command starts
         self._socket, self._listener = sock, listener
         self._sending = threading.Lock()
         self._lock = threading.Lock()  # for `closed` and `_awaited`
@@ -111,10 +113,10 @@ class BrokerLink:
     def _read(self) -> None:
         try:
             while True:
-                (notes, message), _ = protocol.receive_request(self._socket)
+                (notes, message), fds = protocol.receive_request(self._socket)
                 if notes:
                     self._listener.noted(notes)
-                self._act(message)
+                self._act(message, fds)
         except EOFError:
             self._fail("its broker was killed")
         except Exception as error:
@@ -128,7 +130,7 @@ class BrokerLink:
             with self._sending:
                 self._socket.close()
 
-    def _act(self, message: "ToAgent") -> None:
+    def _act(self, message: "ToAgent", fds: list[int]) -> None:
         match message[0]:
             case "notes":
                 pass
@@ -141,6 +143,12 @@ class BrokerLink:
                 self._in_thread(partial(self._judge, *message[1:]))
             case "roll_back":
                 self._in_thread(partial(self._roll_back, *message[1:]))
+            case "connect":
+                if self.gateway and fds:  # If we are out of descriptors, the broker sees its socket close.
+                    self.gateway.take(fds[0], *message[1:])
+            case "listening":
+                if self.gateway:
+                    self.gateway.listening(*message[1:])
             case "failed":
                 self._fail(f"its broker failed ({message[1]})")
             case "ended":

@@ -46,9 +46,10 @@ def confining(
     `may_borrow`: the broker may call `pidfd_getfd`, which container engines refuse.
     """
     files = guards_files(permissions)
-    sockets = abi < UNIX_SOCKETS_ABI and "host-sockets" not in permissions.waived
-    # To bind a socket makes a name, so the broker does it. It borrows the socket, or else has made it.
-    sockets |= files and not (may_borrow and abi)
+    closes_sockets = abi < UNIX_SOCKETS_ABI and "host-sockets" not in permissions.waived
+    broker = files or closes_sockets or not permissions.waived & {"protected-paths", "host-sockets"}
+    # To bind or connect a socket, the broker borrows it, or else has made it.
+    sockets = closes_sockets or (broker and not (may_borrow and abi))
     plan = make_plan(
         permissions,
         abi,
@@ -60,7 +61,7 @@ def confining(
         sockets=sockets,
         for_broker=for_broker if files else (),
     )
-    if files or sockets:
+    if broker:
         with shared.starting_broker(permissions, plan) as (link, fds):
             yield plan, link, fds
     else:
@@ -88,10 +89,18 @@ def make_plan(
     ]
     direct = [path for path in direct if not (host and path == host["shared_memory"])]  # It is redirected to.
     every = (*permissions.writable, *private)
-    rules = filters.rules(files=files, sockets=sockets, host=bool(host), abi=abi, every_open=every_open)
+    rules = filters.rules(
+        files=files,
+        sockets=sockets,
+        host=bool(host),
+        abi=abi,
+        every_open=every_open,
+        unix_grants=bool(permissions.network.sockets),
+    )
     return Confinement(
         abi=abi,
         files=files,
+        makes_sockets=sockets,
         permissions={name: getattr(permissions, name) for name in _ABOUT_FILES.split()},
         private=tuple(private),
         direct=direct,
@@ -104,5 +113,5 @@ def make_plan(
         command_handles=command_handles,
         command_rights=[*rights, *((path, bits["write" if path in direct else "read"]) for path in every)],
         base_filter=compiled(filters.base_without_password() if files else base_rules(), home),
-        filter=compiled(rules, home) if files or sockets else b"",
+        filter=compiled(rules, home),
     )

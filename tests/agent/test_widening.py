@@ -4,9 +4,10 @@ import os
 
 import pytest
 
-from agent.events import Answer, Question
+from agent import events
+from agent.events import Answer
 from policies import PolicyError
-from policies.commands.decision import Decision
+from sandbox import Command, Connection
 from tests.support.driver import agent, envelope, write_config
 from tests.support.responses import ResponsesServer, call, patch, say
 
@@ -132,10 +133,11 @@ def test_an_image_that_the_user_names_is_read_but_not_one_that_a_link_leads_to(w
         assert agent(*flags, outside / "a.png", cwd=workspace).stdout == "seen\n"
 
 
-def test_a_host_that_was_allowed_once_between_commands_is_not_open_to_the_next(driver):
+def test_a_question_about_a_host_shows_its_command_and_only_that_hears_the_refusal(driver):
     approvals = driver.open().policy._approvals
-    driver.answers[:] = [Answer("once")]
-    assert approvals.ask_host("example.com", 443)  # as the proxy asks; nothing is dialled
-    approvals.settle(Decision("run", ""), Question("command", "true", ""))
-    driver.answers[:] = [Answer(None)]
-    assert not approvals.ask_host("example.com", 443)
+    driver.answers[:] = [Answer(None, "use the mirror")]
+    # As the gateway asks; nothing is dialled.
+    assert not approvals.ask_connection(Connection("example.com", 443, Command(7, "npm ci")))
+    assert driver.seen(events.ApprovalDecided)[-1].question.command == "npm ci"
+    assert approvals.end_command(8) == []
+    assert "use the mirror" in approvals.end_command(7)[0]

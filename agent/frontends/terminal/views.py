@@ -92,6 +92,7 @@ def question(asked: e.Question, width: int, height: int, workspace: str = "/") -
         body = [heading, *rows([("Opens", Text(one_line(what))) for what in asked.opens], inner)]
         return [Text.assemble(("│ ", colour), line) for line in body]
     said = [("Model says", Text(one_line(asked.justification), "italic"))] if asked.justification else []
+    said += [("Command", Text(one_line(asked.command)))] if asked.command else []
     where = [("In", Text(relative(asked.cwd, workspace)))] if asked.cwd not in ("", workspace) else []
     opens = [
         Text(

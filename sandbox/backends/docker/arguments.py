@@ -61,6 +61,7 @@ def run(
     temp_volume: str,
     network: str,
     limits: Limits,
+    devices: Sequence[str] = (),
 ) -> list[str]:
     """`network` is "none", which has only a loopback, or that of an earlier container of the same sandbox."""
     uid, gid = user(engine)
@@ -78,6 +79,7 @@ def run(
         ]
     words += [f"--group-add={group}" for group in os.getgroups() if not engine.rootless]
     words.append(f"--network={network}")
+    words += [f"--device={path}" for path in devices]
     words += _limits(engine, limits)
     words.append(f"--volume={temp_volume}")
     return [*words, *map(_mount, binds), f"--entrypoint={command[0]}", image, *command[1:]]

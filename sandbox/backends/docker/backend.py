@@ -11,6 +11,7 @@ from typing import NamedTuple
 import policies
 from policies.paths import depth, unique
 from policies.permissions import Enforced, Permissions
+from sandbox.backends import gpu
 from sandbox.backends.base import Backend, Launcher, Setup, Surroundings
 from sandbox.backends.docker import arguments, engine, image, mounts
 from sandbox.backends.docker.mounts import Bind
@@ -108,6 +109,7 @@ class DockerBackend(Backend):
             temp_volume=f"{self._name}:{temp}",
             network=self._join(earlier) if earlier else "none",
             limits=permissions.limits,
+            devices=gpu.devices(permissions),
         )
         inside = _inside_plan(plan, shared, temp)
         client, control = self._start(words, folder)

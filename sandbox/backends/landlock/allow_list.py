@@ -58,10 +58,10 @@ class Rights:
         """Whether a command could read `path` without the broker."""
         return not self.every_open and depth(path, (*self._readable, *self._open)) > 0
 
-    def for_commands(self) -> list[Rule]:
+    def for_commands(self, devices: Sequence[str]) -> list[Rule]:
         """Outside the writable and private folders."""
         reads = [(path, self._bits["read"]) for path in self._readable]
-        return reads + [(path, self._bits["device"]) for path in DEVICES]
+        return reads + [(path, self._bits["device"]) for path in (*DEVICES, *devices)]
 
     def for_broker(self) -> list[Rule]:
         """What it needs beside those and the right to write."""

@@ -4,13 +4,13 @@ import _socket
 import os
 
 from policies.permissions import Enforced, Permissions
+from sandbox.backends import gpu
 from sandbox.backends.base import Backend, Launcher, Setup, Surroundings
 from sandbox.backends.landlock.allow_list import DEVICES, TEMP_PREFIX, Rights
 from sandbox.backends.narrowing import hiding_link_targets, without_overlays
 from sandbox.backends.scratch import ScratchFolder
 from sandbox.broker.call import read_whole
 from sandbox.broker.confinement import Host
-from sandbox.broker.ownership import Owned
 from sandbox.common import folders
 from sandbox.home import private_home
 from sandbox.ipc import interpreter, protocol
@@ -52,21 +52,12 @@ class LandlockBackend(Backend):
         except OSError:
             pass  # A read-only home is never made.
         self._homes = private_home.Homes(self.name, lambda: self._folder)
-        self.proxy = _socket.socket(_socket.AF_INET, _socket.SOCK_STREAM)
-        self.proxy.bind(("127.0.0.1", 0))
-        self.proxy_port: int = self.proxy.getsockname()[1]
         name = f"{TEMP_PREFIX}{int.from_bytes(os.urandom(4))}"
         self._folder = os.path.join(os.path.realpath(os.environ.get("TMPDIR") or "/tmp"), name)
         self._scratch = ScratchFolder(
             self._folder
         )  # Each reaper holds its lifeline, until the last command is dead.
         self._furnished = False
-
-    def admits(self, address: tuple[str, int]) -> bool:
-        """The proxy is on the host's loopback, where any user could connect."""
-        return address[0] == "127.0.0.1" and Owned(self._shared.brokers.owned.fileno()).has(
-            "client", address[1]
-        )
 
     def brokered(self, permissions: Permissions) -> bool:
         return True
@@ -82,17 +73,17 @@ class LandlockBackend(Backend):
             raise SandboxError(f"cannot make a temp folder: {error}. Set TMPDIR to a writable one") from None
         home = self._homes.get(permissions).show(permissions)
         private = (temp, shared_memory, home.folder)
+        devices = gpu.devices(permissions)
         rights = Rights(permissions, private)
         host = Host(
-            devices=(*DEVICES, "/dev/ptmx", "/dev/pts/ptmx"),
+            devices=(*DEVICES, "/dev/ptmx", "/dev/pts/ptmx", *devices),
             shared_memory=shared_memory,
-            ports=permissions.network.ports,
-            proxy=self.proxy_port,
+            udp="udp" in permissions.shares,
         )
         plan = make_plan(
             permissions,
             self.abi,
-            rights.for_commands(),
+            rights.for_commands(devices),
             private,
             files=True,
             sockets=True,
@@ -107,7 +98,7 @@ class LandlockBackend(Backend):
                 protocol.send_request(control, plan, [self._scratch.lifeline.fileno(), *fds])
             except OSError:
                 pass  # It died already, and waiting for it says why.
-            return _Launcher(self, link, rights, control, pid=pid, temp=temp, home=home)
+            return _Launcher(link, rights, control, pid=pid, temp=temp, home=home)
 
     def _private_folders(self) -> tuple[str, str]:
         if not self._furnished:
@@ -118,7 +109,6 @@ class LandlockBackend(Backend):
         return f"{self._folder}/tmp", f"{self._folder}/shm"
 
     def close(self) -> None:
-        self.proxy.close()
         self._homes.close()
         if self._furnished:
             folders.remove(self._folder)  # the cleanup process may have been killed
@@ -129,6 +119,7 @@ def _tool_settings(temp: str, home: str) -> dict[str, str]:
     # Java takes no notice of TMPDIR or HOME, and this is the only variable that every JVM reads.
     added = {"JAVA_TOOL_OPTIONS": f'"-Djava.io.tmpdir={temp}" -XX:-UsePerfData'}
     added["JAVA_TOOL_OPTIONS"] += f' "-Duser.home={home}"' if home else ""
+    added["RES_OPTIONS"] = "use-vc"  # Names are looked up over TCP, as there is no UDP.
     if not _has_ipv6_loopback():  # The C library finds that out by UDP, so it puts ::1 first all the same.
         added["NODE_OPTIONS"] = "--dns-result-order=ipv4first"
     return {name: f"{os.environ.get(name, '')} {value}".lstrip() for name, value in added.items()}
@@ -144,7 +135,6 @@ def _has_ipv6_loopback() -> bool:
 class _Launcher(Launcher):
     def __init__(
         self,
-        backend: LandlockBackend,
         link: BrokerLink,
         rights: Rights,
         control: _socket.socket,
@@ -153,7 +143,7 @@ class _Launcher(Launcher):
         temp: str,
         home: private_home.View,
     ) -> None:
-        self._backend, self._link, self._rights = backend, link, rights
+        self._link, self._rights = link, rights
         around = Surroundings(temp, home, _tool_settings(temp, home.path), NOTES)
         super().__init__(control, around, pid=pid, broker=link)
 
@@ -164,6 +154,3 @@ class _Launcher(Launcher):
         """The broker can refuse more at any time. What Landlock lets a running command read, it keeps."""
         fresh = set(permissions.hidden) - set(self._link.permissions.hidden)
         return not any(map(self._rights.exposes, fresh)) and self._link.follow(permissions)
-
-    def listen(self, port: int) -> _socket.socket | None:
-        return None if port else self._backend.proxy

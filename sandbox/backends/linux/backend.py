@@ -155,8 +155,6 @@ def _temp_size(permissions: Permissions) -> int:
 
 
 class _Launcher(Launcher):
-    sees_package = True
-
     def __init__(
         self,
         backend: LinuxBackend,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from policies.paths import beneath, depth, entries
 from policies.permissions import Permissions
-from sandbox.backends import mount_layout
+from sandbox.backends import gpu, mount_layout
 from sandbox.backends.narrowing import hiding_link_targets
 from sandbox.home import private_home
 from sandbox.ipc import interpreter
@@ -82,6 +82,7 @@ def make_plan(permissions: Permissions, home: PrivateHome, *, landlock: bool) ->
             kind = "device" if kind == "write" else "read"
         if kind != outer and outer != "proc":
             mounts[path] = kind
+    mounts |= dict.fromkeys(gpu.devices(permissions), "device")
     _open_ways_through(mounts)
     # Masks are made from /dev and /proc, so these come first.
     ordered = {path: mounts[path] for path in ("/", *_OURS, *mount_layout.in_order(mounts))}

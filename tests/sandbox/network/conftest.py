@@ -8,7 +8,8 @@ import subprocess
 import pytest
 
 from policies.permissions import Network
-from sandbox.network import Gateway
+from sandbox.network.gateway import Gateway
+from sandbox.network.shared import Callbacks
 from tests.support.needs import need
 from tests.support.servers import Server, Site, echo
 
@@ -19,17 +20,17 @@ class Rig:
     def __init__(self, stack, network, ask):
         self.stack, self.denials, self.reached = stack, [], []
         self.failures = queue.SimpleQueue()
-        self.gateway = Gateway(
-            network,
-            ask_host=ask,
-            on_denial=self.denials.append,
+        callbacks = Callbacks(
+            ask=ask and (lambda to: ask(to.host, to.port)),
+            on_denial=lambda denial, tag: self.denials.append(denial),
             on_host=lambda *to: self.reached.append(to),
             on_failure=self.failures.put,
         )
+        self.gateway = Gateway(network, callbacks)
         stack.callback(self.gateway.close)
         listener = socket.create_server(("127.0.0.1", 0))
         self.port = listener.getsockname()[1]
-        self.gateway.serve_proxy(listener)
+        self.gateway.serve(listener)
 
     def connect(self, data=b"", port=None):
         client = self.stack.enter_context(socket.create_connection(("127.0.0.1", port or self.port), 30))

@@ -7,10 +7,12 @@ from hypothesis import strategies as st
 
 from policies.grants import make_grant
 from policies.permissions import Network, Permissions
+from sandbox import Command
 from sandbox.network import proxy
 from sandbox.network.connection import Link
 from sandbox.network.dialer import Access
 from sandbox.network.http import Refusal, parse_target
+from sandbox.network.shared import Callbacks, Shared
 
 pieces = st.sampled_from(
     [*"@:/\\#?[].%-_ \0\t\xe9", "example.com", "A", "80", "0", "65536", "::1", "0x7f", "%00"]
@@ -52,7 +54,13 @@ def test_whatever_is_sent_to_a_closed_proxy_it_only_refuses(dns, workspace, requ
         client.shutdown(socket.SHUT_WR)
         link = Link(near)
         try:
-            proxy.serve(link, Access(Network(), {}, None, None, denials.append))
+            proxy.serve(
+                link,
+                Access(
+                    Shared(Network(), Callbacks(on_denial=lambda denial, _: denials.append(denial))),
+                    Command(0, ""),
+                ),
+            )
         except OSError:
             pass
         near.shutdown(socket.SHUT_WR)

@@ -244,7 +244,7 @@ def test_a_gigabyte_passes_in_constant_memory(rig, stack, tunnelled):
 def test_a_port_leads_to_the_hosts_loopback_while_it_is_allowed(rig, stack):
     service = stack.enter_context(Server(echo, "127.0.0.1"))
     proxy, listener = rig(ports=(service.port,)), socket.create_server(("127.0.0.1", 0))
-    proxy.gateway.serve_port(listener, service.port)
+    proxy.gateway.serve(listener, service.port)
     client = proxy.connect(b"hi", listener.getsockname()[1])
     assert client.recv(2) == b"hi"
     proxy.gateway.update(Network())
@@ -256,7 +256,7 @@ def test_a_port_leads_to_the_hosts_loopback_while_it_is_allowed(rig, stack):
 def test_a_published_port_leads_inside_until_it_is_withdrawn(rig, echoing):
     port = free_port()
     proxy = rig(publish=(port,))
-    proxy.gateway.publish(port, lambda: socket.create_connection(echoing.server_address))
+    proxy.gateway.publish(port, lambda _: socket.create_connection(echoing.server_address))
     client = proxy.connect(b"hi", port)
     assert client.recv(2) == b"hi"
     with pytest.raises(ConnectionRefusedError):

@@ -33,7 +33,7 @@ def test_an_answer_stands_until_it_is_forgotten(rig, echoing, user):
     proxy = rig(ask=user)
     user.answers.put(True), user.answers.put(False)
     first, _ = proxy.tunnel(echoing.address), proxy.tunnel(echoing.address)
-    proxy.gateway.forget_answers()
+    proxy.gateway.end(1, leftovers=False)
     proxy.gateway.update(Network())
     assert proxy.status(proxy.knock(echoing.address)) == 403
     first.sendall(b"on")
@@ -88,8 +88,8 @@ def test_questions_past_the_limit_deny_at_once(rig, site, user, monkeypatch):
 
 
 def test_closing_releases_those_who_wait(user):
-    held, refusals = questions.Questions(user), []
-    waiter = threading.Thread(target=lambda: refusals.append(held.refusal("app.example.com", 443)))
+    held, refusals = questions.Questions(), []
+    waiter = threading.Thread(target=lambda: refusals.append(held.refusal(1, "key", lambda: user("host", 1))))
     waiter.start()
     user.asked.get(timeout=30)
     held.close()
