@@ -34,6 +34,8 @@ class Subagents:
 
     def run(self, item: e.Subagent, settings: Settings) -> e.TurnCompleted | e.TurnFailed:
         """Safe from several threads. When it returns, nothing of the subagent's is left running."""
+        if stop := self._interrupt.reason:  # it came while the worktree was made
+            return e.TurnFailed(stop.cause, str(stop))
         counted = e.Usage()
 
         def pass_on(event: e.Event) -> None:

@@ -79,7 +79,7 @@ class Delegate(Tool):
 
                 with (tree := Worktree.new(settings)).in_use():
                     ending = self._run(item, tree.settings(settings))
-                    changes = tree.changes()
+                    changes = tree.changes() if isinstance(ending, TurnCompleted) else None
             else:
                 ending = self._run(item, settings)
         except (PolicyError, SandboxError) as error:
