@@ -29,4 +29,5 @@ def main(control: _socket.socket, plan: tuple[str, list[str], dict[str, str]]) -
         folders.remove(folder)
     finally:
         if command:
+            os.set_inheritable(control.fileno(), True)  # The agent kills us once this closes.
             os.execve(command[0], command, environment)
