@@ -9,10 +9,11 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1]))  # last, so that the installed package is what is timed
 
-from benchmarks import files, peers, scale, subagents
+from benchmarks import files, peers, scale, subagents, tools
 from benchmarks.rig import Rig
 
 peers.MEASURES.append(subagents.waiting_subagents)
+peers.MEASURES.extend(tools.MEASURES)
 
 
 def main() -> None:

@@ -94,7 +94,7 @@ def flood(rig: Rig) -> Iterator[Row]:
     ours, codex = both(
         rig, lambda who: [shell(who, "cat output") for _ in range(12)], lambda n: "a line of", workspace
     )
-    yield row("A step with 20 MB of output", median(ours.steps[1:]), median(codex.steps[1:]), 0.5)
+    yield row("A step with 20 MB of output", median(ours.steps[1:]), median(codex.steps[1:]), 0.25)
 
 
 def start_exec(rig: Rig) -> Iterator[Row]:

@@ -5,16 +5,17 @@ import os
 import stat
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from policies.paths import StrPath
 from policies.permissions import Enforcement, Grant, Permissions
 from policies.protections import PROTECTIONS
 from sandbox.backends import registry
+from sandbox.ipc.requests import LauncherRequest
 from sandbox.journal.journal import NO_RECORD
 from sandbox.launcher.file_access import ANYTHING
 from sandbox.network.shared import Callbacks
-from sandbox.process import Process, Sink
+from sandbox.process import Process, Sink, as_exception
 from sandbox.runtime import command_grants, limits
 from sandbox.runtime.active_launcher import KILL_SECONDS
 from sandbox.runtime.pool import Group, Lease, Pool
@@ -172,7 +173,7 @@ class Sandbox:
             out, err = (output.decode(errors="replace") for output in (result.stdout, result.stderr))
             result = result._replace(stdout=out, stderr=err)
         if result.returncode is None or (check and result.returncode):
-            raise _failure(result, timeout)
+            raise as_exception(result, timeout)
         return result
 
     def spawn(
@@ -188,6 +189,7 @@ class Sandbox:
         grants: Iterable[Grant] = (),
         max_output: int | None = MAX_OUTPUT,
         drain: bool = True,
+        tee: Sink | None = None,
     ) -> Process:
         """Starts a command. `tty` may be rows and columns. Without `drain`, only `collect` moves it along."""
         command = args if isinstance(args, str) else tuple(map(os.fsdecode, args))
@@ -197,7 +199,7 @@ class Sandbox:
         text = command if isinstance(command, str) else " ".join(command)
         pool, lease = self._acquire(own)
         process = self._running[lease.tag] = Process(command, folder, pool, lease, max_output, self.redact)
-        ends = None
+        process.tee, ends = tee, None
         try:
             self._announce(pool, lease, text)
             pool.begin(lease, Command(lease.tag, text, own))
@@ -215,14 +217,8 @@ class Sandbox:
         self, path: StrPath, *, limit: int = MAX_OUTPUT, truncate: bool = False, grants: Iterable[Grant] = ()
     ) -> bytes:
         """A regular file, as a command would read it. Raises OSError, past `limit` too unless `truncate`."""
-        pool, lease = self._acquire(grants)
+        fd = self._descriptor(("open", neutral(self._absolute(path))), grants)
         try:
-            fd = lease.active.launcher.ask_for_fd(("open", neutral(self._absolute(path))))
-        finally:
-            pool.release(lease)
-        try:
-            if not stat.S_ISREG(os.fstat(fd).st_mode):
-                raise OSError(errno.EINVAL, "Not a regular file", os.fspath(path))
             pieces, left = [], limit
             while left > 0 and (piece := os.read(fd, min(left, 1 << 20))):
                 pieces.append(piece)
@@ -233,6 +229,10 @@ class Sandbox:
             return b"".join(pieces)
         finally:
             os.close(fd)
+
+    def create_temp_file(self, name: str) -> int:
+        """A descriptor that writes a new file in `enforcement.temp`. Raises OSError."""
+        return self._descriptor(("create", neutral(f"{self.enforcement.temp}/{name}")), ())
 
     def list_dir(self, path: StrPath) -> list[str]:
         """The names in a folder, sorted. Raises OSError."""
@@ -337,6 +337,17 @@ class Sandbox:
             (lambda enforced: command_grants.for_command(enforced, own)) if own else None
         )
 
+    def _descriptor(self, request: LauncherRequest, grants: Iterable[Grant]) -> int:
+        pool, lease = self._acquire(grants)
+        try:
+            fd = lease.active.launcher.ask_for_fd(request)
+        finally:
+            pool.release(lease)
+        if not stat.S_ISREG(os.fstat(fd).st_mode):
+            os.close(fd)
+            raise OSError(errno.EINVAL, "Not a regular file", request[-1])
+        return fd
+
     def _writes(
         self, pool: Pool, changes: Sequence[FileWrite], grants: Iterable[Grant]
     ) -> command_grants.Writes:
@@ -386,16 +397,3 @@ def _variables(lease: Lease, cwd: str, env: Mapping[str, str | None] | None, tty
         else:
             variables[name] = os.fsdecode(value)
     return variables
-
-
-def _failure(result: Result, timeout: float | None) -> Exception:
-    """As `subprocess` raises it, with the denials attached."""
-    from subprocess import CalledProcessError, TimeoutExpired
-
-    error: Any
-    if result.returncode is None:
-        error = TimeoutExpired(result.args, timeout or 0, result.stdout, result.stderr)
-    else:
-        error = CalledProcessError(result.returncode, result.args, result.stdout, result.stderr)
-    error.denials = result.denials
-    return error  # type: ignore[no-any-return]

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sandbox.common import threads
 from sandbox.explain.from_output import explain
@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 Sink = Callable[[bytes], object]
 
 _SHELLS = ("/bin/bash", "bash", "/bin/sh")
-_CHUNK = 1 << 16
+_CHUNK = 1 << 18
+_SCRIPT_PIECE = 30_000  # characters. Linux takes 128 KiB in one argument
 _GRACE = 0.02  # seconds for a leftover process to finish what it was printing, as in `cmd > >(tee log)`
 _LAST_READS = 64  # empties a pipe or a terminal, yet ends under a flood
 _MAX_DENIALS = 100
@@ -50,6 +51,7 @@ class Process:
         self.returncode: int | None = None
         self.tag = lease.tag
         self.awaited = False  # someone is in `collect`, or must soon be, as nothing else moves it along
+        self.tee: Sink | None = None  # gets all output as it comes, between calls to `collect` too
         self._argv: tuple[str, ...] = ()
         self._deadline = 0.0  # once it is interrupted
         self._cwd, self._pool, self._lease = cwd, pool, lease
@@ -80,7 +82,7 @@ class Process:
 
     def _spawn(self, argv: tuple[str, ...], env: dict[str, str]) -> None:
         launcher, ends = self._lease.active.launcher, self._streams
-        self._argv = argv
+        self._argv = argv = _within_limit(argv)
         words, cwd = [*map(streams.neutral, argv)], streams.neutral(self._cwd)
         self._channel = launcher.send(
             ("spawn", self.tag, words, env, cwd, ends.stdio, ends.size), ends.theirs
@@ -227,12 +229,16 @@ class Process:
     def _deliver(self, index: int, data: bytes, sinks: tuple[Sink | None, Sink | None]) -> None:
         if data:
             self._outputs[index].add(data)
+            if self.tee:
+                self.tee(data)
             if sink := sinks[index]:
                 sink(data)
 
     def _read(self, fd: int) -> bytes:
         try:
             if data := os.read(fd, _CHUNK):
+                if len(data) == streams.PIPE_SIZE:
+                    streams.enlarge(fd, _CHUNK)
                 return data
         except OSError as error:
             if error.errno == errno.EAGAIN:
@@ -272,3 +278,26 @@ class Process:
                 self._on_exit(self)
                 self.returncode = code
                 self._ended.set()
+
+
+def _within_limit(argv: tuple[str, ...]) -> tuple[str, ...]:
+    """Passes a long script in several arguments, which the shell joins."""
+    is_script = len(argv) == 3 and argv[1] in ("-c", "-lc") and argv[0].endswith("sh")
+    if not is_script or len(script := argv[2]) <= _SCRIPT_PIECE:
+        return argv
+    pieces = [script[start : start + _SCRIPT_PIECE] for start in range(0, len(script), _SCRIPT_PIECE)]
+    joined = "".join(f"${{{number + 1}}}" for number in range(len(pieces)))
+    return (*argv[:2], f'eval "set --; {joined}"', argv[0], *pieces)
+
+
+def as_exception(result: Result, timeout: float | None) -> Exception:
+    """As `subprocess` raises it, with the denials attached."""
+    from subprocess import CalledProcessError, TimeoutExpired
+
+    error: Any
+    if result.returncode is None:
+        error = TimeoutExpired(result.args, timeout or 0, result.stdout, result.stderr)
+    else:
+        error = CalledProcessError(result.returncode, result.args, result.stdout, result.stderr)
+    error.denials = result.denials
+    return error  # type: ignore[no-any-return]

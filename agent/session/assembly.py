@@ -175,6 +175,7 @@ def assemble(
         redact=reporter.redact,
         extra=[] if parent else [Delegate(context, subagents.run), *_function_tools(context, functions)],
     )
+    closers.callback(toolbox.close)
     model: Model = Model(
         client,
         thread,

@@ -4,9 +4,9 @@ import codecs
 import shlex
 from collections.abc import Sequence
 
-from agent.context.items import clip
 from agent.events import CommandExecution, Delta, ItemCompleted, ItemStarted, SandboxDenied, Status
 from agent.exits import TIMED_OUT
+from agent.tools.command_output import CommandOutput
 from agent.tools.tool import Context
 from policies import Grant
 from policies.permissions import PROTECTED
@@ -14,6 +14,8 @@ from sandbox import Denial, Process
 from sandbox.denials import describe
 
 _REAP_SECONDS = 5.0
+_STREAMED_WHOLE = 1 << 20  # bytes. Past them, front ends get only the end of each piece
+_PIECE_END = 4096
 
 
 def as_script(command: str | Sequence[str]) -> str:
@@ -21,23 +23,25 @@ def as_script(command: str | Sequence[str]) -> str:
 
 
 class Command:
-    def __init__(self, context: Context, process: Process, item: CommandExecution, output_limit: int) -> None:
+    def __init__(
+        self, context: Context, process: Process, item: CommandExecution, output: CommandOutput
+    ) -> None:
         self.item = item
         self.process = process
         self.denials: list[Denial] = []
         self.grants: tuple[Grant, ...] = ()  # those that it alone has
         self.unfinished_line = ""  # typed to it so far
         self._context = context
-        self._output_limit = output_limit
+        self._output = output
+        self._streamed = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._started = context.approvals.clock()
-        self._output = ""
 
     def follow(self, seconds: float, *, session: int | None = None) -> str:
         """Waits that long at most. Then the command is killed, unless it is a `session`."""
         context = self._context
         context.emit(ItemStarted(self.item))
-        self._output, self.denials = "", []
+        self.denials = []
         deadline = context.approvals.clock() + seconds
         with context.interrupt.stopping(self.process.interrupt):
             code = self._collect(seconds)
@@ -62,8 +66,6 @@ class Command:
 
     def _collect(self, seconds: float) -> int | None:
         result = self.process.collect(seconds, on_output=self._stream)
-        text = result.stdout.decode(errors="replace")
-        self._output = clip(self._output + text, self._output_limit) if self._output else text
         self.denials += [denial for denial in result.denials if denial not in self.denials]
         return (
             result.returncode
@@ -72,14 +74,17 @@ class Command:
         )
 
     def _stream(self, data: bytes) -> None:
+        self._streamed += len(data)
+        data = data if self._streamed <= _STREAMED_WHOLE else data[-_PIECE_END:]
         self._context.emit(Delta(self.item.id, "output", self._decoder.decode(data)))
 
     def _report(self, code: int | None, ending: str) -> str:
         context = self._context
         status: Status = "in_progress" if code is None else "failed" if code else "completed"
         elapsed = round((context.approvals.clock() - self._started) * 1000)
+        output, shortened = self._output.take()
         done = self.item._replace(
-            aggregated_output=self._output, exit_code=code, status=status, duration_ms=elapsed
+            aggregated_output=output, exit_code=code, status=status, duration_ms=elapsed
         )
         context.emit(ItemCompleted(done))
         for denial in self.denials:
@@ -89,4 +94,5 @@ class Command:
         notes += context.approvals.end_command(self.process.tag)
         if code is not None and any(grant.kind not in ("host", "credential") for grant in self.grants):
             notes.append("Its grant was for once, so anything that it left in the background was ended.")
-        return "\n".join([ending, *notes, f"Output:\n{self._output}" if self._output else "No output."])
+        notes += filter(None, [shortened])
+        return "\n".join([ending, *notes, f"Output:\n{output}" if output else "No output."])

@@ -33,7 +33,7 @@ def _run(context: Context, hook: Hook, facts: Json) -> Objection | None:
     folder = project_root(context.box.permissions.workspace)
     try:
         process = context.box.spawn(
-            hook.command, cwd=folder, stdin=PIPE, stdout=DEVNULL, stderr=PIPE, max_output=_MAX_STDERR
+            hook.command, cwd=folder, stdin=PIPE, stdout=DEVNULL, max_output=_MAX_STDERR, drain=False
         )
     except OSError as error:
         return Objection(f"The {hook.on} hook `{hook.command:.200}` did not start: {error}.", True)

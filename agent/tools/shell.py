@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from agent.context.items import Json
 from agent.events import CommandExecution, ItemCompleted, Question
 from agent.tools.command import Command, as_script
+from agent.tools.command_output import CommandOutput, Logs
 from agent.tools.tool import Action, Approval, Context, Tool, ToolError, field, function, new_item_id, table
 from policies import Grant, Permissions
 from policies.commands.decision import Decision, decide, decide_grants
@@ -72,8 +73,12 @@ class Shell(Tool):
     def __init__(self, context: Context, output_limit: int) -> None:
         self.sessions: dict[int, Command] = {}
         self.output_limit = output_limit
+        self._logs = Logs(context.box)
         self._context = context
         self._numbers = itertools.count(1)
+
+    def close(self) -> None:
+        self._logs.close()
 
     def parallel(self, arguments: Json) -> bool:
         if not arguments.keys() <= {"command", "workdir", "timeout_ms", "justification"}:
@@ -119,9 +124,12 @@ class Shell(Tool):
         context.interrupt.check()
         session = self._new_session() if _lasts(arguments) else None
         seconds = wait_seconds(arguments, SESSION_WAIT_MS if session else DEFAULT_TIMEOUT_MS)
+        collected = CommandOutput(self._logs, self.output_limit)
         try:
             process = (box or context.box).spawn(
-                arguments["command"],
+                arguments["command"]
+                if box
+                else _without_login(arguments["command"], context.box.permissions),
                 cwd=item.cwd,
                 stdin=PIPE if session else DEVNULL,
                 stderr=STDOUT,
@@ -129,6 +137,7 @@ class Shell(Tool):
                 grants=grants,
                 max_output=self.output_limit,
                 drain=bool(session),
+                tee=collected.add,
             )
         except OSError as error:
             problem = f"Cannot start the command in {item.cwd}: {error}."
@@ -148,7 +157,7 @@ class Shell(Tool):
                 ItemCompleted(item._replace(aggregated_output=problem, exit_code=127, status="failed"))
             )
             raise ToolError(problem) from None
-        command = Command(context, process, item, self.output_limit)
+        command = Command(context, process, item, collected)
         command.grants = grants
         output = command.follow(seconds, session=session)
         if session and process.returncode is None:
@@ -250,6 +259,13 @@ def wait_seconds(arguments: Json, default_ms: int) -> float:
     if not 0 < milliseconds <= MAX_WAIT_MS:
         raise ToolError(f"`timeout_ms` must be between 1 and {MAX_WAIT_MS}.")
     return milliseconds / 1000
+
+
+def _without_login(command: str | list[str], permissions: Permissions) -> str | list[str]:
+    """Models write `bash -lc` by habit. In the sandbox only the system's profile runs, and it resets PATH."""
+    if permissions.confined and len(command) == 3 and command[0].endswith("sh") and command[1] == "-lc":
+        return [command[0], "-c", command[2]]
+    return command
 
 
 def _lasts(arguments: Json) -> bool:

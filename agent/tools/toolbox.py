@@ -80,6 +80,9 @@ class Toolbox:
         item = CommandExecution(new_item_id(), script, self._context.cwd)
         return self._shell.execute(item, {"command": script})[1]
 
+    def close(self) -> None:
+        self._shell.close()
+
     def warm_up(self) -> None:
         """Loads the parser while the model thinks, so that the first command need not wait for it."""
 

@@ -32,6 +32,8 @@ from sandbox.values import SandboxError
 
 _GIT = "gitconfig"  # includes the copies of git's settings
 _PNPM = ".config/pnpm/rc"
+# The system's profile resets PATH in a login shell, and the user's own, which would mend that, is hidden.
+_PROFILES = dict.fromkeys((".profile", ".zprofile"), b'export PATH="${SANDBOX_PATH:-$PATH}"\n')
 
 
 def is_private(permissions: Permissions) -> bool:
@@ -200,6 +202,7 @@ def _entries(
         paths = outermost(path for path in (*shown(permissions), *ways(permissions)) if path not in caches)
         real = {name_in(home, path): path for path in paths if os.path.lexists(path)}
         real = {name: path for name, path in real.items() if name not in wanted}
+        wanted |= {name: Entry("copy", data) for name, data in _PROFILES.items() if name not in real}
     links |= settings.links
     if view.mounted:
         links = {name: path for name, path in links.items() if path != os.path.join(home, name)}

@@ -17,6 +17,7 @@ LauncherRequest = (
     | tuple[Literal["busy"]]
     | tuple[Literal["drain"]]
     | tuple[Literal["open"], str]
+    | tuple[Literal["create"], str]
     | tuple[Literal["list"], str]
     | tuple[Literal["write"], list[FileChange], bool, int]  # changes, whether to follow no link, tag
     | tuple[Literal["socket"], int]  # address family

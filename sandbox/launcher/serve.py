@@ -105,6 +105,9 @@ class _Launcher:
                 return self.spawn(reply, fds, *request[1:])
             case "open":
                 return protocol.send_descriptor(reply, file_access.open_regular(request[1]))
+            case "create":
+                flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+                return protocol.send_descriptor(reply, os.open(request[1], flags, 0o600))
             case "socket":  # It stays in the sandbox's network wherever it is used.
                 return protocol.send_descriptor(
                     reply, _socket.socket(request[1], _socket.SOCK_STREAM).detach()

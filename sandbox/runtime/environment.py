@@ -30,6 +30,8 @@ def environment(
         if name not in variables or permissions.blocks_write(os.path.realpath(variables[name])):
             variables[name] = launcher.temp
     variables |= {"TMPDIR": launcher.temp, **launcher.environment}
+    if "PATH" in variables:
+        variables["SANDBOX_PATH"] = variables["PATH"]  # for the private home's profile
     variables |= proxy_environment(proxy_port, variables, broker=bool(launcher.broker))
     if ignore_rules and (path := _put(launcher, "gitignore", ignore_rules)):
         _set_for_git(variables, "core.excludesFile", path)

@@ -1,6 +1,7 @@
 """The descriptors between us and one command."""
 
 import errno
+import fcntl
 import os
 import sys
 import threading
@@ -12,11 +13,21 @@ from sandbox.ipc.client import ChildLost
 from sandbox.values import DEVNULL, PIPE, STDOUT
 
 _SAME_ENCODING = sys.getfilesystemencoding() == "utf-8"
+PIPE_SIZE = 1 << 16  # Linux's default
 
 
 def neutral(text: str) -> str:
     """The launcher always speaks UTF-8. This gives it the bytes that we mean under any other locale."""
     return text if _SAME_ENCODING else os.fsencode(text).decode(errors="surrogateescape")
+
+
+def enlarge(pipe: int, size: int) -> None:
+    """Halves the time that a flood of output takes. Only for a pipe that has filled: users have a quota."""
+    if sys.platform == "linux":
+        try:
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, size)
+        except OSError:
+            pass  # the quota is used up, and the pipe works as it is
 
 
 class Streams:

@@ -2,10 +2,12 @@ import os
 import re
 import sys
 import threading
+from unittest.mock import Mock
 
 import pytest
 
 from agent import events
+from agent.tools import command_output
 from tests.support.driver import assert_each_call_has_one_output
 from tests.support.responses import call, raw_call
 
@@ -179,6 +181,7 @@ def test_secrets_are_redacted_before_output_is_cut_or_shown(driver, monkeypatch,
         shell("echo ${DB_URL#*app:}; printf sk-abc"),
         answers=["once"],
     )
+    outputs += driver.turn(shell("cat $TMPDIR/*.log | tr -cd Q-Z; tail -qc 50 $TMPDIR/*.log"))
     live = "".join(delta.text for delta in driver.seen(events.Delta))
     for text in *outputs, live:
         assert "[redacted]" in text and not re.search("[Q-Z]{2}", text)
@@ -206,3 +209,69 @@ def test_under_untrusted_all_input_to_a_live_shell_is_asked_about(driver):
     typed = (call("write_stdin", session_id=1, chars=line) for line in lines)
     driver.turn(shell("bash", tty=True, timeout_ms=1), *typed, answers=["once", None, None])
     assert [question.subject for question in driver.questions[1:]] == lines
+
+
+def log_of(output):
+    return re.search(r" in (\S+\.log)\n", output)[1]
+
+
+def test_output_that_is_cut_can_be_searched(driver):
+    driver.open(sandbox_mode="read-only")
+    (cut,) = driver.turn(shell("seq 200000"))
+    (found,) = driver.turn(shell(f"seq 200000 | cmp - {log_of(cut)}"))
+    assert "All of it" in cut and found.startswith("Exit code: 0")
+
+
+def test_what_a_session_printed_between_polls_is_kept_too(driver, workspace):
+    driver.turn(shell("read go; seq 200000; touch printed; read end", background=True, timeout_ms=1))
+    first, _, second = driver.turn(
+        call("write_stdin", session_id=1, chars="\n", timeout_ms=1),
+        shell("until test -e printed; do sleep 0.01; done"),
+        call("write_stdin", session_id=1, eof=True, timeout_ms=20_000),
+    )
+    logs = " ".join(re.findall(r"\S+\.log", first + second))
+    assert driver.turn(shell(f"cat {logs} | grep -x 100000"))[0].endswith("\n100000\n")
+
+
+def test_kept_output_is_bounded(driver, monkeypatch):
+    monkeypatch.setattr(command_output, "MAX_LOG_BYTES", 100_000)
+    monkeypatch.setattr(command_output, "MAX_LOGS", 1)
+    old, new = driver.turn(shell("seq 100000"), shell("seq 200000"))
+    (sizes,) = driver.turn(shell(f"cat {log_of(old)}; wc -c < {log_of(new)}"))
+    assert "no longer kept" in sizes
+    assert "first 100000 bytes" in new and sizes.split()[-1] == "100000"
+
+
+def test_progress_bars_are_folded_before_output_is_cut(driver):
+    bar = r"for n in $(seq 9000); do printf '\r%s of 9000' $n; done; echo"
+    npm = r"printf 'a\033[1Gb\033[1Gc\033[1G\033[0K\n'"
+    folded, plain = driver.turn(shell(f"echo one; {bar}; echo two; {npm}"), shell(r"printf 'a\r\nb\rc\r\n'"))
+    assert folded.endswith("\none\n9000 of 9000\ntwo\nc\n") and log_of(folded)
+    assert plain == "Exit code: 0\nOutput:\na\r\nb\rc\r\n"
+
+
+@pytest.mark.parametrize("size", [7, 4000, 100_000])
+def test_folding_does_not_depend_on_how_output_arrives(size):
+    data = b"one\n" + b"".join(b"\r%d done" % n for n in range(20_000)) + b"\n" + b"x" * 200_000
+    output = command_output.CommandOutput(Mock(), 1 << 20)
+    for start in range(0, len(data), size):
+        output.add(data[start : start + size])
+    assert output.take()[0] == "one\n19999 done\n" + "x" * 200_000
+
+
+@pytest.mark.parametrize("form", [str, lambda script: ["bash", "-lc", script]])
+def test_a_script_longer_than_one_argument_runs(driver, workspace, form):
+    text = "é $HOME `x` \\ 'a\"\n" * 10_000
+    (output,) = driver.turn(shell(form(f"cat > f <<'EOF'\n{text}EOF\necho $#; exit 3")))
+    assert output == "Exit code: 3\nOutput:\n0\n" and (workspace / "f").read_text() == text
+
+
+@pytest.mark.parametrize("read", ["minimal", "all"])
+def test_a_login_shell_keeps_the_users_toolchain_first(driver, home, monkeypatch, read):
+    (home / "tools/bin").mkdir(parents=True)
+    (home / "tools/bin/sort").write_text("#!/bin/sh\necho mine\n")
+    (home / "tools/bin/sort").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{home}/tools/bin:{os.environ['PATH']}")
+    driver.open(read=read)
+    forms = [["bash", "-lc", "sort"], *["bash -l -c sort", "sh -lc sort"] * (read == "minimal")]
+    assert [output.split()[-1] for output in driver.turn(*map(shell, forms))] == ["mine"] * len(forms)
