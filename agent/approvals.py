@@ -1,10 +1,12 @@
-"""The one place that asks the user, and the one place that widens the sandbox."""
+"""The one place that asks the user, and the one place that widens the sandbox.
+
+Lock order: a subagent's `_one_at_a_time`, its parent's, `_granting`, then the sandbox's own.
+"""
 
 import os
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
 
 from agent.config import Settings
 from agent.config import grants as stored
@@ -49,7 +51,9 @@ class Approvals:
         self._parent: Approvals | None = None
         self._name = ""  # of the subagent that these are for
         self._one_at_a_time = threading.RLock()
-        self._remarks: list[tuple[int, str]] = []  # each with its command's tag, or 0
+        self._granting = threading.RLock()  # for `grants`, and until the sandbox enforces them
+        self._noting = threading.Lock()  # for `_refusals`; nothing is called under it
+        self._refusals: list[tuple[int, str]] = []  # each with its command's tag, or 0
         self._asking: tuple[float, float | None] = (0.0, None)  # seconds so far; since when
 
     def answer_to(self, parent: "Approvals", name: str) -> None:
@@ -74,26 +78,22 @@ class Approvals:
 
     def adopt(self, settings: Settings) -> None:
         """Enforces freshly loaded settings. On an error, nothing changes."""
-        previous, self.settings = self.settings, settings
-        try:
-            held = set(stored.load(settings.home, settings.project))
-            self._enforce(self.permissions())
-        except (SandboxError, PolicyError):
-            self.settings = previous
-            raise
-        self._stored = held
+        with self._granting:
+            previous, self.settings = self.settings, settings
+            try:
+                held = set(stored.load(settings.home, settings.project))
+                self._enforce(self.permissions())
+            except (SandboxError, PolicyError):
+                self.settings = previous
+                raise
+            self._stored = held
 
     def settle(self, decision: Decision, question: Question, *, may_last: bool = True) -> tuple[Grant, ...]:
         """Returns the grants that hold for this call alone, or raises Refused."""
         verdict, reason = decision.decision, decision.reason
         question = question._replace(agent=self._name or question.agent)
-        ceiling = self.settings.ceiling
-        if forbidden := ceiling.refuses(question.grants, question.unsandboxed, question.path):
+        if forbidden := self._forbidden(question):
             verdict, reason = "refuse", forbidden
-        elif self.settings.plan and _asks_to_write(question):
-            verdict, reason = "refuse", "plan mode is read-only until the user accepts a plan"
-        elif self._parent and _asks_to_write(question):
-            verdict, reason = "refuse", "a subagent writes only in its own worktree"
         elif verdict == "run" and (question.grants or question.unsandboxed):
             verdict = "ask"  # whatever a rule allows, only the user widens
         if verdict == "ask" and (self._ask is None or self.policy == "never"):
@@ -106,29 +106,30 @@ class Approvals:
             raise Refused(f"Refused: {reason.rstrip('.')}. Go on without it, or say what you need.")
         scopes = self._scopes(question) if may_last else ("once",)
         opens = (*question.opens, *opened_by(question.grants, self._enforced()))
-        answer = self._put(question._replace(reason=reason, scopes=scopes, opens=opens))
+        answer = self._ask_and_record(question._replace(reason=reason, scopes=scopes, opens=opens))
         if answer.scope is None:
             words = f" They said: {answer.message}" if answer.message else " Do not try it another way."
             raise Refused(f"The user refused.{words}")
         if answer.scope == "once":
             return question.grants
-        self._keep(question.grants, answer.scope)
+        self._add_grants(question.grants, answer.scope)
         return ()
 
     def confirm(self, question: Question) -> Answer:
         """A question that is about no call, so that the approval policy has no say."""
-        return self._put(question) if self._ask else Answer(None, by="policy")
+        return self._ask_and_record(question) if self._ask else Answer(None, by="policy")
 
     def give(self, grants: Iterable[Grant], scope: Scope = "thread") -> tuple[Grant, ...]:
         """On the user's own word. Returns those that the ceiling admits."""
         given = tuple(grant for grant in grants if not self.settings.ceiling.refuses([grant]))
         if given:
-            self._keep(given, scope)
+            self._add_grants(given, scope)
         return given
 
     def forget(self, grants: Collection[Grant]) -> None:
         """Of the thread's. They hold until permissions are next enforced."""
-        self.grants = [grant for grant in self.grants if grant not in grants]
+        with self._granting:
+            self.grants = [grant for grant in self.grants if grant not in grants]
 
     def ask_connection(self, connection: Connection) -> bool:
         """Called by the gateway, which holds the connection, and keeps the answer for its command."""
@@ -143,7 +144,7 @@ class Approvals:
         except PolicyError:
             return False
         except Refused as refusal:
-            self._remarks.append((command.tag, f"{target}: {refusal}"))
+            self._note_refusal(command.tag, f"{target}: {refusal}")
             return False
         return True
 
@@ -153,26 +154,37 @@ class Approvals:
         try:
             self.settle(Decision("ask", change.reason, False), question)
         except Refused as refusal:
-            self._remarks.append(
-                (0, f"The change to the protected file {change.path!r} was not made. {refusal}")
-            )
+            self._note_refusal(0, f"The change to the protected file {change.path!r} was not made. {refusal}")
             return False
         return True
 
     def end_command(self, tag: int = 0) -> list[str]:
         """The refusals that this command met, and those that belong to no one command, for the model."""
-        due = [remark for remark in list(self._remarks) if remark[0] in (0, tag)]
-        for remark in due:
-            with suppress(ValueError):  # A command beside this one has taken it.
-                self._remarks.remove(remark)
-        return [text for _, text in due]
+        with self._noting:
+            due = [text for owner, text in self._refusals if owner in (0, tag)]
+            self._refusals = [refusal for refusal in self._refusals if refusal[0] not in (0, tag)]
+        return due
 
     def clock(self) -> float:
         """Seconds on a clock that stands still while the user is asked, for commands' time-outs."""
         spent, since = self._asking
         return (time.monotonic() if since is None else since) - spent
 
-    def _put(self, question: Question) -> Answer:
+    def _forbidden(self, question: Question) -> str | None:
+        """Why not even the user's yes would open this."""
+        if self.settings.plan and _asks_to_write(question):
+            return "plan mode is read-only until the user accepts a plan"
+        if self._parent and _asks_to_write(question):
+            return "a subagent writes only in its own worktree"
+        if self._parent and any(grant.kind == "publish" for grant in question.grants):
+            return "a subagent's servers end with it, so none is published"
+        return self.settings.ceiling.refuses(question.grants, question.unsandboxed, question.path)
+
+    def _note_refusal(self, tag: int, text: str) -> None:
+        with self._noting:
+            self._refusals.append((tag, text))
+
+    def _ask_and_record(self, question: Question) -> Answer:
         answer = self._await_answer(question)
         self._emit(ApprovalDecided(question, answer))
         return answer
@@ -184,7 +196,7 @@ class Approvals:
                 return Answer("once", by="policy")  # the user has since allowed it for the thread
             answer = self._await_answer(question)
             if answer.scope not in (None, "once"):
-                self._keep(question.grants, answer.scope)
+                self._add_grants(question.grants, answer.scope)
             return answer
 
     def _await_answer(self, question: Question) -> Answer:
@@ -213,22 +225,26 @@ class Approvals:
         lasting = question.grants and not question.unsandboxed and all(map(self.may_last, question.grants))
         return ("once", "thread", "project") if lasting else ("once",)
 
-    def _keep(self, grants: tuple[Grant, ...], scope: Scope) -> None:
+    def _add_grants(self, grants: tuple[Grant, ...], scope: Scope) -> None:
         """What cannot be enforced, such as a published port that is taken, is neither kept nor stored."""
-        before, self.grants = self.grants, [*self.grants, *grants]
-        try:
-            self._enforce(self.permissions())
-        except (SandboxError, PolicyError):
-            self.grants = before
-            raise
-        if scope == "project":
+        with self._granting:
+            before, self.grants = self.grants, [*self.grants, *grants]
             try:
-                stored.add(self.settings.home, self.settings.project, grants)
-                self._stored.update(grants)
-                # Not the thread's too, or it would outlive `agent policy revoke`.
-                widened = self.settings.permissions.with_grants(grants)
-                self.settings = self.settings._replace(permissions=widened)
-                self.forget(grants)
                 self._enforce(self.permissions())
-            except (OSError, PolicyError) as error:
-                self._emit(Notice(f"The grant was not stored, so it lasts for this thread only: {error}"))
+            except (SandboxError, PolicyError):
+                self.grants = before
+                raise
+            if scope == "project":
+                self._store(grants)
+
+    def _store(self, grants: tuple[Grant, ...]) -> None:
+        try:
+            stored.add(self.settings.home, self.settings.project, grants)
+            self._stored.update(grants)
+            # Not the thread's too, or it would outlive `agent policy revoke`.
+            widened = self.settings.permissions.with_grants(grants)
+            self.settings = self.settings._replace(permissions=widened)
+            self.forget(grants)
+            self._enforce(self.permissions())
+        except (OSError, PolicyError) as error:
+            self._emit(Notice(f"The grant was not stored, so it lasts for this thread only: {error}"))

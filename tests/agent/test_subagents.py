@@ -2,6 +2,8 @@
 
 import json
 import os
+import socket
+import sys
 import threading
 import time
 from itertools import repeat
@@ -17,6 +19,7 @@ from agent.config import checkouts
 from tests.support.delegation import delegate, outputs_by_task, tasks
 from tests.support.driver import ROOT, agent, json_lines, write_config
 from tests.support.responses import Reply, ResponsesServer, call, say, status
+from tests.support.servers import Site
 
 BACKEND = os.environ.get("AGENT_TEST_BACKEND", "auto")
 
@@ -48,7 +51,7 @@ def run(workspace):
             return e.Answer(answers.pop(0))
 
         with ResponsesServer(repeat(tasks(scripts))) as run.server:
-            options |= {"base_url": run.server.url, "backend": BACKEND}
+            options = {"base_url": run.server.url, "backend": BACKEND} | options
             with Agent(workspace, approve=approve, on_event=run.events.append, **options) as run.agent:
                 run.ending = run.agent.run("go", limits=limits)
                 then(run.agent)
@@ -166,6 +169,20 @@ def test_work_that_is_not_applied_is_kept(run, workspace, cause):
     (kept,) = checkouts.existing()
     assert f"agent apply {kept.id}" in output and Path(kept.path, "f").read_text() == "theirs\n"
     assert os.listdir(workspace) == ["f"] and "theirs" not in (workspace / "f").read_text()
+
+
+@pytest.mark.parametrize("backend", ["auto", "landlock"][: 1 + (sys.platform == "linux")])
+def test_the_threads_ports_do_not_keep_a_subagent_from_starting(run, backend):
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
+        published, forwarded = one.getsockname()[1], other.getsockname()[1]
+    with Site() as site:
+        steps = [
+            shell(f"python3 -c 'import urllib.request as r; r.urlopen(\"http://127.0.0.1:{forwarded}\")'"),
+            shell("true", permissions={"publish": [published]}),
+        ]
+        ports = {"publish": [published], "forward": [f"{forwarded}={site.address}"]}
+        outputs = run({"go": [delegate("a")], "a": steps}, backend=backend, **ports)
+    assert site.requests and outputs["go"] == ["done"] and not run.questions
 
 
 def test_hooks_guard_a_subagents_calls_and_its_turn_is_not_the_threads(run):
