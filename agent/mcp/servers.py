@@ -23,7 +23,7 @@ from sandbox.redaction import Redactor
 
 if TYPE_CHECKING:
     from agent.config import Settings
-    from agent.mcp.connection import Connection
+    from agent.mcp.sdk_client import Connection
 
 STARTUP_TIMEOUT = 30.0  # seconds; npx may download the server first
 TOOL_TIMEOUT = 60.0
@@ -67,7 +67,7 @@ class _Server:
     def running(self) -> bool:
         return self.connection is not None and not self.connection.ended.done()
 
-    def plan(self) -> spec.Local | spec.Remote:
+    def resolve(self) -> spec.Local | spec.Remote:
         """Works out what the server is given. Raises PolicyError."""
         if not (target := self.target):
             target = spec.target(self.table, self._settings)
@@ -78,11 +78,11 @@ class _Server:
         return target
 
     def launch(self) -> None:
-        from agent.mcp.connection import Connection
+        from agent.mcp.sdk_client import Connection
 
         log(f"mcp {self.name}: starting")
         self.connection = Connection(
-            self.plan(), on_tools=self._keep, on_denial=self._denied, redact=self._redact
+            self.resolve(), on_tools=self._keep, on_denial=self._denied, redact=self._redact
         )
         self._deadline = time.monotonic() + self.table.get("startup_timeout_sec", STARTUP_TIMEOUT)
 
@@ -94,7 +94,7 @@ class _Server:
         return connection
 
     def call(self, tool: str, arguments: Json, aborted: Future[None]) -> Json:
-        from agent.mcp.connection import cause, is_lost
+        from agent.mcp.sdk_client import cause, is_lost
 
         with self.lock:
             if not self.running():
@@ -131,7 +131,7 @@ class _Server:
         connection.stop()
         wait([connection.ended], STOP_TIMEOUT)
         if said := connection.stderr.decode(errors="replace").strip():
-            reason += f". Its last words:\n{said}"
+            reason += f". The end of its stderr:\n{said}"
         self.failure = redact(reason, self.secrets)
         return _Failure(self.failure)
 
@@ -199,7 +199,7 @@ class McpServers:
             if not server.table.get("enabled", True):
                 continue
             try:
-                server.plan()
+                server.resolve()
             except PolicyError as error:
                 self._left_out(server, error)
                 continue
@@ -213,7 +213,7 @@ class McpServers:
     def _start_later(self, servers: list[_Server]) -> None:
         if wait([self._closed], HEAD_START).done:  # loading the SDK would slow the first request
             return
-        importlib.import_module("agent.mcp.connection")  # with no lock held, so that `close` need not wait
+        importlib.import_module("agent.mcp.sdk_client")  # with no lock held, so that `close` need not wait
         offered = [server.listed for server in servers]
         self._launch(servers)
         for server, before in zip(servers, offered, strict=True):

@@ -106,7 +106,7 @@ class Stdio:
             except ValueError:
                 continue  # a banner, or a stray print
             await arrive.send(SessionMessage(message))
-        await anyio.sleep(0.05)  # for its last words on stderr
+        await anyio.sleep(0.05)  # for the rest of its stderr
         raise EOFError("it exited")
 
     async def _write(self, stdin: asyncio.WriteTransport, depart: Any) -> None:

@@ -2,8 +2,8 @@
 
 import re
 
+from agent.patch.diffs import BOM, decode, diff, encode, split
 from agent.patch.envelope import PatchError
-from agent.patch.lines import BOM, decode, diff, encode, split
 from agent.patch.update import mismatch
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from agent.patch.diffs import BOM, Edit, decode, encode, hunks, split
 from agent.patch.envelope import Chunk, PatchError
-from agent.patch.lines import BOM, Edit, decode, encode, hunks, split
 from agent.patch.locate import Locator
 
 

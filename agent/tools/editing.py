@@ -8,8 +8,8 @@ from collections.abc import Callable
 from agent.approvals import one_change
 from agent.context.items import Json
 from agent.events import Change, FileChange, ItemCompleted, ItemStarted, Question, SandboxDenied, Status
+from agent.patch.diffs import encode, whole
 from agent.patch.envelope import PatchError, Section, usable_path
-from agent.patch.lines import encode, whole
 from agent.patch.replace import replace, rewrite
 from agent.patch.update import update
 from agent.tools.tool import Action, Approval, Context, Tool, ToolError, new_item_id
@@ -255,7 +255,9 @@ def _misread(old: bytes, new: bytes, redact: Callable[[str], str]) -> str | None
         text = old.decode(errors="replace")
         if redact(text) != text:
             return f"holds a secret that you saw as {MARK}. Edit only the lines around it"
-    if not old.isascii() and _non_ascii(old) != _non_ascii(old, "replace"):
+    try:
+        old.decode()
+    except UnicodeDecodeError:
         # Some bytes are not UTF-8. With no UTF-8 beside them, the file is in another encoding.
         added = _non_ascii(new) - _non_ascii(old)
         if "\ufffd" in added or (added and not _non_ascii(old)):
@@ -263,5 +265,5 @@ def _misread(old: bytes, new: bytes, redact: Callable[[str], str]) -> str | None
     return None
 
 
-def _non_ascii(data: bytes, errors: str = "ignore") -> set[str]:
-    return {character for character in set(data.decode(errors=errors)) if not character.isascii()}
+def _non_ascii(data: bytes) -> set[str]:
+    return {character for character in set(data.decode(errors="ignore")) if not character.isascii()}

@@ -15,16 +15,16 @@ from agent.model import Provider
 from agent.patch import in_script
 from agent.patch.envelope import PatchError
 from agent.tools import pipeline
-from agent.tools.edit import EditFile, WriteFile
+from agent.tools.apply_patch import ApplyPatch
+from agent.tools.edit_file import EditFile, WriteFile
 from agent.tools.hooks import run_hooks
-from agent.tools.image import ViewImage
-from agent.tools.mcp import McpCall
-from agent.tools.patch import ApplyPatch
-from agent.tools.plan import UpdatePlan
+from agent.tools.mcp_call import McpCall
 from agent.tools.repeats import Repeats
 from agent.tools.shell import Shell, judge
-from agent.tools.stdin import WriteStdin
 from agent.tools.tool import Context, Tool, ToolError, new_item_id
+from agent.tools.update_plan import UpdatePlan
+from agent.tools.view_image import ViewImage
+from agent.tools.write_stdin import WriteStdin
 from policies import PolicyError
 from sandbox.common import threads
 from sandbox.journal.scan import HEAD_START
@@ -109,7 +109,8 @@ class Toolbox:
 
     def end_turn(self, answer: str, refusals: int) -> str | None:
         """Why the turn must go on, if a `turn_end` hook refuses to let it end."""
-        if not (objection := run_hooks(self._context, "turn_end", {"answer": answer})):
+        planning = self._context.approvals.settings.plan  # there is no work to check yet
+        if planning or not (objection := run_hooks(self._context, "turn_end", {"answer": answer})):
             self._repeats = Repeats()
             return None
         if objection.failed:

@@ -89,6 +89,7 @@ def web():
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_sign_in_is_used_refreshed_hidden_and_revoked(web, workspace):
     write_config(f'[mcp_servers.s]\nurl = "{web.base}/mcp"\n')
     stored = Path(os.environ["AGENT_HOME"], "mcp-auth.json")

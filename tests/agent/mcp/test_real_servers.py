@@ -3,6 +3,8 @@
 import sys
 import time
 
+import pytest
+
 from tests.support.api_schema import validator
 from tests.support.driver import Driver
 from tests.support.needs import need
@@ -50,6 +52,7 @@ def test_server_filesystem_cannot_write_outside_its_grant_though_its_arguments_a
     assert not (workspace / "note").exists()
 
 
+@pytest.mark.slow
 def test_a_server_of_both_protocols_gives_its_new_tools_when_asked(start):
     servers = start(s={"command": sys.executable, "args": ["-Ic", MODERN]})
     servers.use("grow")
@@ -57,6 +60,7 @@ def test_a_server_of_both_protocols_gives_its_new_tools_when_asked(start):
     assert servers.use("new") == ("new", False)
 
 
+@pytest.mark.slow
 def test_a_server_of_the_newest_protocol_alone_works_and_tells_of_changes(start):
     refusal = '{"jsonrpc": "2.0", "id": \\1, "error": {"code": -32601, "message": "no"}}'
     refuse = f"""echo "$first" | sed -E 's/.*"id":([0-9]+).*/{refusal}/'; cat > /dev/null"""

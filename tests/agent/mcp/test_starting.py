@@ -4,6 +4,8 @@ import json
 import sys
 import time
 
+import pytest
+
 from tests.support.driver import Driver, agent, write_config
 from tests.support.growing_server import GROWING, as_table
 from tests.support.responses import ResponsesServer, call, say
@@ -77,6 +79,7 @@ def test_a_known_server_that_no_longer_starts_is_reported_and_forgotten(workspac
         assert "mcp__s__grow" not in json.dumps(driver.server.requests[0]["tools"])
 
 
+@pytest.mark.slow
 def test_a_short_run_ends_cleanly_while_its_server_is_still_starting(workspace):
     write_config(as_table())
     assert agent("mcp", "list", "--check", cwd=workspace).returncode == 0

@@ -119,3 +119,9 @@ def test_sigkill_in_a_hook_leaves_nothing_running(workspace, tmp_path):
             finally:
                 run.send_signal(signal.SIGKILL)
     wait_until(lambda: not alive())
+
+
+def test_a_plan_is_not_held_to_the_checks_on_finished_work(driver):
+    driver.open(command="exec", plan=True, hooks=[hook("turn_end", "exit 2")])
+    driver.turn(say("a plan"))
+    assert driver.ending.answer == "a plan"

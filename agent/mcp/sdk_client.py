@@ -1,4 +1,4 @@
-"""One life of one server. The SDK is asynchronous, so each has a thread and an event loop to itself."""
+"""One connection to one server. The SDK is asynchronous, so each has a thread and an event loop to itself."""
 
 import asyncio
 import logging
@@ -46,7 +46,7 @@ class Connection:
         self._stopping = asyncio.Event()
         self._stale = asyncio.Event()
         self._refused_initialize = False
-        threads.start("mcp", lambda: self._live(target, on_denial))
+        threads.start("mcp", lambda: self._main(target, on_denial))
 
     def call(self, tool: str, arguments: Json) -> Future[Json]:
         """Cancelling the future tells the server."""
@@ -73,7 +73,7 @@ class Connection:
         with suppress(RuntimeError):  # it has ended already
             self._loop.call_soon_threadsafe(self._stopping.set)
 
-    def _live(self, target: Local | Remote, on_denial: Callable[[Denial], None]) -> None:
+    def _main(self, target: Local | Remote, on_denial: Callable[[Denial], None]) -> None:
         reason = "it was stopped"
         try:
             with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
@@ -120,7 +120,7 @@ class Connection:
             transport,
             mode=mode,
             client_info=Implementation(name="agent", version="1"),
-            message_handler=self._hear,
+            message_handler=self._on_message,
             middleware=[self._note_refusal, lenient.repair],
             validate_tool_results=False,
             cache=None,
@@ -133,9 +133,9 @@ class Connection:
                 self._stale.clear()
                 with suppress(MCPError):  # the last list stays
                     self._on_tools(await self._list())
-                await anyio.sleep(0.2)  # a server that cries "changed" without end cannot keep us busy
+                await anyio.sleep(0.2)  # a server that announces changes without end cannot keep us busy
 
-    async def _hear(self, message: object) -> None:
+    async def _on_message(self, message: object) -> None:
         if isinstance(message, ToolListChangedNotification):
             self._stale.set()
 
