@@ -27,7 +27,7 @@ def one_change(path: str) -> str:
 
 
 def _asks_to_write(question: Question) -> bool:
-    return question.unsandboxed or any(grant.kind == "write" for grant in question.grants)
+    return question.unsandboxed or any(grant.kind in ("write", "credential") for grant in question.grants)
 
 
 class Approvals:

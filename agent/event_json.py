@@ -5,6 +5,7 @@ from typing import Any
 
 from agent import events as e
 from agent.context.items import Json
+from sandbox import CredentialUse
 
 ITEM_TYPES: dict[type, str] = {
     e.AgentMessage: "agent_message",
@@ -30,6 +31,7 @@ PUBLISHED: dict[type, str] = {
 RECORDED = PUBLISHED | {
     e.MessageTaken: "message.taken",
     e.Decided: "policy.decided",
+    CredentialUse: "credential.used",
     e.HostReached: "host.reached",
     e.PermissionsSet: "permissions.set",
     e.FilesChanged: "files.changed",

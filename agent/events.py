@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from policies import Grant
-from sandbox import Denial
+from sandbox import CredentialUse, Denial
 
 Status = Literal["in_progress", "completed", "failed", "declined"]
 Scope = Literal["once", "thread", "project"]
@@ -278,6 +278,7 @@ Event = (
     | SandboxDenied
     | HostReached
     | Listening
+    | CredentialUse
     | Decided
     | ApprovalDecided
     | PermissionsSet

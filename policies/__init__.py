@@ -2,6 +2,7 @@
 
 from policies.permissions import (
     ApprovalPolicy,
+    Credential,
     Enforcement,
     Environment,
     Grant,
@@ -14,6 +15,7 @@ from policies.permissions import (
 
 __all__ = [
     "ApprovalPolicy",
+    "Credential",
     "Enforcement",
     "Environment",
     "Grant",

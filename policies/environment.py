@@ -35,7 +35,8 @@ _MIN_KEY = 12  # a shorter value is a placeholder, and may be anything else's va
 def command_environment(permissions: Permissions, environ: Mapping[str, str]) -> dict[str, str]:
     """Inherit, drop secrets and exclusions, set, narrow to `include_only`, add what is passed by name."""
     policy = permissions.environment
-    keys = [key for name in policy.provider_keys if len(key := environ.get(name, "")) >= _MIN_KEY]
+    closed = (*policy.provider_keys, *(credential.env for credential in permissions.network.credentials))
+    keys = [key for name in closed if len(key := environ.get(name, "")) >= _MIN_KEY]
     confined = permissions.confined
     result = {}
     for name, value in environ.items():
@@ -69,9 +70,10 @@ def secret_values(environ: Mapping[str, str]) -> set[str]:
 def secret_names(permissions: Permissions, environ: Mapping[str, str]) -> tuple[list[str], list[str]]:
     """The variables that commands would have had, were they not secret: those withheld, and those masked."""
     policy, given = permissions.environment, command_environment(permissions, environ)
+    told = {*policy.provider_keys, *dict(policy.set), *(held.env for held in permissions.network.credentials)}
     names = [
         name
-        for name in sorted(environ.keys() - AGENT_SOCKETS - {*policy.provider_keys, *dict(policy.set)})
+        for name in sorted(environ.keys() - AGENT_SOCKETS - told)
         if given.get(name) != environ[name] and _inherits(policy, name) and is_secret(name, environ[name])
     ]
     return [name for name in names if name not in given], [name for name in names if name in given]

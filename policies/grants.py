@@ -18,6 +18,7 @@ FLAGS = {
     "port": "--allow-port",
     "env": "--pass-env",
     **services.FLAGS,
+    "credential": "--credential",
 }
 _VERBS = {
     "read": "read",
@@ -26,6 +27,7 @@ _VERBS = {
     "port": "connect to the host's port",
     "env": "read the variable",
     **services.VERBS,
+    "credential": "use the secret",
 }
 _KERNEL = ("/proc", "/sys")  # they lead to the host's processes and to the kernel's settings
 _PRIVATE = ("/tmp", "/dev/shm")  # a sandbox may have its own, without the host's files
@@ -43,6 +45,10 @@ def make_grant(kind: str, target: str | int, permissions: Permissions, cwd: str)
         service = services.normal(Grant(cast(Any, kind), str(target)), cwd)
         apply(permissions, [service])  # raises if its port has another use
         return service
+    if kind == "credential":
+        from policies import credentials
+
+        return Grant("credential", credentials.for_grant(str(target), permissions, cwd).name)
     if kind not in ("read", "write"):
         raise PolicyError(f"{kind!r} is not a kind of grant. Use one of: {', '.join(FLAGS)}.")
     grant = Grant("read" if kind == "read" else "write", resolve(str(target), cwd))
@@ -100,6 +106,8 @@ def needed(grant: Grant, permissions: Permissions) -> bool:
         return grant not in services.held(permissions)
     if grant.kind == "env":
         return grant.target not in (*permissions.environment.keep, *permissions.environment.provider_keys)
+    if grant.kind == "credential":
+        return all(grant.target != held.name for held in permissions.network.credentials)
     if grant.kind == "read" and permissions.readable is None and depth(grant.target, _PRIVATE):
         shown = (permissions.workspace, *permissions.writable, *permissions.revealed, *permissions.caches)
         return not depth(grant.target, shown) or permissions.blocks_read(grant.target) is not None
@@ -125,11 +133,13 @@ def apply(permissions: Permissions, grants: Iterable[Grant]) -> Permissions:
     permissions = permissions._replace(
         network=network, environment=permissions.environment._replace(keep=keep)
     )
-    return (
-        services.replace(permissions, (*services.held(permissions), *given))
-        if permissions.confined
-        else permissions
-    )
+    if permissions.confined:
+        permissions = services.replace(permissions, (*services.held(permissions), *given))
+    if not targets["credential"]:
+        return permissions
+    from policies import credentials
+
+    return credentials.add(permissions, map(credentials.from_grant, targets["credential"]))
 
 
 def _is_kept(grant: Grant, permissions: Permissions) -> bool:
@@ -196,6 +206,8 @@ def _without_repeats(guarded: Sequence[str], roots: Sequence[str]) -> tuple[str,
 
 
 def describe(grant: Grant) -> str:
+    if grant.kind == "credential":
+        return "{} {} in any request to {}".format(_VERBS[grant.kind], *grant.target.rsplit("=", 1))
     return f"{_VERBS[grant.kind]} {grant.target}"
 
 

@@ -1,7 +1,7 @@
 """Host names in one normal form, and which of them a policy lets through. Nothing here connects."""
 
 from policies.errors import PolicyError
-from policies.permissions import Network
+from policies.permissions import Credential, Network
 
 _LABEL = frozenset("abcdefghijklmnopqrstuvwxyz0123456789-_")
 _MAX_NAME = 253
@@ -144,6 +144,11 @@ def allows(network: Network, host: str, port: int) -> bool:
         return allows_pattern(network, join(normalize(host), port))
     except PolicyError:
         return False
+
+
+def credentials(network: Network, host: str, port: int) -> list[Credential]:
+    """The credentials and presets for a host in normal form. They do not make `allows` true."""
+    return [credential for credential in network.credentials if join(host, port) in credential.hosts]
 
 
 def allows_address(network: Network, host: str, port: int, ip: str) -> bool:

@@ -21,7 +21,10 @@ _KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(.+?)(?:-----END |\
 _HEADER = re.compile(
     r"(?i)\b(?:authorization[\"']?[:=] *[\"']?(?:[a-z]+ +)?|bearer +(?=\S{16}))([^\s\"',;]++)"
 )
-_NAME = re.compile(r"""(?<![\w.-])([\w.-]++)["']?(?:[ \t]*+(?:=>|=|:(?!//))[ \t]*+|(?<=["']), *(?=["']))""")
+_NAME = re.compile(
+    r"(?!(?<=//)[\w.-]++:\d++/)"  # a host and its port are no setting, whatever the host is called
+    r"""(?<![\w.-])([\w.-]++)["']?(?:[ \t]*+(?:=>|=|:(?!//))[ \t]*+|(?<=["']), *(?=["']))"""
+)
 _SPACED = re.compile(
     r"(?m)(?:^[ \t]*(?:set(?:env)? +(?:-\w+ +)*(?=\w)|(?=[\"']?[\w/.:]*_))|(?<= )--)(\S+) +(?![=:-])"
 )
@@ -59,8 +62,13 @@ def mask(name: str, data: bytes, *, wary: bool = False) -> bytes:
     return replace(text, found).encode(encoding, _errors(encoding)) if found else data
 
 
+def secrets_in(name: str, data: bytes) -> tuple[str, list[Span]]:
+    text = _decode(data)[0]
+    return text, _in_file(name, text)
+
+
 def masked_names(name: str, data: bytes) -> list[str]:
-    return list(dict.fromkeys(span.name for span in _in_file(name, _decode(data)[0]) if span.name))
+    return list(dict.fromkeys(span.name for span in secrets_in(name, data)[1] if span.name))
 
 
 def unmask(name: str, real: bytes, edited: bytes) -> bytes | None:
@@ -97,12 +105,12 @@ def replace(text: str, spans: Iterable[Span]) -> str:
     at = 0
     for start, end, _ in sorted(spans, key=lambda span: (span.start, -span.end)):
         if start >= at:
-            pieces += text[at:start], _stand_in(text[start:end])
+            pieces += text[at:start], stand_in(text[start:end])
         at = max(at, end)
     return "".join((*pieces, text[at:]))
 
 
-def _stand_in(secret: str) -> str:
+def stand_in(secret: str) -> str:
     """Programs check a key's length, so a long one keeps it, and its base64 padding."""
     if not len(MASK) < len(secret) <= 256 or not secret.isprintable():
         return MASK

@@ -19,7 +19,7 @@ from policies.paths import (
     unique,
     user_home,
 )
-from policies.permissions import Environment, Grant, Limits, Mode, Network, Permissions
+from policies.permissions import Credential, Environment, Grant, Limits, Mode, Network, Permissions
 from policies.protections import PROTECTIONS
 from policies.tables import protected, secret_stores, toolchains
 from policies.tables.home import CACHES, SETTINGS, places, whole_caches
@@ -47,6 +47,8 @@ def build(
     allow_sockets: Iterable[StrPath] = (),
     share: Iterable[str] = (),
     allow_network: bool = False,
+    allow_presets: Iterable[str] = (),
+    credentials: Iterable[Credential | str] = (),
     pass_env: Iterable[str] = (),
     inherit_env: Literal["all", "core", "none"] = "all",
     max_memory: int | str | None = None,
@@ -93,7 +95,13 @@ def build(
         return permissions._replace(writable=("/",), network=Network(public=True))
     if mode == "read-only" and writes:
         raise PolicyError("read-only has no writable folders. Use workspace-write with --add-dir.")
-    return _confine(permissions, hidden, reads, writes, minimal=read != "all")
+    permissions = _confine(permissions, hidden, reads, writes, minimal=read != "all")
+    given, presets = _many(credentials), _many(allow_presets)
+    if not (given or presets):
+        return permissions
+    from policies.credentials import with_options  # most sandboxes have none
+
+    return with_options(permissions, given, presets)
 
 
 def _confine(

@@ -12,6 +12,10 @@ def writing_only_in(permissions: Permissions, folder: str | None) -> Permissions
     def inside(paths: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(path for path in paths if folder and beneath(path, folder))
 
+    if not folder and permissions.network.credentials:
+        from policies.credentials import reading_only
+
+        permissions = reading_only(permissions)
     writable = inside(permissions.writable)
     lost = [root for root in permissions.writable if root not in (*writable, permissions.workspace)]
     return permissions._replace(

@@ -20,8 +20,29 @@ NOT_WRITABLE = "outside the writable folders"
 class Grant(NamedTuple):
     """Opens one thing. `policies.grants.FLAGS` has the flag that each kind stands for."""
 
-    kind: Literal["read", "write", "host", "port", "env", "publish", "forward", "socket", "share"]
+    kind: Literal[
+        "read", "write", "host", "port", "env", "publish", "forward", "socket", "share", "credential"
+    ]
     target: str
+
+
+class Credential(NamedTuple):
+    """A secret that commands use through a placeholder. A read-only preset is one with no secret."""
+
+    name: str
+    hosts: tuple[str, ...]  # exact; port 443 unless one is given
+    env: str = (
+        ""  # holds the placeholder inside; outside it holds the secret, unless `file` or `command` does
+    )
+    file: str = ""  # with no `env`, a file whose stand-in masks the secret
+    command: tuple[str, ...] = ()  # prints the secret, outside the sandbox
+    header: str = ""  # the only one in which it is swapped; by default, the usual ones for tokens
+    allow: tuple[str, ...] = ()  # such as "GET /repos/**"; with none, every request
+    setting: str = ""  # which of a stand-in's secrets; by default, those that it ties to the host
+
+    @property
+    def has_secret(self) -> bool:
+        return bool(self.env or self.file)
 
 
 class Network(NamedTuple):
@@ -31,6 +52,7 @@ class Network(NamedTuple):
     public: bool = False  # every public host
     forwards: tuple[str, ...] = ()  # PORT=HOST:PORT: a service elsewhere, on the sandbox's loopback
     sockets: tuple[str, ...] = ()  # the host's unix sockets, by path
+    credentials: tuple[Credential, ...] = ()  # their hosts are reached request by request, never by a tunnel
 
 
 class Environment(NamedTuple):
@@ -65,6 +87,8 @@ class Options(TypedDict, total=False):
     allow_sockets: Iterable[StrPath]
     share: Iterable[str]
     allow_network: bool
+    allow_presets: Iterable[str]
+    credentials: Iterable[Credential | str]
     pass_env: Iterable[str]
     inherit_env: Literal["all", "core", "none"]  # as `shell_environment_policy.inherit`
     max_memory: int | str | None

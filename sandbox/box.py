@@ -14,6 +14,7 @@ from sandbox.backends import registry
 from sandbox.ipc.requests import LauncherRequest
 from sandbox.journal.journal import NO_RECORD
 from sandbox.launcher.file_access import ANYTHING
+from sandbox.network.lazy_keyring import LazyKeyring
 from sandbox.network.shared import Callbacks
 from sandbox.process import Process, Sink, as_exception
 from sandbox.runtime import command_grants, limits
@@ -25,6 +26,7 @@ from sandbox.values import (
     PIPE,
     Command,
     Connection,
+    CredentialUse,
     Denial,
     FileWrite,
     ProcessInfo,
@@ -57,6 +59,7 @@ class Sandbox:
         ask_change: Callable[[ProtectedChange], bool] | None = None,
         on_host: Callable[[str, int], None] | None = None,
         on_listen: Callable[[int, Command], None] | None = None,
+        on_credential: Callable[[CredentialUse], None] | None = None,
         on_denial: Callable[[Denial], None] | None = None,
         on_notice: Callable[[str], None] | None = None,
         redact: "Redactor | None" = None,
@@ -67,7 +70,8 @@ class Sandbox:
         self.redact = redact  # applied to commands' output as it comes, before any of it is cut
         self._permissions, self._backend, self._image = permissions, backend, image
         ask = ask_connection or (ask_host and (lambda to: ask_host(to.host, to.port)))
-        self._network = Callbacks(ask, on_host, on_listen)
+        self._keyring = LazyKeyring(lambda: self._permissions, on_credential, self._learn)
+        self._network = Callbacks(ask, on_host, on_listen, keyring=self._keyring)
         self._ask_change, self._history = ask_change, history
         self._notice = on_notice or (lambda _: None)
         self._lock = threading.RLock()
@@ -93,6 +97,7 @@ class Sandbox:
             self._closed = True
             if self._pool:
                 self._pool.close()
+            self._keyring.close()
 
     @property
     def permissions(self) -> Permissions:
@@ -366,6 +371,10 @@ class Sandbox:
         if "\0" in (text := os.fspath(path)):
             raise OSError(errno.EINVAL, "A path cannot hold a NUL", text)
         return os.path.join(self._permissions.workspace, text) if text else self._permissions.workspace
+
+    def _learn(self, secret: str) -> None:
+        if self.redact:
+            self.redact.learn([secret])
 
     def _forget(self, process: Process) -> None:
         self._running.pop(process.tag, None)

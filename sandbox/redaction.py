@@ -63,21 +63,21 @@ class Stream:
     def feed(self, data: bytes, *, last: bool = False) -> bytes:
         forms = [form.encode(errors="surrogateescape") for form in self._redactor.forms]
         text, pieces, done = self._held + data, [], 0
-        hold = len(text) if last else _unfinished(text, 0, forms)
+        hold = len(text) if last else unfinished(text, 0, forms)
         present = [form for form in forms if form in text]
         for match in re.finditer(b"|".join(map(re.escape, present)), text) if present else ():
             if match.start() >= hold:
                 break
             pieces += [text[max(done, self._shown) : match.start()], MARK.encode()]
             if (done := match.end()) > hold:
-                hold = _unfinished(text, done, forms)
+                hold = unfinished(text, done, forms)
         end = len(text) if len(text) - hold <= _HARMLESS_START else hold
         pieces.append(text[max(done, self._shown) : end])
         self._held, self._shown = text[hold:], max(end, self._shown) - hold
         return b"".join(pieces)
 
 
-def _unfinished(text: bytes, start: int, forms: Iterable[bytes]) -> int:
+def unfinished(text: bytes, start: int, forms: Iterable[bytes]) -> int:
     """Where the longest end of `text` begins that more bytes could make a secret; else its length."""
     earliest = len(text)
     for form in forms:

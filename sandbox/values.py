@@ -62,6 +62,16 @@ class ProtectedChange(NamedTuple):
     diff: str  # unified
 
 
+class CredentialUse(NamedTuple):
+    """A request that is about to be sent with a secret in it. Escape the path: a command wrote it."""
+
+    name: str
+    host: str
+    port: int
+    method: str
+    path: str  # without its query
+
+
 class ProcessInfo(NamedTuple):
     pid: int  # as the host sees it
     command: str

@@ -12,7 +12,7 @@ from agent.frontends.console import Console
 from agent.threads.runs import RUNS, note
 from policies import PolicyError
 from policies.paths import agent_home
-from sandbox import Denial, History, ProtectedChange, Sandbox, SandboxError, UndoError
+from sandbox import CredentialUse, Denial, History, ProtectedChange, Sandbox, SandboxError, UndoError
 from sandbox.denials import describe
 from sandbox.home import location
 
@@ -101,6 +101,10 @@ def open_sandbox(
         if history:
             note(history, "host", host, port)
 
+    def used(use: CredentialUse) -> None:
+        if history:
+            note(history, "credential", use.name, " ".join(map(str, use[1:])))
+
     backend, image = settings.backend, settings.container_image
     return Sandbox(
         settings.permissions,
@@ -109,6 +113,7 @@ def open_sandbox(
         ask_change=ask_change,
         history=history,
         on_host=reached,
+        on_credential=used,
         on_denial=tell,
         on_notice=complain,
     )

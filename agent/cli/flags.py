@@ -44,6 +44,10 @@ SANDBOX = PLACE | {
     "allow_sockets": Flag("--allow-socket", _Words, "PATH", "Allow one of this machine's unix sockets."),
     "share": Flag("--share", _Words, "gpu|udp", "Let commands use the GPU, or the loopback's UDP."),
     "allow_network": Flag("--allow-network", bool, None, "Allow every public host."),
+    "allow_presets": Flag(
+        "--allow-preset", _Words, "NAME", "Allow reading a registry or forge, such as npm."
+    ),
+    "credentials": Flag("--credential", _Words, "NAME=HOST", "Let commands use a secret there, unseen."),
     "max_memory": Flag("--max-memory", str, "SIZE", "For all commands together, such as 4G."),
     "max_processes": Flag("--max-processes", int, "N", "For all commands together."),
     "backend": Flag("--backend", str, "NAME", "auto, linux, landlock, seatbelt or docker."),

@@ -18,8 +18,8 @@ from agent.config import grants as stored
 from agent.config import trust as trusted
 from agent.event_json import plain
 from agent.text import exact
-from policies import Enforcement, Permissions, PolicyError
-from policies.grants import describe
+from policies import Enforcement, Permissions, PolicyError, credentials
+from policies.grants import FLAGS, describe
 from policies.paths import agent_home, resolve
 from policies.withheld import withheld
 
@@ -28,7 +28,7 @@ app = typer.Typer(
 )
 
 # Tables that may hold a key are shown by their names alone.
-_PRIVATE = ("model_providers", "mcp_servers", "shell_environment_policy.set")
+_PRIVATE = ("model_providers", "mcp_servers", "credentials", "shell_environment_policy.set")
 
 
 def _load(given: Shared) -> Settings:
@@ -58,6 +58,8 @@ def show(given: Shared, as_json: Json = False) -> None:
         report = plain(permissions) | plain(enforcement) | {"approval_policy": settings.approval_policy}
         report["environment"]["set"] = [name for name, _ in permissions.environment.set]
         del report["stand_ins"]
+        for credential in report["network"]["credentials"]:
+            del credential["command"][1:]  # its arguments may hold a key
         report |= withheld(permissions, os.environ)._asdict()
         print(json.dumps(report | {"settings": values}, default=str))
         return
@@ -94,6 +96,7 @@ def _summary(permissions: Permissions, enforcement: Enforcement, settings: Setti
         return rows | {"backend": ["none: commands are not confined"]}
     network, limits = permissions.network, permissions.limits
     reach = [*["every public host"] * network.public, *network.hosts]
+    reach += [credentials.describe(each) for each in network.credentials if not each.has_secret]
     reach += [f"port {port} of this machine" for port in network.ports]
     reach += [f"port {port} is published" for port in network.publish]
     reach += [f"forward {forward}" for forward in network.forwards]
@@ -120,6 +123,7 @@ def _summary(permissions: Permissions, enforcement: Enforcement, settings: Setti
         "unprotected": list(permissions.unprotected),
         "network": reach or ["its own loopback only"],
         "shared": list(permissions.shares),
+        "credentials": [credentials.describe(each) for each in network.credentials if each.has_secret],
         "limits": [f"{limits.memory / 2**30:.1f} GiB"] if limits.memory else [],
         "": [f"{limits.processes} processes"] if limits.processes else [],
     }
@@ -167,7 +171,7 @@ def grants(given: Shared, as_json: Json = False) -> None:
     if as_json:
         print(json.dumps(plain(held)))
     elif held:
-        print("\n".join(_one_line(f"{grant.kind:<6}{grant.target}") for grant in held))
+        print("\n".join(_one_line(f"{grant.kind:<5} {grant.target}") for grant in held))
     else:
         complain("This project has no stored grants.")
 
@@ -185,7 +189,7 @@ def revoke(
     """Remove stored grants. A thread that is open loses them at its next turn."""
     project = files.project_root(given.workspace())
     held = stored.load(agent_home(), project)
-    kinds = {"read", "write", "host", "port", "env"}
+    kinds = set(FLAGS)
     named = [word for word in targets or () if word not in kinds]
     kinds = kinds.intersection(targets or ()) or kinds
     if not named and not every:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from agent.config import files, schema
-from policies import Grant, hosts
+from policies import Credential, Grant, hosts
 from policies.grants import describe
 from policies.modes import MODES
 from policies.paths import depth, resolve, unique
@@ -25,6 +25,7 @@ _BOUNDS = {
     "allowed_without": "without",
     "allowed_share": "share",
 }
+IMPOSED = ("hide", "rules", "credentials")  # added to the user's settings, as the last layer
 _KEYS = {
     "allowed_sandbox_modes": schema.many(schema.choice(MODES)),
     "allowed_approval_policies": schema.many(schema.choice(schema.APPROVAL_POLICIES)),
@@ -34,16 +35,17 @@ _KEYS = {
     "allowed_pass_env": schema.many(schema.variable),
     "allowed_without": schema.many(schema.choice(PROTECTIONS)),
     "allowed_hosts": schema.host_patterns,
+    "allowed_credential_hosts": schema.host_patterns,
     "allowed_ports": schema.ports,
     "allowed_sockets": schema.many(schema.line),
     "allowed_share": schema.KEYS["share"],
     "allowed_add_dirs": schema.many(schema.line),
-    **{key: schema.KEYS[key] for key in ("hide", "rules", "max_memory", "max_processes")},
+    **{key: schema.KEYS[key] for key in (*IMPOSED, "max_memory", "max_processes")},
 }
 # Only a sandbox enforces these, so they rule out full access unless that is allowed by name.
 _CONFINING = (
     *("hide", "allowed_hosts", "allowed_ports", "allowed_add_dirs", "allowed_sockets", "allowed_share"),
-    *("allowed_pass_env", "allowed_without", "allowed_backends"),
+    *("allowed_pass_env", "allowed_without", "allowed_backends", "allowed_credential_hosts", "credentials"),
 )
 
 
@@ -73,7 +75,7 @@ class Ceiling(NamedTuple):
             return None
         for key, value in values.items():
             for item in value if isinstance(value, list | dict) else [value]:
-                if not self._allows_setting(key, item, cwd):
+                if not self._allows_setting(key, value[item] if key == "credentials" else item, cwd):
                     return key, self._refusal(f"{key} = {str(item).lower() if item is True else item}")
         return None
 
@@ -90,6 +92,12 @@ class Ceiling(NamedTuple):
             return self._allows(Grant("forward", value))
         if key == "allow_sockets":
             return self._allows(Grant("socket", resolve(value, cwd)))
+        if key == "credentials":
+            return self._allows_credential(value._replace(file=value.file and resolve(value.file, cwd)))
+        if key == "allow_presets":
+            from policies.credentials import preset
+
+            return self._allows_credential(preset(value))
         if key in ("max_memory", "max_processes"):
             return bool(value <= self.values.get(key, value))
         return not (key == "allow_network" and value and "allowed_hosts" in self.values)
@@ -102,6 +110,10 @@ class Ceiling(NamedTuple):
             if limited and (port is None or int(port) not in limits["allowed_ports"]):
                 return False
             return any(hosts.covers(pattern, target) for pattern in limits.get("allowed_hosts", [target]))
+        if grant.kind == "credential":
+            from policies.credentials import from_grant
+
+            return self._allows_credential(from_grant(target))
         if grant.kind == "env":
             return target in limits.get("allowed_pass_env", [target])
         if grant.kind == "forward":
@@ -121,6 +133,14 @@ class Ceiling(NamedTuple):
         may_write = self._allows_mode("workspace-write") or self._allows_mode("danger-full-access")
         return grant.kind == "read" or (
             may_write and depth(target, limits.get("allowed_add_dirs", ["/"])) > 0
+        )
+
+    def _allows_credential(self, credential: Credential) -> bool:
+        bounds = self.values.get("allowed_credential_hosts") if credential.has_secret else None
+        return not depth(credential.file, self.values.get("hide", ())) and all(
+            self._allows(Grant("host", address))
+            and (bounds is None or any(hosts.covers(pattern, address) for pattern in bounds))
+            for address in credential.hosts
         )
 
     def _allows_mode(self, mode: str) -> bool:
@@ -157,6 +177,9 @@ def load(path: str, cwd: str) -> Ceiling:
             resolve(e, cwd) for e in values.get("allowed_sockets", ())
         ]  # so could these
         values.setdefault("allowed_share", ["gpu"])
+    if "allowed_pass_env" in values or "credentials" in values:
+        # Or the user could send a withheld variable to a host of their own, or use it without its rules.
+        values.setdefault("allowed_credential_hosts", [])
     if "allowed_web_search_modes" in values:
         values["allowed_web_search_modes"].insert(0, "disabled")
     return Ceiling(path, values)

@@ -27,6 +27,10 @@ def _checked(grant: Grant) -> Grant:
         return Grant("port", str(hosts.parse_port(grant.target)))
     if grant.kind == "env" and grant.target.isidentifier():
         return grant
+    if grant.kind == "credential":
+        from policies.credentials import from_grant
+
+        return Grant("credential", from_grant(grant.target).name)
     if grant.kind in ("publish", "forward", "share"):
         return services.normal(grant, "/")
     if (

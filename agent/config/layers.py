@@ -28,6 +28,7 @@ _ADDED_BY_FLAGS = (
     "forward",
     "allow_sockets",
     "share",
+    "allow_presets",
 )
 _MERGED_BY_NAME = ("model_providers", "mcp_servers")
 
@@ -54,7 +55,7 @@ class Merged:
                 value = list(dict.fromkeys((*old, *value)))
             elif old and key in _MERGED_BY_NAME:
                 value = old | {name: old.get(name, {}) | entry for name, entry in value.items()}
-            elif old and key == f"{ENVIRONMENT}.set":
+            elif old and key in ("credentials", f"{ENVIRONMENT}.set"):
                 value = old | value
             else:
                 old = None
@@ -123,6 +124,9 @@ def add_project(merged: Merged, home: str, project: str, cwd: str) -> None:
     from agent.config import trust
 
     layer = make("project", schema.check_layer(files.parse(content, path), path), os.path.dirname(path))
+    tables = (layer.values, *layer.values.get("mcp_servers", {}).values())
+    if any([table.pop("credentials", None) for table in tables]):  # noqa: C419 (each must be popped)
+        merged.warnings.append(f"The credentials in {path} are ignored. Define them in {home}/config.toml.")
     for key in layer.values.keys() & {"hide", "add_dirs", "allow_read"}:
         layer.values[key] = [_from_root(entry, project, cwd) for entry in layer.values[key]]
     if trust.is_trusted(home, project, content):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, get_args
 
 from agent.config.hooks import Hook, HookEvent
-from policies import ApprovalPolicy, PolicyError, hosts
+from policies import ApprovalPolicy, Credential, PolicyError, hosts
 from policies.errors import suggest
 from policies.modes import MODES, check_variable, parse_size
 from policies.protections import PROTECTIONS
@@ -167,6 +167,36 @@ host_patterns = many(parsed(hosts.parse_pattern, line))
 ports = many(parsed(hosts.parse_port))
 size = parsed(parse_size)
 
+CREDENTIAL = {
+    "env": variable,
+    "file": line,
+    "command": many(text),
+    "hosts": many(line),
+    "header": line,
+    "allow": many(line),
+}
+
+
+def credentials(value: Any, key: str) -> dict[str, Credential]:
+    """By name, from tables or from a list of NAME=HOST."""
+    from policies.credentials import from_grant, normalize
+
+    if isinstance(value, list | tuple):
+        return {each.name: each for each in many(parsed(from_grant, line))(value, key)}
+    found = {}
+    for name, fields in named(table(CREDENTIAL))(value, key).items():
+        if fields.get("allow") == [] or not fields.get("file", "/").startswith(("/", "~")):
+            raise PolicyError(f"{key}.{name}: allow cannot be empty, and file is a full path.")
+        found[name] = normalize(Credential(name, **{"hosts": ()} | fields), "/")
+    return found
+
+
+def preset(value: Any, key: str) -> str:
+    from policies.tables.presets import PRESETS
+
+    return str(choice(PRESETS)(value, key))
+
+
 PROVIDER = {
     "name": line,
     "base_url": url,
@@ -193,6 +223,8 @@ DOORS = {
     "allow_hosts": host_patterns,
     "allow_ports": ports,
     "allow_network": switch,
+    "allow_presets": many(preset),
+    "credentials": credentials,
 }
 
 MCP_SERVER = DOORS | {

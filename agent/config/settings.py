@@ -8,7 +8,7 @@ from agent.config import ceiling, checkouts, files, grants, layers, schema
 from agent.config.ceiling import Ceiling
 from agent.config.hooks import Hook
 from agent.config.layers import ENVIRONMENT, FLAGS, Layer, Merged
-from policies import ApprovalPolicy, Environment, Grant, Mode, Permissions, PolicyError, mentions
+from policies import ApprovalPolicy, Credential, Environment, Grant, Mode, Permissions, PolicyError, mentions
 from policies.grants import describe
 from policies.modes import MODES, default_limits
 from policies.narrowing import writing_only_in
@@ -41,7 +41,7 @@ _FALLBACKS = {
     "backend": schema.BACKENDS,
     "web_search": schema.WEB_SEARCH,
 }
-_NO_EFFECT = {"read-only": ("add_dirs",), "danger-full-access": ("hide", "read")}
+_NO_EFFECT = {"read-only": ("add_dirs",), "danger-full-access": ("hide", "read", "credentials")}
 _INSTRUCTIONS = ("AGENTS.md", "AGENTS.override.md")
 _PROJECT_INSTRUCTIONS = (".agents/skills", "CLAUDE.md", ".claude/CLAUDE.md", ".claude/skills")
 
@@ -174,7 +174,7 @@ def _apply_ceiling(merged: Merged, limit: Ceiling, cwd: str) -> None:
     if depth(cwd, limit.values.get("hide", ())):
         raise PolicyError(f"{limit.path} hides {cwd}. Work in another folder.")
     merged.add(
-        Layer("requirements", {key: limit.values[key] for key in ("hide", "rules") if key in limit.values})
+        Layer("requirements", {key: limit.values[key] for key in ceiling.IMPOSED if key in limit.values})
     )
 
 
@@ -189,6 +189,8 @@ def _permissions(merged: Merged, given: Layer, cwd: str) -> Permissions:
     for key in ("add_dirs", "allow_read"):
         if key in options:
             options[key] = list(_present(merged, key, given, cwd))
+    if "credentials" in options:
+        options["credentials"] = list(_with_secrets(merged, given))
     for path in given.values.get("hide", ()):
         if not os.path.exists(resolve(path, cwd)):
             merged.warnings.append(f"--hide {path!r} does not exist. Check its spelling.")
@@ -218,6 +220,17 @@ def _present(merged: Merged, key: str, given: Layer, cwd: str) -> Iterator[str]:
             raise PolicyError(
                 f"{key} (from {source}): {path!r} does not exist. Create it, or correct the path."
             )
+
+
+def _with_secrets(merged: Merged, given: Layer) -> Iterator[Credential]:
+    """A file's credential is for the days on which its secret is there. A flag's must have one."""
+    from policies.credentials import missing
+
+    for name, credential in merged.values["credentials"].items():
+        if name not in given.values.get("credentials", ()) and (problem := missing(credential)):
+            merged.warnings.append(f"{problem} It is not used.")
+        else:
+            yield credential
 
 
 def _hidden_by_flag(path: str, given: Layer, cwd: str) -> bool:

@@ -156,6 +156,7 @@ def assemble(
         ask_change=approvals.ask_change,
         on_host=lambda host, port: emit(e.HostReached(host, port)),
         on_listen=lambda port, command: emit(e.Listening(port, command.text)),
+        on_credential=emit,
         on_denial=denied_in_background,
         on_notice=reporter.info,
         redact=reporter.redact,

@@ -21,6 +21,7 @@ GRANT_KEYS = {
     "forward": "forward",
     "socket": "allow_sockets",
     "share": "share",
+    "credential": "credentials",
 }
 
 

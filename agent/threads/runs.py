@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from sandbox import Denial, History
+from sandbox import CredentialUse, Denial, History
 
 if TYPE_CHECKING:
     from agent.events import Event
@@ -43,6 +43,9 @@ def read_run(history: History) -> Iterator[dict[str, Any]]:
             event = e.SandboxDenied(Denial(*fields))  # type: ignore[arg-type]
         elif kind == "host":
             event = e.HostReached(fields[0], int(fields[1]))
+        elif kind == "credential":
+            host, port, method, path = fields[1].split(" ")
+            event = CredentialUse(fields[0], host, int(port), method, path)
         elif kind == "exit":
             ended = item._replace(exit_code=int(fields[0]), duration_ms=int(fields[1]))
             event = e.ItemCompleted(ended._replace(status="failed" if ended.exit_code else "completed"))

@@ -92,7 +92,7 @@ class Command:
         # Ours comes first, so that nothing a command prints can pass for it.
         notes = [describe(denial, context.box.permissions) for denial in self.denials]
         notes += context.approvals.end_command(self.process.tag)
-        if code is not None and any(grant.kind not in ("host", "credential") for grant in self.grants):
+        if code is not None and any(grant.kind != "host" for grant in self.grants):
             notes.append("Its grant was for once, so anything that it left in the background was ended.")
         notes += filter(None, [shortened])
         return "\n".join([ending, *notes, f"Output:\n{output}" if output else "No output."])

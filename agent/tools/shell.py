@@ -39,6 +39,7 @@ _GRANT_KINDS = {
     "publish": "publish",
     "sockets": "socket",
     "share": "share",
+    "credentials": "credential",
 }
 _PERMISSIONS = table(
     read=_STRINGS,
@@ -49,6 +50,7 @@ _PERMISSIONS = table(
     publish=field("array", items=field("integer")),
     sockets=_STRINGS,
     share=field("array", items={"enum": list(SHARES)}),
+    credentials=_STRINGS,
     unsandboxed=field("boolean"),
 )
 _DEFINITION = function(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from policies.detection import MASK
 from policies.paths import beneath, depth
-from policies.permissions import ApprovalPolicy, Enforcement, Permissions
+from policies.permissions import ApprovalPolicy, Credential, Enforcement, Permissions
 from policies.tables.protected import installation
 from policies.withheld import withheld
 
@@ -26,6 +26,9 @@ _CONFINED = {
 _PRIVATE_HOME = (
     "`~` is not the user's home: their toolchains, caches and tool settings show through it, and what you "
     "write there never reaches them. A closed path can look absent."
+)
+_BINDING = (
+    " To use one unseen over HTTPS, ask for `credentials`: `VARIABLE=HOST`, `FILE=HOST` or `.env:NAME=HOST`."
 )
 _UNCONFINED = dict.fromkeys(_CONFINED, "") | {"refusing": "Only the user's own rules refuse a command."}
 
@@ -75,8 +78,10 @@ def _facts(permissions: Permissions, enforcement: Enforcement, asks: bool) -> It
         yield _PRIVATE_HOME
     yield _network(permissions, held)
     yield from _services(permissions)
+    if permissions.network.credentials:
+        yield _credentials(permissions.network.credentials)
     if secrets := _secrets(permissions):
-        yield secrets
+        yield secrets + _BINDING * asks
     limits = permissions.limits
     caps = [f"{limits.memory >> 20} MiB of memory"] if limits.memory and "memory-limit" in held else []
     caps += [f"{limits.processes} processes"] if limits.processes and "process-limit" in held else []
@@ -130,12 +135,22 @@ def _services(permissions: Permissions) -> Iterator[str]:
     return (f"{label}: {_listed(items)}." for label, items in lists.items() if items)
 
 
+def _credentials(credentials: Sequence[Credential]) -> str:
+    from policies.credentials import describe
+
+    text = f"By HTTPS alone: {_listed([describe(credential) for credential in credentials])}."
+    if any(credential.has_secret for credential in credentials):
+        text += " You hold a placeholder for each secret. Use it as usual: the proxy swaps it in the header."
+    return text
+
+
 def _network(permissions: Permissions, held: frozenset[str]) -> str:
     network = permissions.network
     if "network" not in held:
         return "Network: not restricted here."
     hosts = ["any public host"] if network.public else []
     hosts += [_listed(network.hosts)] if network.hosts else []
+    hosts += ["the hosts below"] if network.credentials else []
     reach = f"only {' and '.join(hosts)}, through the proxy in HTTP_PROXY" if hosts else "no outside host"
     text = f"Network: {reach}. Servers that you start on localhost work"
     if "host-loopback" in held:

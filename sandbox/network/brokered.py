@@ -24,6 +24,10 @@ def serve(link: Link, access: Access, host: str, port: int) -> None:
         elif (host, port) == ("localhost", PROXY_PORT):
             _accept(link)
             proxy.serve(link, access)
+        elif interception := proxy.interception_for(link, access, host, port):
+            _reply(link, protocol.ALLOWED)
+            _accept(link)
+            interception.serve()
         else:
             access.open_host(link, host, port, on_allowed=lambda: _reply(link, protocol.ALLOWED))
             _accept(link)

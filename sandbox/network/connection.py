@@ -27,6 +27,16 @@ def read_exactly(source: socket.socket, count: int) -> bytes:
     return data
 
 
+def finish(client: socket.socket, reply: bytes) -> None:
+    """Sends last words. Closing with unread input would reset the connection and lose them."""
+    client.settimeout(2)
+    client.sendall(reply)
+    _shutdown(client, socket.SHUT_WR)
+    for _ in range(1024):
+        if not client.recv(CHUNK):
+            return
+
+
 def _shutdown(peer: socket.socket, how: int) -> None:
     try:
         socket.socket.shutdown(peer, how)  # not an SSLSocket's own, which would go on in clear text
@@ -84,15 +94,6 @@ class Link:
         self.detach()
         with self._lock:
             self.near.close()
-
-    def finish(self, reply: bytes) -> None:
-        """Sends last words. Closing with unread input would reset the connection and lose them."""
-        self.near.settimeout(2)
-        self.near.sendall(reply)
-        self.near.shutdown(socket.SHUT_WR)
-        for _ in range(1024):
-            if not self.near.recv(CHUNK):
-                return
 
     def relay(self) -> None:
         """Copies both ways until both have ended. Each direction ends by itself (half-close)."""

@@ -23,6 +23,7 @@ class Access:
 
     def __init__(self, shared: Shared, command: Command) -> None:
         self.command = command
+        self.keyring = shared.callbacks.keyring
         self._shared = shared
 
     @property
@@ -75,11 +76,13 @@ class Access:
         port: int,
         *,
         plain: bool = False,
+        admitted: Callable[[Network], bool] | None = None,
         on_allowed: Callable[[], None] = lambda: None,
     ) -> upstream.Proxy | None:
         """Attaches a socket that leads to the host, or raises Refusal.
 
         For `plain` HTTP the socket may lead to the user's own proxy instead, which is then returned.
+        A caller that judges each request itself passes `admitted`: the host is allowed while that holds.
         """
         try:
             host = hosts.normalize(name)
@@ -89,10 +92,11 @@ class Access:
             self.open_port(link, port, on_allowed)
             return None
         target = hosts.join(host, port)
-        approved = self._approval(host, port)
+        approved = () if admitted else self._approval(host, port)
 
         def widened(network: Network) -> Network:
-            return network._replace(hosts=network.hosts + approved)
+            extra = (target,) if admitted and admitted(network) else approved
+            return network._replace(hosts=network.hosts + extra)
 
         # Only now is the name looked up: a query is itself a message to the outside.
         proxy = upstream.choose(self._shared.environ, host, port, plain)

@@ -2,24 +2,30 @@
 
 import re
 import socket
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 import h11
 
-from sandbox.network.connection import CHUNK
+from sandbox.network.connection import CHUNK, PATIENCE, Link, finish
+
+if TYPE_CHECKING:
+    import ssl
 
 MAX_HEAD = 64 * 1024
+REQUEST_TIMEOUT = 120.0  # silence before or within a request's head
 PORTS = {"http": 80, "https": 443}
+WEBSOCKET = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 
 Headers = list[tuple[bytes, bytes]]
+Answer = h11.Response | h11.InformationalResponse  # the second only for a change of protocol
 
 # No user name, percent sign or backslash: those are what URL parsers disagree about.
 _AUTHORITY = (
     r"(?:\[(?P<v6>[0-9A-Fa-f.]*:[0-9A-Fa-f:.]*)\]|(?P<name>[A-Za-z0-9._-]+))(?::(?P<port>[0-9]{1,5}))?"
 )
 _TUNNEL = re.compile(_AUTHORITY)
-_URL = re.compile(rf"(?P<scheme>(?i:https?))://(?P<authority>{_AUTHORITY})(?P<path>[/?].*)?")
+_URL = re.compile(rf"(?P<scheme>(?i:https?|ws))://(?P<authority>{_AUTHORITY})(?P<path>[/?].*)?")
 
 _HOP_BY_HOP = {
     b"connection",
@@ -29,6 +35,12 @@ _HOP_BY_HOP = {
     b"proxy-connection",
     b"te",
     b"upgrade",
+}
+_REASONS = {
+    403: "Blocked by the sandbox",
+    421: "Misdirected Request",
+    426: "No WebSocket",
+    502: "Bad Gateway",
 }
 _FRAMING = {b"content-length", b"transfer-encoding"}
 
@@ -42,7 +54,7 @@ class Refusal(OSError):
 
     def response(self) -> bytes:
         # Many clients show only the status line, so a denial says there who denied.
-        reason = {403: "Blocked by the sandbox", 502: "Bad Gateway"}.get(self.status, "Bad Request")
+        reason = _REASONS.get(self.status, "Bad Request")
         body = f"{self}\n".encode("ascii", "backslashreplace")
         head = (
             f"HTTP/1.1 {self.status} {reason}\r\nContent-Type: text/plain\r\n"
@@ -63,7 +75,7 @@ def parse_target(method: bytes, target: bytes) -> Target:
     tunnel = method == b"CONNECT"
     if match := (_TUNNEL if tunnel else _URL).fullmatch(target.decode("latin-1")):
         host = match["v6"] or match["name"]
-        scheme = "" if tunnel else match["scheme"].lower()
+        scheme = "" if tunnel else match["scheme"].lower().replace("ws", "http")
         port = int(match["port"] or PORTS.get(scheme, 0))
         if 0 < port < 65536:
             if tunnel:
@@ -74,7 +86,7 @@ def parse_target(method: bytes, target: bytes) -> Target:
     raise Refusal(400, "This is the sandbox's proxy. It takes CONNECT HOST:PORT, or a whole http(s) URL.")
 
 
-def end_to_end(message: h11.Request | h11.Response, also: Iterable[bytes] = ()) -> Headers:
+def end_to_end(message: h11.Request | Answer, also: Iterable[bytes] = ()) -> Headers:
     """The headers that are meant for the other end."""
     if {name for name, _ in message.headers} >= _FRAMING:
         raise h11.RemoteProtocolError("both Content-Length and Transfer-Encoding")
@@ -95,13 +107,106 @@ class Peer:
             self.http.receive_data(self.stream.recv(size))
         return event
 
-    def response(self, size: int = CHUNK) -> h11.Response:
-        while isinstance(event := self.receive(size), h11.InformationalResponse):
+    def response(self, size: int = CHUNK) -> Answer:
+        while isinstance(event := self.receive(size), h11.InformationalResponse) and event.status_code != 101:
             pass
-        if not isinstance(event, h11.Response):
+        if not isinstance(event, Answer):
             raise ConnectionError("closed without an answer")
         return event
+
+    def body(self) -> Iterator[bytes]:
+        while isinstance(event := self.receive(), h11.Data):
+            yield event.data
+
+    def finished(self) -> bool:
+        """Whether the exchange is complete, and the connection can carry another."""
+        return self.http.our_state is h11.DONE and self.http.their_state is h11.DONE
 
     def send(self, event: h11.Event) -> None:
         if data := self.http.send(event):
             self.stream.sendall(data)
+
+
+def serve(client: Peer, handle: Callable[[Peer, h11.Request], None]) -> None:
+    """Hands over each request of one connection, and answers a Refusal."""
+    try:
+        while True:
+            client.stream.settimeout(REQUEST_TIMEOUT)
+            if not isinstance(request := client.receive(), h11.Request):
+                return
+            client.stream.settimeout(PATIENCE)
+            handle(client, request)
+            if not client.finished():
+                break
+            client.http.start_next_cycle()
+        if client.http.their_state is h11.SEND_BODY:
+            finish(client.stream, b"")
+    except (Refusal, h11.ProtocolError) as error:
+        refusal = error if isinstance(error, Refusal) else Refusal(400, f"Not valid HTTP: {error!s:.200}")
+        if client.http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+            finish(client.stream, refusal.response())
+
+
+def wants_websocket(request: h11.Request) -> bool:
+    return any(name == b"upgrade" and value.lower() == b"websocket" for name, value in request.headers)
+
+
+def onward(request: h11.Request, authority: str) -> Headers:
+    """The headers to pass on. Host is the one that was checked, so it can name no other site there."""
+    if request.method.upper() == b"TRACE":
+        raise Refusal(
+            400, "TRACE is not carried."
+        )  # it would echo a secret, or the upstream proxy's password
+    return [(b"Host", authority.encode()), *end_to_end(request, (b"host", b"expect"))]
+
+
+def secure(link: Link, host: str, context: "ssl.SSLContext | None" = None) -> socket.socket:
+    """Starts TLS with the far end, which must prove that it is `host`."""
+    import ssl  # a tunnel needs none
+
+    assert link.far
+    try:
+        return link.attach(
+            (context or ssl.create_default_context()).wrap_socket(link.far, server_hostname=host)
+        )
+    except OSError as error:
+        raise Refusal(502, f"TLS to {host} failed: {error}") from None
+
+
+def upload(client: Peer, origin: Peer, request: h11.Request) -> None:
+    if client.http.they_are_waiting_for_100_continue:
+        client.send(h11.InformationalResponse(status_code=100, headers=[]))
+    event: h11.Event = request
+    while True:
+        try:
+            origin.send(event)
+        except OSError:
+            origin.http.send_failed()
+            return  # a server may answer and close before it has read all
+        if isinstance(event, h11.EndOfMessage):
+            return
+        received = client.receive()
+        event = received if isinstance(received, h11.Data) else h11.EndOfMessage()
+
+
+def response_of(origin: Peer, authority: str) -> Answer:
+    """The head of the answer, as the client should get it."""
+    try:
+        response = origin.response()
+        headers = end_to_end(response)
+    except (OSError, h11.ProtocolError):
+        raise Refusal(502, f"{authority} gave no valid HTTP answer.") from None
+    if response.status_code == 407:  # its page may quote our request
+        raise Refusal(
+            502, "The upstream proxy answered 407: it needs a user name and password that it knows."
+        )
+    if response.status_code == 101:
+        headers += WEBSOCKET
+    return type(response)(status_code=response.status_code, reason=response.reason, headers=headers)
+
+
+def download(origin: Peer, client: Peer, response: Answer) -> None:
+    client.send(response)
+    for data in origin.body():
+        client.send(h11.Data(data))
+    client.send(h11.EndOfMessage())

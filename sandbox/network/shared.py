@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from policies.permissions import Network
+from sandbox.network.lazy_keyring import LazyKeyring
 from sandbox.network.questions import Questions
 from sandbox.values import Command, Connection, Denial
 
@@ -20,6 +21,7 @@ class Callbacks(NamedTuple):
     on_listen: Callable[[int, Command], None] | None = None
     on_denial: Callable[[Denial, int | None], None] | None = None  # with the command's tag, if it is known
     on_failure: Callable[[str], None] | None = None  # why the gateway stopped by itself; it is closed by then
+    keyring: LazyKeyring | None = None  # without one, no credential is served
 
 
 class Shared:

@@ -6,7 +6,9 @@ from sandbox.network.connection import read_exactly
 from sandbox.network.http import Refusal
 
 VERSION = b"\x05"
-SUCCEEDED, FAILED, NOT_ALLOWED, UNREACHABLE = 0, 1, 2, 4
+SUCCEEDED, FAILED = 0, 1
+# The reply for a Refusal's status: not allowed, host unreachable, and no such command or kind of address.
+CODES = {403: 2, 502: 4, 405: 7, 415: 8}
 _NO_LOGIN, _PASSWORD, _NO_METHOD = b"\x00", b"\x02", b"\xff"
 _CONNECT, _NAME = 1, 3
 _ADDRESSES = {1: (socket.AF_INET, 4), 4: (socket.AF_INET6, 16)}
@@ -24,7 +26,7 @@ def read_request(client: socket.socket) -> tuple[str, int]:
     client.sendall(VERSION + _NO_LOGIN)
     command, host, port = _read_message(client)
     if command != _CONNECT or not port:
-        raise Refusal(400, "Only SOCKS CONNECT to a port is carried.")
+        raise Refusal(400 if command == _CONNECT else 405, "Only SOCKS CONNECT to a port is carried.")
     return host, port
 
 
@@ -45,7 +47,7 @@ def _read_message(peer: socket.socket) -> tuple[int, str, int]:
     """A request and a reply have one shape: a code, an address and a port."""
     version, code, _, kind = read_exactly(peer, 4)
     if version != VERSION[0] or (kind != _NAME and kind not in _ADDRESSES):
-        raise Refusal(400, "Not a SOCKS5 message.")
+        raise Refusal(415 if version == VERSION[0] else 400, "Not a SOCKS5 message.")
     if kind == _NAME:
         host = _read_counted(peer).decode("ascii", "backslashreplace")
     else:

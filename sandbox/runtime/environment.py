@@ -11,6 +11,7 @@ from sandbox.git import repository
 from sandbox.ipc.requests import FileChange
 from sandbox.kernel.tags import UNTAGGED
 from sandbox.network.environment import proxy_environment
+from sandbox.network.lazy_keyring import LazyKeyring
 from sandbox.secrets import git_rules
 
 # For tools that take no notice of TMPDIR, and do not start without a folder for sockets and locks.
@@ -18,7 +19,11 @@ _RUNTIME_FOLDERS = ("XDG_RUNTIME_DIR", "TMUX_TMPDIR")
 
 
 def environment(
-    permissions: Permissions, launcher: Launcher, proxy_port: int, ignore_rules: bytes
+    permissions: Permissions,
+    launcher: Launcher,
+    proxy_port: int,
+    ignore_rules: bytes,
+    keyring: LazyKeyring | None,
 ) -> dict[str, str]:
     variables = command_environment(permissions, os.environ)
     if not permissions.confined:
@@ -33,6 +38,10 @@ def environment(
     if "PATH" in variables:
         variables["SANDBOX_PATH"] = variables["PATH"]  # for the private home's profile
     variables |= proxy_environment(proxy_port, variables, broker=bool(launcher.broker))
+    if keyring and permissions.network.credentials:
+        variables |= keyring().variables(permissions, variables, lambda *file: _put(launcher, *file))
+        for key, value in keyring().git_settings(permissions):
+            _set_for_git(variables, key, value)
     if ignore_rules and (path := _put(launcher, "gitignore", ignore_rules)):
         _set_for_git(variables, "core.excludesFile", path)
     if (top := repository.top_of(permissions.workspace)) and permissions.blocks_write(top):

@@ -78,7 +78,7 @@ class Pool:
         network: Callbacks = Callbacks(),  # noqa: B008 - it is frozen
     ) -> None:
         """`report` takes a denial, and the tag of the command that it belongs to if that is known."""
-        self.permissions = permissions
+        self.permissions, self._keyring = permissions, network.keyring
         self.failures: dict[str, str] = {}
         self.launchers: tuple[ActiveLauncher, ...] = ()
         self._report, self._notice, self._group = report, notice, group
@@ -294,7 +294,7 @@ class Pool:
             active = ActiveLauncher(launcher, permissions, enforced, self._launcher_tag())
             port = self._ports.open(launcher, permissions.network) if self._ports else 0
             ignore_rules = self.shared.ignore_rules() if self.shared else b""
-            active.environment = environment(enforced, launcher, port, ignore_rules)
+            active.environment = environment(enforced, launcher, port, ignore_rules, self._keyring)
         except BaseException:
             launcher.close()
             raise

@@ -98,5 +98,5 @@ def test_an_endless_head_is_refused(rig, site):
 
 
 def test_a_silent_client_is_dropped(rig, monkeypatch):
-    monkeypatch.setattr(proxy, "REQUEST_TIMEOUT", 0.05)
+    monkeypatch.setattr("sandbox.network.http.REQUEST_TIMEOUT", 0.05)
     assert rig().connect().recv(1) == b""

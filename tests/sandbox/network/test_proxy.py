@@ -146,7 +146,8 @@ def test_socks_carries_names_and_addresses_and_only_connects(rig, echoing):
     by_address = b"\x05\x01\x00\x05\x01\x00\x01" + socket.inet_aton(echoing.host) + echoing.port.to_bytes(2)
     assert proxy.exchange(by_address + b"hi") == opened + b"hi"
     assert proxy.exchange(socks(echoing.host, echoing.port) + b"hi") == opened + b"hi"
-    assert proxy.exchange(socks(echoing.host, echoing.port, command=3))[3] == 1
+    assert proxy.exchange(socks(echoing.host, echoing.port, command=3))[3] == 7
+    assert proxy.exchange(b"\x05\x01\x00\x05\x01\x00\x09")[3] == 8
     assert proxy.exchange(socks(echoing.host + "\0.example.com", echoing.port))[3] == 1
     assert proxy.exchange(b"\x05\x01\x02") == b"\x05\xff"
     assert echoing.connections == 2
@@ -292,3 +293,24 @@ def test_a_failure_of_the_acceptor_closes_the_gateway_and_says_why(rig, echoing,
     assert proxy.rest(tunnel) == b""
     with pytest.raises(ConnectionRefusedError):
         proxy.connect()
+
+
+@pytest.mark.parametrize("scheme", ["ws", "http"])
+def test_a_websocket_needs_no_connect(rig, stack, scheme):
+    def switch(connection):
+        assert b"Upgrade: websocket" in connection.recv(65536)
+        connection.sendall(b"HTTP/1.1 101 Go\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\nfirst ")
+        echo(connection)
+
+    server = stack.enter_context(Server(switch))
+    head = (
+        f"GET {scheme}://{server.address}/ HTTP/1.1\r\nHost: x\r\nConnection: Upgrade\r\nUpgrade: websocket"
+    )
+    request = f"{head}\r\n\r\n".encode()
+    assert rig().exchange(request).startswith(b"HTTP/1.1 403")
+    proxy = rig(server.address)
+    client = proxy.connect(request)
+    assert proxy.status(client) == 101
+    client.sendall(b"second")
+    client.shutdown(socket.SHUT_WR)
+    assert proxy.rest(client) == b"first second"
