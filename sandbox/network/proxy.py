@@ -14,7 +14,7 @@ from sandbox.network.dialer import Access
 from sandbox.network.http import Peer, Refusal, Target
 
 if TYPE_CHECKING:
-    from sandbox.credentials.interception import Interception
+    from sandbox.network.interception import Interception
 
 
 def serve(link: Link, access: Access) -> None:
@@ -54,7 +54,7 @@ def interception_for(link: Link, access: Access, name: str, port: int) -> "Inter
     needed = any(each.has_secret for each in held) or (held and not hosts.allows(access.network, host, port))
     if not (needed and access.keyring):
         return None
-    from sandbox.credentials.interception import Interception  # loads `cryptography`
+    from sandbox.network.interception import Interception  # loads `cryptography`
 
     return Interception(link, access, access.keyring(), host, port)
 
