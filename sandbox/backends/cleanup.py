@@ -12,11 +12,12 @@ if TYPE_CHECKING:
     import _socket
 
 
-def main(control: _socket.socket, plan: tuple[str, list[str], dict[str, str]]) -> None:
-    """Makes a folder. When nobody holds the socket's other end any more, removes it and runs any command."""
-    folder, command, environment = plan
-    os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
-    os.mkdir(folder, 0o700)
+def main(control: _socket.socket, plan: tuple[list[str], list[str], dict[str, str]]) -> None:
+    """Makes folders. When nobody holds the socket's other end any more, removes them and runs any command."""
+    made, command, environment = plan
+    for folder in made:
+        os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
+        os.mkdir(folder, 0o700)
     try:
         protocol.send(control, protocol.READY)
         control.recv(1)
@@ -26,7 +27,8 @@ def main(control: _socket.socket, plan: tuple[str, list[str], dict[str, str]]) -
     for number in range(3):
         os.dup2(null, number)
     try:
-        folders.remove(folder)
+        for folder in made:
+            folders.remove(folder)
     finally:
         if command:
             os.set_inheritable(control.fileno(), True)  # The agent kills us once this closes.

@@ -8,10 +8,16 @@ from sandbox.ipc import interpreter
 class ScratchFolder:
     """A `cleanup` process makes it, and removes it once nobody holds `lifeline` any more."""
 
-    def __init__(self, path: str, then: Sequence[str] = (), environment: Mapping[str, str] = {}) -> None:
-        """`then` is a command to run after the removal."""
+    def __init__(
+        self,
+        path: str,
+        then: Sequence[str] = (),
+        environment: Mapping[str, str] = {},
+        also: Sequence[str] = (),
+    ) -> None:
+        """`then` is a command to run after the removal. `also` are more folders with the same life."""
         self.path = path
-        plan = path, list(then), dict(environment)
+        plan = [path, *also], list(then), dict(environment)
         self._pid, self.lifeline = interpreter.start("sandbox.backends.cleanup", plan)
 
     def await_made(self) -> None:

@@ -1,6 +1,7 @@
 """Explains connections that never reached the proxy, which reports its own refusals. Connects to nothing."""
 
 import re
+import sys
 from collections.abc import Iterator
 
 from policies.permissions import Grant, Permissions
@@ -9,6 +10,7 @@ from sandbox.values import Denial
 
 _LOCAL = r"(?:localhost|127\.0\.0\.1|0\.0\.0\.0|\[?::1\]?)"
 _LOCAL_PORT = re.compile(_LOCAL + r"""(?:[:/ ]|['")]*,? (?:\([\d.:]+\), )?(?:port[ =])?|['"],)(\d{1,5})\b""")
+_LISTEN_PORT = re.compile(r"\blisten\b.*?:(\d{1,5})\b")  # as Node and Go word it
 _NAME = r"((?:[A-Za-z0-9-]{1,63}\.){1,8}[A-Za-z0-9-]{1,63})"
 _REMOTE = re.compile(
     rf"""(?:host(?:name)?[:=]? ?['"]?|connect to |EAI_AGAIN |ENETUNREACH |://|/dev/tcp/|dial tcp |lookup )"""
@@ -26,8 +28,9 @@ def explain(lines: list[ErrorLine], permissions: Permissions, script: str) -> It
     for line in lines:
         text = f"{line.before} {line.after}"
         if line.cause in ("refused", "forbidden"):
-            nearby = _LOCAL_PORT.findall(line.above) or in_script[0] if line.cause == "refused" else []
-            ports.update(dict.fromkeys(map(int, _LOCAL_PORT.findall(text) or nearby)))
+            nearby = _LOCAL_PORT.findall(line.above) or in_script[0] if _may_be_network(line) else []
+            named_ports = _LOCAL_PORT.findall(text) or _LISTEN_PORT.findall(text)
+            ports.update(dict.fromkeys(map(int, named_ports or nearby)))
         if line.cause == "unreachable" and "network" not in permissions.waived:
             named = _remote_hosts(f"host {line.after.lstrip(': ').removeprefix('name ')} {line.before}")
             for host in (named or _remote_hosts(line.above) or in_script[1])[:1]:
@@ -36,8 +39,16 @@ def explain(lines: list[ErrorLine], permissions: Permissions, script: str) -> It
         port for port in ports if port not in (*permissions.network.ports, *permissions.network.publish)
     ]
     if closed and "host-loopback" not in permissions.waived:
-        for port in sorted(listening_ports().intersection(closed)):
+        # Seatbelt refuses a closed port, to clients and servers alike, whether or not anything listens.
+        blocked = range(1, 65536) if sys.platform == "darwin" else listening_ports()
+        for port in sorted(port for port in closed if port in blocked):
             yield Denial("port", str(port), "the host's loopback is closed", Grant("port", str(port)))
+
+
+def _may_be_network(line: ErrorLine) -> bool:
+    """Seatbelt answers EPERM for ports as for files. An error about a file names it."""
+    names_nothing = "/" not in line.before and not line.after
+    return line.cause == "refused" or (sys.platform == "darwin" and names_nothing)
 
 
 def _remote_hosts(text: str) -> list[str]:

@@ -28,6 +28,7 @@ _PREFIXES = ("DOCKER_", "BUILDKIT_", "CONTAINER_", "CONTAINERS_", "REGISTRY_", "
 _NAMES = ("HOME", "USER", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 _ANSWER_SECONDS = 30
 _LOCAL_ONLY = "The docker backend needs an engine on this machine's own kernel, with which it shares sockets"
+_WHOLE_AGENT = "With Docker Desktop or Colima, run the whole agent in a container: see docs/macos.md"
 
 
 class Client(NamedTuple):
@@ -105,9 +106,7 @@ def reason(output: bytes) -> str:
 def find(permissions: Permissions) -> Engine:
     """The first engine that answers. AGENT_CONTAINER_ENGINE names one, or gives its client's full path."""
     if sys.platform != "linux":
-        raise SandboxError(
-            f"{_LOCAL_ONLY}, and here containers run in a virtual machine. Use another backend"
-        )
+        raise SandboxError(f"{_LOCAL_ONLY}, and here containers run in a virtual machine. {_WHOLE_AGENT}")
     chosen = os.environ.get("AGENT_CONTAINER_ENGINE")
     folders = [folder for folder in _FOLDERS if _trusted(folder, permissions)]
     environment = {k: v for k, v in os.environ.items() if k.startswith(_PREFIXES) or k.upper() in _NAMES}

@@ -32,6 +32,8 @@ _LOOPBACK_NOTE = (
     "The loopback is the host's: a server can listen, and be reached, only on a port that is granted."
 )
 _TRACKED_NOTE = "Git cannot change its index until the protected files that it may need to write are granted."
+# confstr(3)'s _CS_DARWIN_USER_TEMP_DIR and _CS_DARWIN_USER_CACHE_DIR, which Python has no names for.
+_USER_FOLDERS = (65537, 65538)
 _MAX_SIBLINGS = 100  # protected paths in one folder; a compiled profile holds 64 KiB
 
 
@@ -47,6 +49,14 @@ def _with_fewer_paths(permissions: Permissions) -> Permissions:
     rest = (path for path in permissions.protected if os.path.dirname(path) not in crowded)
     closed = (folder for folder in crowded if folder not in permissions.unprotected)
     return permissions._replace(protected=(*rest, *closed))
+
+
+def _user_folders(suffix: str) -> list[str]:
+    """Where mktemp, Xcode's shims and Foundation write, whatever TMPDIR says. A suffix makes them private."""
+    try:
+        return [f"{os.path.realpath(path)}/{suffix}" for path in map(os.confstr, _USER_FOLDERS) if path]
+    except OSError as error:
+        raise SandboxError(f"macOS names no temp folder for this user: {error.strerror}") from None
 
 
 def wrap(permissions: Permissions, temp: str, proxy_port: int, private: Sequence[str] = ()) -> list[str]:
@@ -65,10 +75,13 @@ class SeatbeltBackend(Backend):
         self._homes = private_home.Homes(self.name, lambda: f"{self._folder}/homes")
         # Not in $TMPDIR, whose long name would leave a unix socket too few of its 104 bytes.
         self._folder = os.path.realpath(f"/tmp/agent-{os.urandom(6).hex()}")
-        self._scratch = ScratchFolder(self._folder)
+        self._user_folders = _user_folders(os.path.basename(self._folder))
+        self._scratch = ScratchFolder(self._folder, also=self._user_folders)
         self._scratch.await_made()
         self._temp = location.make(f"{self._folder}/t")
-        self.proxy = socket.create_server(("127.0.0.1", 0), backlog=1024)  # a profile must name its port
+        self.proxy = socket.create_server(("127.0.0.1", 0), backlog=1024)
+        # Each profile names it, also after the gateway has taken the socket.
+        self._proxy_port: int = self.proxy.getsockname()[1]
         self.tracked = Tracked(self._wrap)
 
     def missing(self, permissions: Permissions) -> Mapping[str, str]:
@@ -82,13 +95,20 @@ class SeatbeltBackend(Backend):
         return self.tracked.add_to(_with_fewer_paths(narrowed))._replace(stand_ins=())
 
     def _wrap(self, permissions: Permissions, private: Sequence[str] = ()) -> list[str]:
-        return wrap(permissions, self._temp, self.proxy.getsockname()[1], private)
+        return wrap(permissions, self._temp, self._proxy_port, [*private, *self._user_folders])
 
     def launch(self, permissions: Enforced) -> Launcher:
         home = self._homes.get(permissions).show(permissions)
-        environment = {"TMPPREFIX": f"{self._temp}/zsh"}  # zsh's here-documents ignore TMPDIR
+        # Without this the JVM dials ::ffff:127.0.0.1, which a profile's `localhost` does not match.
+        java = f"{os.environ.get('JAVA_TOOL_OPTIONS', '')} -Djava.net.preferIPv4Stack=true".lstrip()
+        environment = {
+            "TMPPREFIX": f"{self._temp}/zsh",  # zsh's here-documents ignore TMPDIR
+            "DIRHELPER_USER_DIR_SUFFIX": os.path.basename(self._folder),
+            "GOCACHE": f"{home.folder}/Library/Caches/go-build",  # Go ignores XDG_CACHE_HOME here
+            "JAVA_TOOL_OPTIONS": java,
+        }
         if home.path:  # Foundation and Java ignore HOME
-            java = f'{os.environ.get("JAVA_TOOL_OPTIONS", "")} "-Duser.home={home.path}"'.lstrip()
+            java += f' "-Duser.home={home.path}"'
             environment |= {"CFFIXED_USER_HOME": home.path, "JAVA_TOOL_OPTIONS": java}
         wrapper = self._wrap(permissions, [home.folder])
         pid, control = interpreter.start("sandbox.launcher.serve", None, wrapper=wrapper)

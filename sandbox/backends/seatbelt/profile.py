@@ -31,6 +31,9 @@ _SYSTEM = {
     '(literal "/etc") (literal "/tmp") (literal "/var")': "the links into /private",
     '(subpath "/System/Volumes/Preboot/Cryptexes")': "the system's libraries",
     '(subpath "/Library/Apple")': "Rosetta",
+    '(subpath "/System/iOSSupport")': "frameworks that others link to",
+    '(literal "/Library/Preferences/com.apple.dt.Xcode.plist")': "whether Xcode's licence was accepted",
+    '(subpath "/private/var/db/DarwinDirectory/local/recordStore.data")': "the system's own accounts",
     '(subpath "/private/var/db/timezone")': "where /etc/localtime leads",
     '(subpath "/private/var/select") (literal "/private/var/db/xcode_select_link")': "which sh, which Xcode",
 }
@@ -167,7 +170,7 @@ class _Rules:
         opened = (*(p.readable or ()), *p.writable, *p.revealed, *own)
         links = [os.path.join(p.home, name) for name, path in p.links if not p.blocks_read(kernel_path(path))]
         way = _shallowest_first(links, *map(_ancestors, (*opened, *links)))
-        yield '(allow file-read-metadata (literal "/dev"))'
+        yield '(allow file-read-metadata (literal "/dev") (literal "/System/Volumes/Data"))'
         for folder in filter(p.blocks_read, way):  # realpath and getcwd look at each; none can be listed
             yield f"(allow file-read-metadata (literal {self.name(folder)}))"
         for path in _shallowest_first(self.pinned(), own):

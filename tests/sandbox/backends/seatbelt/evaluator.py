@@ -25,6 +25,8 @@ OPERATIONS = {
         "pseudo-tty",
         "system-socket",
         "system-fcntl",
+        "system-mac-syscall",
+        "file-map-executable",
     ),
 }
 

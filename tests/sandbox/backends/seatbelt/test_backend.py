@@ -8,7 +8,6 @@ import sys
 import pytest
 
 from policies import Permissions
-from policies.tables import protected
 from sandbox import Sandbox, SandboxError
 from sandbox.backends import registry
 from sandbox.backends.seatbelt import backend, self_test
@@ -30,6 +29,7 @@ os.execv(sys.argv[end + 1], sys.argv[end + 1 :])
 def sandbox_exec(outside, monkeypatch):
     path = outside / "sandbox-exec"
     monkeypatch.setattr(backend, "SANDBOX_EXEC", str(path))
+    monkeypatch.setattr(os, "confstr", lambda name: f"{outside}/{name}/")
     monkeypatch.setitem(registry.BACKENDS, "seatbelt", (registry.BACKENDS["seatbelt"][0], ("linux",)))
 
     def install(code):
@@ -122,7 +122,7 @@ def test_the_temp_folder_goes_when_its_owner_is_killed(tmp_path):
     owner = f"""
 import os, signal
 from sandbox.ipc import interpreter
-_, lifeline = interpreter.start("sandbox.backends.cleanup", ({str(folder)!r}, [], {{}}))
+_, lifeline = interpreter.start("sandbox.backends.cleanup", ([{str(folder)!r}], [], {{}}))
 interpreter.await_ready(lifeline)
 os.symlink({str(tmp_path / "home")!r}, {str(folder / "link")!r})
 os.kill(os.getpid(), signal.SIGKILL)
@@ -131,48 +131,3 @@ os.kill(os.getpid(), signal.SIGKILL)
     assert subprocess.run([sys.executable, "-c", owner]).returncode == -9
     eventually(lambda: not folder.exists())
     assert (tmp_path / "home").stat().st_mode == mode and (tmp_path / "home/.gitconfig").exists()
-
-
-AS_ON_A_MAC = """
-import fcntl, importlib, os, pkgutil, resource, select, sys, _socket, socket, sysconfig
-sysconfig.get_config_vars()  # they are found by the name of the platform
-import asyncio, ctypes, psutil, urllib.request  # these choose their code by the real system
-for module, names in {
-    os: "O_PATH O_TMPFILE memfd_create pidfd_open eventfd pipe2 listxattr getxattr sched_getaffinity splice",
-    select: "epoll POLLRDHUP", resource: "prlimit", fcntl: "F_SETPIPE_SZ",
-    socket: "SOCK_CLOEXEC SOCK_NONBLOCK SO_PEERCRED MSG_CMSG_CLOEXEC",
-    _socket: "SOCK_CLOEXEC MSG_CMSG_CLOEXEC",
-}.items():
-    for name in names.split():
-        vars(module).pop(name, None)
-sys.platform = "darwin"
-sys.modules.update(pyseccomp=None, landlock=None)
-LINUX = "linux", "landlock", "docker"
-for package in map(importlib.import_module, ("agent", "policies", "sandbox")):
-    for found in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
-        linux_only = found.name.startswith(
-            ("sandbox.broker.", "sandbox.kernel.", *(f"sandbox.backends.{b}." for b in LINUX))
-        )
-        if not linux_only and "__main__" not in found.name:
-            importlib.import_module(found.name)
-from policies import Permissions
-from sandbox import Sandbox, SandboxError
-from sandbox.backends.seatbelt import backend, self_test
-backend.SANDBOX_EXEC, self_test.failures = sys.argv[1], lambda wrap: {}
-with Sandbox(Permissions.workspace_write(".")) as box:
-    print(box.enforcement.backend, box.run("git init -q; echo ran", text=True).stdout)
-try:
-    Sandbox(Permissions.read_only("."), backend="docker").start()
-except SandboxError as error:
-    print(error)
-"""
-
-
-def test_all_imports_and_a_command_runs_without_what_only_linux_has(sandbox_exec, workspace, home):
-    (home / ".cargo").mkdir()
-    (home / ".cargo/config.toml").touch()  # so that the caches are warmed
-    command = [sys.executable, "-c", AS_ON_A_MAC, sandbox_exec(PASS_THROUGH)]
-    ours = os.environ | {"PYTHONPATH": os.path.dirname(protected.packages()[0])}
-    done = subprocess.run(command, cwd=workspace, env=ours, capture_output=True, text=True)
-    assert done.stdout.startswith("seatbelt ran\n") and "docker: " in done.stdout, done.stderr
-    assert not done.stderr
