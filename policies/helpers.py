@@ -34,7 +34,11 @@ class Helper(NamedTuple):
 
 def helper_command(words: Sequence[str], permissions: Permissions, environ: Mapping[str, str]) -> Helper:
     # The workspace counts under read-only too: an earlier thread could write it.
-    roots = [root for root in (permissions.workspace, *permissions.writable) if root != "/"]
+    roots = [
+        root
+        for root in (permissions.workspace, *permissions.writable, *permissions.others_write)
+        if root != "/"
+    ]
 
     def writable(path: str) -> bool:
         return any(is_untrusted(step, permissions.home, roots) for step in trail(path))

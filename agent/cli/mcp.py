@@ -43,6 +43,10 @@ def add(
     hosts: Annotated[Words, _option("--allow-host", "HOST[:PORT]", "Let it reach a host.")] = None,
     ports: Annotated[list[int] | None, _option("--allow-port", "N", "Let it reach a local service.")] = None,
     network: Annotated[bool, typer.Option("--allow-network", help="Let it reach every public host.")] = False,
+    presets: Annotated[Words, _option("--allow-preset", "NAME", "Let it download from a registry.")] = None,
+    credentials: Annotated[
+        Words, _option("--credential", "NAME=HOST", "Let it use a secret, unseen.")
+    ] = None,
     mode: Annotated[Mode | None, typer.Option("-s", "--sandbox", help="Default: read-only.")] = None,
 ) -> None:
     """Add a server. A stdio server runs in a sandbox of its own, with only what is granted here."""
@@ -66,6 +70,8 @@ def add(
         "allow_hosts": hosts,
         "allow_ports": ports,
         "allow_network": network,
+        "allow_presets": presets,
+        "credentials": credentials,
         "env": dict(pair.split("=", 1) for pair in env or ()),
     }
     table = {key: value for key, value in given.items() if value}
@@ -168,7 +174,8 @@ def _started(settings: Settings) -> dict[str, dict[str, Any]]:
 
 def _shown(table: Mapping[str, Any]) -> dict[str, Any]:
     """The table, with the names of variables and headers but not their values."""
-    shown = {key: sorted(value) if key in ("env", "http_headers") else value for key, value in table.items()}
+    named = ("env", "http_headers", "credentials")
+    shown = {key: sorted(value) if key in named else value for key, value in table.items()}
     if "url" in table:
         from urllib.parse import urlsplit
 
@@ -182,12 +189,13 @@ def _describe(table: Mapping[str, Any]) -> str:
 
     if "command" not in table:
         return str(_shown(table).get("url", ""))
-    doors = [table.get("sandbox_mode", "read-only")]
-    for key, verb in {"add_dirs": "writes", "allow_read": "reads", "allow_hosts": "reaches"}.items():
-        doors += [f"{verb} {target}" for target in table.get(key, ())]
-    doors += [f"reaches port {port}" for port in table.get("allow_ports", ())]
-    doors += ["reaches every public host"] if table.get("allow_network") else []
-    return f"{join([table['command'], *table.get('args', ())])}  ({', '.join(doors)})"
+    grants = [table.get("sandbox_mode", "read-only")]
+    verbs = {"add_dirs": "writes", "allow_read": "reads", "allow_hosts": "reaches"}
+    for key, verb in (verbs | {"allow_presets": "downloads from", "credentials": "uses"}).items():
+        grants += [f"{verb} {target}" for target in table.get(key, ())]
+    grants += [f"reaches port {port}" for port in table.get("allow_ports", ())]
+    grants += ["reaches every public host"] if table.get("allow_network") else []
+    return f"{join([table['command'], *table.get('args', ())])}  ({', '.join(grants)})"
 
 
 def _line(row: Mapping[str, Any]) -> str:

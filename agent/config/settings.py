@@ -195,6 +195,9 @@ def _permissions(merged: Merged, given: Layer, cwd: str) -> Permissions:
         if not os.path.exists(resolve(path, cwd)):
             merged.warnings.append(f"--hide {path!r} does not exist. Check its spelling.")
     permissions = Permissions.for_mode(mode, cwd, keep_home=True, **options)
+    secret_files = [each.file for each in _servers_credentials(values) if each.file and each.env]
+    if secret_files and permissions.confined:
+        permissions = permissions._replace(hidden=unique((*permissions.hidden, *secret_files)))
     instructions = values.get("model_instructions_file", "")
     from_project = merged.sources.get("model_instructions_file") == "project"
     if from_project and permissions.blocks_read(os.path.realpath(instructions)) == HIDDEN:
@@ -238,6 +241,12 @@ def _hidden_by_flag(path: str, given: Layer, cwd: str) -> bool:
     return any(beneath(path, resolve(entry, cwd)) for entry in given.values.get("hide", ()))
 
 
+def _servers_credentials(values: Mapping[str, Any]) -> list[Credential]:
+    """Their secrets are kept from commands too."""
+    servers = values.get("mcp_servers", {}).values()
+    return [credential for server in servers for credential in server.get("credentials", {}).values()]
+
+
 def _environment(merged: Merged, base: Environment) -> Environment:
     values = merged.values
     if values.get(f"{ENVIRONMENT}.ignore_default_excludes"):
@@ -246,6 +255,7 @@ def _environment(merged: Merged, base: Environment) -> Environment:
     for table in (*values.get("model_providers", {}).values(), *values.get("mcp_servers", {}).values()):
         keys += [table[key] for key in ("env_key", "bearer_token_env_var") if key in table]
         keys += table.get("env_http_headers", {}).values()
+    keys += [credential.env for credential in _servers_credentials(values) if credential.env]
     return base._replace(
         inherit=values.get(f"{ENVIRONMENT}.inherit", "all"),
         exclude=tuple(values.get(f"{ENVIRONMENT}.exclude", ())),

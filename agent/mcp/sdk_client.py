@@ -97,7 +97,7 @@ class Connection:
             if isinstance(target, Remote):
                 transport = transports.http(target, self._redact)
             else:
-                pipes = stack.enter_context(transports.sandboxed(target, on_denial))
+                pipes = stack.enter_context(transports.sandboxed(target, on_denial, self._redact))
                 transport = transports.Stdio(pipes, self.stderr, self._redact.stream()).streams()
             runner.run(self._until_stopped(transport, mode))
 

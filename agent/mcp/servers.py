@@ -20,6 +20,7 @@ from sandbox.common import threads
 from sandbox.common.log import log
 from sandbox.journal.scan import HEAD_START
 from sandbox.redaction import Redactor
+from sandbox.values import CredentialUse
 
 if TYPE_CHECKING:
     from agent.config import Settings
@@ -56,6 +57,7 @@ class _Server:
         self.target: spec.Local | spec.Remote | None = None
         self.connection: Connection | None = None
         self.history: History | None = None
+        self.on_credential: Callable[[CredentialUse], None] | None = None
         self.known = KnownTools(table, settings)
         self.failure = ""
         self.secrets = spec.secrets(table)
@@ -71,9 +73,10 @@ class _Server:
         """Works out what the server is given. Raises PolicyError."""
         if not (target := self.target):
             target = spec.target(self.table, self._settings)
-            workspace = self._settings.permissions.workspace
-            if isinstance(target, spec.Local) and depth(workspace, target.permissions.writable):
-                target = target._replace(history=self.history)
+            if isinstance(target, spec.Local):
+                shares = depth(self._settings.permissions.workspace, target.permissions.writable)
+                history = self.history if shares else None
+                target = target._replace(history=history, on_credential=self.on_credential)
             self.target = target
         return target
 
@@ -168,12 +171,13 @@ class McpServers:
         notice: Callable[[str], None],
         redact: Redactor | None = None,
         history: History | None = None,
+        on_credential: Callable[[CredentialUse], None] | None = None,
     ) -> None:
         self._redact = redact = redact or Redactor()
         tables = sorted(settings.mcp_servers.items())
         self._servers = {name: _Server(name, table, settings, notice, redact) for name, table in tables}
         for server in self._servers.values():
-            server.history = history
+            server.history, server.on_credential = history, on_credential
         self._notice = notice
         self._aborted: Future[None] = Future()
         self._closed: Future[None] = Future()

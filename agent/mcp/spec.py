@@ -1,7 +1,7 @@
 """What one `[mcp_servers.NAME]` table gives its server. It gets none of the commands' grants."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from agent.model.credentials import MIN_SECRET, fits_header
@@ -11,12 +11,14 @@ from policies.grants import check_openable, open_paths
 from policies.paths import depth, resolve, search_path_without, unique
 from policies.permissions import Environment
 from policies.tables.toolchains import AllowList
+from sandbox.values import CredentialUse
 
 if TYPE_CHECKING:
     from agent.config import Settings
     from sandbox import History
 
 Table = Mapping[str, Any]
+_NETWORK_KEYS = ("allow_hosts", "allow_ports", "allow_network", "allow_presets")
 
 
 class Local(NamedTuple):
@@ -26,11 +28,12 @@ class Local(NamedTuple):
     backend: str
     image: str | None
     history: "History | None" = None  # the thread's, if it may write the workspace
+    on_credential: Callable[[CredentialUse], None] | None = None  # for the audit record
 
     @property
     def reaches_out(self) -> bool:
         network = self.permissions.network
-        return bool(network.hosts or network.ports or network.public)
+        return bool(network.hosts or network.ports or network.public or network.credentials)
 
 
 class Remote(NamedTuple):
@@ -128,22 +131,17 @@ def _named_paths(
 
 def _permissions(table: Table, settings: "Settings") -> Permissions:
     session, mode = settings.permissions, table.get("sandbox_mode", "read-only")
-    confined = mode != "danger-full-access"
-    permissions = Permissions.for_mode(
-        mode,
-        session.workspace,
-        allow_hosts=table.get("allow_hosts", ()),
-        allow_ports=table.get("allow_ports", ()),
-        allow_network=table.get("allow_network", False),
-        without=session.waived,
-        # What the user closes to commands is closed here too.
-        **{key: settings.values[key] for key in ("read", "hide") if confined and key in settings.values},
-    )
-    if not confined:
+    options: Any = {key: table[key] for key in _NETWORK_KEYS if key in table} | {"without": session.waived}
+    options["credentials"] = list(table.get("credentials", {}).values())
+    if not (permissions := Permissions.for_mode(mode, session.workspace, **options)).confined:
         return permissions
+    # What the user closes to commands is closed here too.
+    options |= {key: settings.values[key] for key in ("read", "hide") if key in settings.values}
+    permissions = Permissions.for_mode(mode, session.workspace, **options)
     permissions = permissions._replace(
         hidden=unique((*permissions.hidden, *session.hidden)),
         limits=session.limits if session.confined else permissions.limits,
+        others_write=session.writable,
     )
     reads, writes = (_paths(table, key, permissions) for key in ("allow_read", "add_dirs"))
     return open_paths(permissions, reads, writes)

@@ -38,7 +38,7 @@ class Pipes(NamedTuple):
 
 
 @contextmanager
-def sandboxed(local: Local, on_denial: Callable[[Denial], None]) -> Iterator[Pipes]:
+def sandboxed(local: Local, on_denial: Callable[[Denial], None], redact: Redactor) -> Iterator[Pipes]:
     """Our ends of the running server's pipes. Leaving ends its whole tree."""
     with ExitStack() as stack:
         box = Sandbox(
@@ -47,6 +47,8 @@ def sandboxed(local: Local, on_denial: Callable[[Denial], None]) -> Iterator[Pip
             image=local.image,
             history=local.history,
             on_denial=on_denial,
+            on_credential=local.on_credential,
+            redact=redact,
         )
         stack.enter_context(box)
         with ExitStack() as lent:

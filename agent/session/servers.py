@@ -17,7 +17,11 @@ class Servers:
             from agent import mcp  # most threads have no server
 
             self.mcp = servers = mcp.McpServers(
-                policy.settings, notice=reporter.warn_once, redact=reporter.redact, history=history
+                policy.settings,
+                notice=reporter.warn_once,
+                redact=reporter.redact,
+                history=history,
+                on_credential=reporter.emit,
             )
             policy.listeners.append(lambda: servers.follow(policy.permissions.mode, policy.approval_policy))
 
