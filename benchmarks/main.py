@@ -9,7 +9,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1]))  # last, so that the installed package is what is timed
 
-from benchmarks import files, peers, scale, subagents, tools
+from benchmarks import files, parallel, peers, scale, subagents, tools
 from benchmarks.rig import Rig
 
 peers.MEASURES.append(subagents.waiting_subagents)
@@ -18,7 +18,9 @@ peers.MEASURES.extend(tools.MEASURES)
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("tables", nargs="*", default=["peers", "scale", "files"], help="any of these three")
+    parser.add_argument(
+        "tables", nargs="*", default=["peers", "scale", "parallel", "files"], help="any of these"
+    )
     parser.add_argument("--only", default="", help="only the measurements with this in their function's name")
     parser.add_argument("--codex", required=True)
     parser.add_argument("--scratch", type=Path, required=True)
@@ -27,7 +29,7 @@ def main() -> None:
     kernel = platform.release().split("-")[0]
     print(f"{os.cpu_count()} cores, {platform.machine()}, Linux {kernel}, Python {platform.python_version()}")
     try:
-        for module in (peers, scale, files):
+        for module in (peers, scale, parallel, files):
             if module.__name__.split(".")[-1] in options.tables:
                 print(f"\n{module.HEADER}\n|{' --- |' * (module.HEADER.count('|') - 1)}", flush=True)
                 for measure in module.MEASURES:

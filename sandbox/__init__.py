@@ -18,6 +18,7 @@ from sandbox.values import (
 )
 
 if TYPE_CHECKING:
+    from sandbox.async_box import AsyncSandbox
     from sandbox.backends.linux.prestart import prestart
     from sandbox.box import Sandbox
     from sandbox.journal.history import History
@@ -28,6 +29,7 @@ __all__ = [
     "DEVNULL",
     "PIPE",
     "STDOUT",
+    "AsyncSandbox",
     "Command",
     "Conflict",
     "Connection",
@@ -49,6 +51,7 @@ __all__ = [
 # Loaded on first use, so that `prestart` can run before the rest is imported.
 _LAZY = {
     "Sandbox": "sandbox.box",
+    "AsyncSandbox": "sandbox.async_box",
     "Process": "sandbox.process",
     "prestart": "sandbox.backends.linux.prestart",
 }

@@ -16,10 +16,11 @@ from sandbox.journal.journal import NO_RECORD
 from sandbox.launcher.file_access import ANYTHING
 from sandbox.network.lazy_keyring import LazyKeyring
 from sandbox.network.shared import Callbacks
-from sandbox.process import Process, Sink, as_exception
+from sandbox.process import Process, Sink
 from sandbox.runtime import command_grants, limits
 from sandbox.runtime.active_launcher import KILL_SECONDS
 from sandbox.runtime.pool import Group, Lease, Pool
+from sandbox.runtime.results import outcome
 from sandbox.runtime.streams import Streams, neutral
 from sandbox.values import (
     DEVNULL,
@@ -153,33 +154,23 @@ class Sandbox:
         grants: Iterable[Grant] = (),
     ) -> Result:
         """Like `subprocess.run` with `capture_output`. A str is a bash script, and `env` adds variables."""
-        data = input.encode() if isinstance(input, str) else input
-        stdin = DEVNULL if data is None else PIPE
         process = self.spawn(
             args,
             cwd=cwd,
             env=env,
-            stdin=stdin,
+            input=input,
             stderr=stderr,
             grants=grants,
             max_output=max_output,
             drain=False,
         )
         try:
-            if data is not None:
-                process.write(data)
-                process.close_stdin()
             result = process.collect(timeout, on_output)
         finally:
             if process.returncode is None:
                 process.interrupt()
                 process.collect(KILL_SECONDS)
-        if text:
-            out, err = (output.decode(errors="replace") for output in (result.stdout, result.stderr))
-            result = result._replace(stdout=out, stderr=err)
-        if result.returncode is None or (check and result.returncode):
-            raise as_exception(result, timeout)
-        return result
+        return outcome(result, timeout, check, text)
 
     def spawn(
         self,
@@ -187,6 +178,7 @@ class Sandbox:
         *,
         cwd: StrPath | None = None,
         env: Mapping[str, str | None] | None = None,
+        input: bytes | str | None = None,
         stdin: int = DEVNULL,
         stdout: int = PIPE,
         stderr: int = PIPE,
@@ -208,7 +200,10 @@ class Sandbox:
         try:
             self._announce(pool, lease, text)
             pool.begin(lease, Command(lease.tag, text, own))
-            ends = Streams(stdin, stdout, stderr, tty, drain)
+            ends = Streams(stdin if input is None else PIPE, stdout, stderr, tty, drain)
+            if input is not None:
+                ends.queue(input.encode() if isinstance(input, str) else input)
+                ends.end_input()
             process.start(_variables(lease, folder, env, bool(tty)), ends, drain, self._forget)
         except BaseException:
             self._forget(process)

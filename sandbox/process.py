@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sandbox.common import threads
 from sandbox.explain.from_output import explain
@@ -157,13 +157,29 @@ class Process:
         It does not wait. The rest of a script never runs.
         """
         if self._deadline or self.returncode is not None:
-            return self.kill()
+            self.kill()
+        else:
+            self.ask_to_stop()
+            threads.start("interrupt", self._kill_after_clean_up)
+
+    def ask_to_stop(self) -> None:
+        """The first half of `interrupt`, for a caller that does the killing."""
         self._deadline = time.monotonic() + tags.CLEAN_UP_SECONDS
         if self._pool.shared:
             self._pool.shared.withdraw(self.tag)
         self._lease.active.interrupt(self.tag, self._argv)
-        threads.start("interrupt", self._kill_after_clean_up)
-        return None
+
+    def waits_on(self) -> tuple[list[int], list[int]]:
+        """For an event loop: the descriptors to read and to write. Call `advance` when one is ready."""
+        ends = self._streams
+        return [*ends.readers, self._channel.fileno()], ends.writers()
+
+    def advance(self) -> list[bytes]:
+        """Moves what is ready, and returns the output among it, which also stays for `collect`."""
+        pieces: list[bytes] = []
+        with self._collecting:
+            self._pump(time.monotonic(), (pieces.append, pieces.append))
+        return pieces
 
     def _kill_after_clean_up(self) -> None:
         if sys.platform == "linux":
@@ -288,16 +304,3 @@ def _within_limit(argv: tuple[str, ...]) -> tuple[str, ...]:
     pieces = [script[start : start + _SCRIPT_PIECE] for start in range(0, len(script), _SCRIPT_PIECE)]
     joined = "".join(f"${{{number + 1}}}" for number in range(len(pieces)))
     return (*argv[:2], f'eval "set --; {joined}"', argv[0], *pieces)
-
-
-def as_exception(result: Result, timeout: float | None) -> Exception:
-    """As `subprocess` raises it, with the denials attached."""
-    from subprocess import CalledProcessError, TimeoutExpired
-
-    error: Any
-    if result.returncode is None:
-        error = TimeoutExpired(result.args, timeout or 0, result.stdout, result.stderr)
-    else:
-        error = CalledProcessError(result.returncode, result.args, result.stdout, result.stderr)
-    error.denials = result.denials
-    return error  # type: ignore[no-any-return]

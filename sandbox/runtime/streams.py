@@ -129,6 +129,11 @@ class Streams:
                 self._input.clear()
         return None
 
+    def writers(self) -> list[int]:
+        """The descriptor that input is queued for, if any is."""
+        with self._lock:
+            return [self._writer] if self._input and self._writer >= 0 else []
+
     def resize(self, rows: int, columns: int) -> None:
         import termios
 
