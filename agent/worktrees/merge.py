@@ -4,7 +4,7 @@ import os
 from contextlib import closing
 
 from agent.worktrees.baseline import Change, Changes
-from agent.worktrees.files import LINK, Files
+from agent.worktrees.files import LINK, PLAIN, Files
 from policies import PolicyError
 from sandbox import PIPE, STDOUT, FileWrite, Sandbox
 from sandbox.journal.unified_diff import Side
@@ -23,7 +23,7 @@ class ApplyError(PolicyError):
 
 
 def apply(changes: Changes, box: Sandbox, top: str) -> None:
-    """As one command of `box`, so protected files are asked about, and the journal can undo it."""
+    """Through `box`, so protected files are asked about, and the journal can undo it."""
     with closing(Files(box, top)) as files:
         merged, problems = [], []
         for change in changes.files:
@@ -33,8 +33,36 @@ def apply(changes: Changes, box: Sandbox, top: str) -> None:
                 problems.append(f"{change.name}: {getattr(error, 'strerror', error)}")
     if problems:
         raise ApplyError("\n".join(["Nothing was applied.", *problems]))
-    if patch := Changes(tuple(merged)).patch:
-        _write(patch, box, top)
+    written = _write_protected(merged, box, top)
+    try:
+        rest = (_after(change) if f"{top}/{change.name}" in written else change for change in merged)
+        if patch := Changes(tuple(rest)).patch:
+            _write(patch, box, top)
+    except BaseException:
+        box.write_files([FileWrite(path, old, new) for path, new, old, _ in written.values()])
+        raise
+
+
+def _write_protected(changes: list[Change], box: Sandbox, top: str) -> dict[str, FileWrite]:
+    """These go first, so that the checkout is not half changed while the user thinks about a question."""
+    writes = {
+        (path := f"{top}/{name}"): FileWrite(path, new.data if new else None, old.data if old else None)
+        for name, old, new in changes
+        if old != new and all(side.mode != LINK for side in (old, new) if side)
+    }
+    try:
+        asked = {objection.path for objection in box.objections(list(writes.values()))}
+        if protected := {path: write for path, write in writes.items() if path in asked}:
+            box.write_files(list(protected.values()))
+    except OSError as error:
+        raise ApplyError(f"Nothing was applied.\n{error.filename}: {error.strerror}") from None
+    return protected
+
+
+def _after(change: Change) -> Change:
+    """What is left of it once its content is written: at most the mode."""
+    name, old, new = change
+    return Change(name, new and new._replace(mode=old.mode if old else PLAIN), new)
 
 
 def _merge(change: Change, files: Files) -> Change:

@@ -110,31 +110,32 @@ def test_a_protected_file_is_asked_about_and_a_no_applies_nothing(project, allow
     asked, before = [], snapshot(project)
     with (
         (tree := new_tree(project)).in_use(),
-        source_box(tree, ask_change=lambda c: asked.append(c) or allowed) as box,
+        source_box(tree, ask_change=lambda c: asked.append((c.path, snapshot(project))) or allowed) as box,
     ):
-        sh("echo x >>b; rm old; echo {} >src/.mcp.json; echo x >z", tree.path)
+        sh("echo x >>b; rm old; echo {} >src/.mcp.json; chmod +x src/.mcp.json; echo x >z", tree.path)
         if allowed:
             tree.apply(tree.changes(), box)
-            assert (project / "src/.mcp.json").exists() and (project / "z").exists()
+            assert os.access(project / "src/.mcp.json", os.X_OK) and (project / "z").exists()
         else:
             with pytest.raises(ApplyError, match="Nothing was applied"):
                 tree.apply(tree.changes(), box)
             assert snapshot(project) == before
-    assert [change.path for change in asked] == [str(project / "src/.mcp.json")]
+    assert asked == [(str(project / "src/.mcp.json"), before)]
     assert os.path.exists(tree.path) != allowed
 
 
 def test_apply_neither_replaces_a_secret_nor_follows_a_link(project, outside):
-    with (tree := new_tree(project)).in_use(), source_box(tree) as box:
+    with (tree := new_tree(project)).in_use(), source_box(tree, ask_change=lambda _: True) as box:
         with Sandbox(tree.settings(tree.source_settings).permissions) as inside:
             inside.run("echo PORT=1 >.env; git add -f .env", check=True)
         with pytest.raises(ApplyError, match=r"\.env: it is hidden"):
             tree.apply(tree.changes(), box)
-        sh("rm .env; mkdir out; echo x >out/file", tree.path)
+        sh("rm .env; echo {} >.mcp.json; mkdir out; echo x >out/file", tree.path)
         (project / "out").symlink_to(outside)
         with pytest.raises(ApplyError):
             tree.apply(tree.changes(), box)
     assert not list(outside.iterdir()) and "hunter2" in (project / ".env").read_text()
+    assert not (project / ".mcp.json").exists()
 
 
 def test_a_worktree_stays_while_it_holds_any_work(project):
