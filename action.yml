@@ -22,6 +22,8 @@ inputs:
     description: Hosts that commands may reach, separated by spaces or lines.
   output-schema:
     description: A JSON Schema file that the answer must match.
+  patch-out:
+    description: A file for all that the run changed, as one patch.
   max-steps:
     description: The most steps that the turn may take.
   timeout:
@@ -53,15 +55,20 @@ runs:
         update-environment: false
 
     # -I keeps a `pip.py` or an `agent/` in the checkout from being imported.
+    # In a `container:` job, Python is not where it was built to be, and needs help to find libpython.
     - shell: bash
       env:
         PYTHON: ${{ steps.python.outputs.python-path }}
       run: |
+        export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
         "$PYTHON" -I -m venv "$RUNNER_TEMP/agent-venv"
-        "$RUNNER_TEMP/agent-venv/bin/python" -I -m pip install --quiet "$GITHUB_ACTION_PATH"
+        "$RUNNER_TEMP/agent-venv/bin/python" -I -m pip install --quiet --constraint "$GITHUB_ACTION_PATH/constraints.txt" "$GITHUB_ACTION_PATH"
 
     - id: agent
       shell: bash
       env:
         AGENT_ACTION_INPUTS: ${{ toJSON(inputs) }}
-      run: exec "$RUNNER_TEMP/agent-venv/bin/python" -I "$GITHUB_ACTION_PATH/containers/action.py"
+        PYTHON: ${{ steps.python.outputs.python-path }}
+      run: |
+        export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+        exec "$RUNNER_TEMP/agent-venv/bin/python" -I "$GITHUB_ACTION_PATH/containers/action.py"

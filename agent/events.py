@@ -181,6 +181,7 @@ class ItemCompleted(NamedTuple):
 class SandboxDenied(NamedTuple):
     denial: Denial
     item_id: str = ""
+    mattered: bool = True  # False if the command went on without a word about it
 
 
 class HostReached(NamedTuple):

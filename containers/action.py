@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 
-VALUE_FLAGS = ("model", "sandbox", "read", "output-schema", "max-steps", "timeout")
+VALUE_FLAGS = ("model", "sandbox", "read", "output-schema", "patch-out", "max-steps", "timeout")
 VARIABLES = {"api-key": "OPENAI_API_KEY", "base-url": "OPENAI_BASE_URL"}  # `--base-url` is never sent a key
 
 

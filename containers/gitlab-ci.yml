@@ -5,9 +5,6 @@ review:
   rules:
     - if: $CI_PIPELINE_SOURCE == "merge_request_event"
   timeout: 20 minutes
-  variables:
-    # The runner clones as root, and git refuses a repository that another user owns.
-    FF_DISABLE_UMASK_FOR_DOCKER_EXECUTOR: "true"
   script:
     # The title is data: printf passes it on standard input, and the shell never reads it as code.
     - >-

@@ -1,5 +1,5 @@
 # One task for each pod, under the restricted pod standard. Pod N reads key N of the ConfigMap.
-# Its log is the task's JSON events, and then the change as a patch.
+# Its log is the task's JSON events, and then its patch on one line, which gather-patches reads.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -65,11 +65,12 @@ spec:
           command:
             - bash
             - -ec
-            # The task arrives on standard input. Git runs sandboxed, as the agent has changed the repository.
+            # The task arrives on standard input. One that fails still logs its patch.
             - |
               agent exec --json --sandbox workspace-write --max-steps 200 --timeout 1800 \
-                - <"/tasks/prompts/$JOB_COMPLETION_INDEX"
-              agent sandbox -- 'git add --all && git --no-pager diff --cached --binary @{upstream}'
+                --patch-out /tmp/patch - <"/tasks/prompts/$JOB_COMPLETION_INDEX" || status=$?
+              [ ! -e /tmp/patch ] || { printf 'patch: '; gzip </tmp/patch | base64 --wrap=0; echo; }
+              exit "${status:-0}"
           env:
             - name: OPENAI_API_KEY
               valueFrom:

@@ -13,7 +13,8 @@ FROM system AS build
 # To build with no network, put the dependencies' wheels in wheels/ and pass PIP_NO_INDEX=1.
 ARG PIP_NO_INDEX=0
 COPY . /source
-RUN python3 -m venv /opt/agent && /opt/agent/bin/pip install --no-cache-dir --find-links /source/wheels /source
+RUN python3 -m venv /opt/agent && /opt/agent/bin/pip install --no-cache-dir --find-links /source/wheels \
+        --constraint /source/constraints.txt /source
 
 FROM system
 # Owned by root, so that nothing the agent's user runs can change the agent.

@@ -164,7 +164,7 @@ class _Report:
                 return  # `end` sends the turn's event, once nothing can follow it
             case e.TurnStarted() if self.stop and self.session:
                 self.session.interrupt(*self.stop[:2])
-            case e.SandboxDenied() | e.Decided(decision="refuse"):
+            case e.SandboxDenied(mattered=True) | e.Decided(decision="refuse"):
                 self.denied = True
             case e.Notice() | e.Retrying():
                 self.say(inner.level if isinstance(inner, e.Notice) else "retry", inner.message)

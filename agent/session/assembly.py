@@ -26,6 +26,7 @@ from agent.threads import resume as resuming
 from agent.threads.audit import Audit
 from agent.threads.log import Thread, find_thread
 from agent.threads.recording import Recording
+from agent.tools.command import mattered
 from agent.tools.delegate import Delegate
 from agent.tools.tool import Context, Tool
 from agent.tools.toolbox import Toolbox
@@ -116,7 +117,7 @@ def assemble(
 
     def denied_in_background(denial: Denial) -> None:
         inbox.denials.append(describe(denial, box.permissions))
-        emit(e.SandboxDenied(denial))
+        emit(e.SandboxDenied(denial, mattered=mattered(denial)))
 
     def not_kept_for_undo(text: str) -> bool:
         emit(e.Notice(text))

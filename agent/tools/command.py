@@ -22,6 +22,15 @@ def as_script(command: str | Sequence[str]) -> str:
     return command if isinstance(command, str) else shlex.join(command)
 
 
+def mattered(denial: Denial, output: str = "") -> bool:
+    """For a command that has not failed. Telemetry and update checks are denied without a word.
+
+    A failure in the middle of a script names its target. A shell's `>` cannot report a refused change.
+    """
+    name = denial.target.rpartition("/")[2].partition(":")[0]
+    return denial.kind == "limit" or denial.rule.startswith(PROTECTED) or name in output
+
+
 class Command:
     def __init__(
         self, context: Context, process: Process, item: CommandExecution, output: CommandOutput
@@ -88,7 +97,7 @@ class Command:
         )
         context.emit(ItemCompleted(done))
         for denial in self.denials:
-            context.emit(SandboxDenied(denial, self.item.id))
+            context.emit(SandboxDenied(denial, self.item.id, bool(code) or mattered(denial, output)))
         # Ours comes first, so that nothing a command prints can pass for it.
         notes = [describe(denial, context.box.permissions) for denial in self.denials]
         notes += context.approvals.end_command(self.process.tag)

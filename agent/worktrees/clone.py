@@ -14,7 +14,7 @@ from sandbox.git import gitconfig, repository
 
 # The settings that go along. None of them runs a program.
 _SETTINGS = {
-    *("user.name", "user.email", "remote.*.url", "remote.*.fetch", "branch.*.remote", "branch.*.merge"),
+    *("remote.*.url", "remote.*.fetch", "branch.*.remote", "branch.*.merge"),
     *("core.autocrlf", "core.eol", "core.filemode", "core.ignorecase", "core.precomposeunicode"),
     *("core.repositoryformatversion", "extensions.objectformat", "remote.*.promisor"),
 }
@@ -44,10 +44,14 @@ def write_repository(source: Files, objects: str, top: str) -> None:
         raise PolicyError(f"git cannot read {source.top}: {refs.stderr.decode(errors='replace').strip()}")
     branch = source.git("symbolic-ref", "--quiet", "HEAD").stdout
     settings = gitconfig.parse(source.box.read_file(f"{common}/config"))[0]
+    settings = [setting for setting in settings if setting.key in _SETTINGS]
+    for name in ("name", "email"):  # as they come out there, since an `includeIf` may choose them by folder
+        if value := os.fsdecode(source.git("config", f"user.{name}").stdout).strip():
+            settings.append(gitconfig.Setting("user", None, name, value))
     content = {
         "HEAD": b"ref: " + branch if branch else source.git("rev-parse", "HEAD").stdout,
         "packed-refs": refs.stdout,
-        "config": gitconfig.render([setting for setting in settings if setting.key in _SETTINGS]),
+        "config": gitconfig.render(settings),
         "objects/info/alternates": os.fsencode(objects + "\n"),
     }
     indexes = [name for name in source.box.list_dir(own) if name.partition(".")[0] == "sharedindex"]

@@ -7,7 +7,7 @@ from policies.environment import command_environment
 from policies.paths import depth
 from policies.permissions import Permissions
 from sandbox.backends.base import Launcher
-from sandbox.git import repository
+from sandbox.git import defaults, repository
 from sandbox.ipc.requests import FileChange
 from sandbox.kernel.tags import UNTAGGED
 from sandbox.network.environment import proxy_environment
@@ -42,6 +42,9 @@ def environment(
         variables |= keyring().variables(permissions, variables, lambda *file: _put(launcher, *file))
         for key, value in keyring().git_settings(permissions):
             _set_for_git(variables, key, value)
+    defaults_for_git = defaults.system_config(permissions, variables)
+    if defaults_for_git and (path := _put(launcher, "gitconfig", defaults_for_git)):
+        variables["GIT_CONFIG_SYSTEM"] = path
     if ignore_rules and (path := _put(launcher, "gitignore", ignore_rules)):
         _set_for_git(variables, "core.excludesFile", path)
     if (top := repository.top_of(permissions.workspace)) and permissions.blocks_write(top):

@@ -146,3 +146,11 @@ def test_a_user_who_signs_can_commit_and_the_model_is_told(repository, sandbox, 
     assert any("not signed" in note for note in box.enforcement.notes)
     revealed = sandbox(allow_read=[home / ".ssh/key", home / "signing"])
     assert "failed to sign" in attempt(revealed, "git commit --allow-empty -m third").stderr
+
+
+def test_git_commits_with_no_identity_and_a_commands_own_wins(home, workspace, sandbox):
+    (home / ".gitconfig").unlink()
+    commit = "git commit -q --allow-empty -m x; git log -1 --format=%an"
+    box = sandbox()
+    assert box.run(f"git init -q; {commit}", text=True).stdout == "agent\n"
+    assert box.run(f"git config user.name Me; {commit}", text=True).stdout == "Me\n"

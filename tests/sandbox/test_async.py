@@ -12,7 +12,7 @@ from policies import Permissions
 from sandbox import AsyncSandbox, SandboxError
 from sandbox.async_box import WORKERS
 from tests.support.driver import ROOT
-from tests.support.responses import ResponsesServer, call, say
+from tests.support.responses import Json, ResponsesServer, call, events, say
 
 
 @pytest.fixture
@@ -99,7 +99,8 @@ def test_the_manuals_tool_for_the_openai_agents_sdk(workspace, outside):
     (example,) = re.findall(
         r"```py\n(import asyncio\n\nfrom agents.*?)```", (ROOT / "docs/python-api.md").read_text(), re.S
     )
-    with ResponsesServer([call("shell", script=f"touch made {outside}/denied"), say("Finished")]) as server:
+    steps = [call("shell", script=f"touch made {outside}/denied"), say("Finished")]
+    with ResponsesServer([Json(events([step])[-1]["response"]) for step in steps]) as server:
         env = {"OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": "k", "OPENAI_AGENTS_DISABLE_TRACING": "1"}
         command = [os.environ["AGENT_TEST_AGENTS_SDK"], "-P", "-c", example]
         env |= {"PYTHONPATH": str(ROOT)}

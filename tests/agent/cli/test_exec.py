@@ -99,7 +99,14 @@ def test_an_answer_off_its_schema_is_mended_or_exits_5(execute, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("command", "code"), [("touch f | cat", 6), ("git push", 6), ("cat sandbox/missing", 0)]
+    ("command", "code"),
+    [
+        ("touch f | cat", 6),
+        ("git push", 6),
+        ("cat sandbox/missing", 0),
+        ("curl -s telemetry.invalid >/dev/null; true", 0),
+        ("curl -sf needed.invalid", 6),
+    ],
 )
 def test_fail_on_denial_exits_6(execute, command, code):
     assert execute([call("shell", command=command), say("ok")], "--fail-on-denial", "task").returncode == code
