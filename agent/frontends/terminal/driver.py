@@ -182,14 +182,18 @@ class Driver:
         session.changes.warm_up()
 
     def _emit(self, event: e.Event) -> None:
-        if isinstance(event, e.MessageTaken) and event.text in self.queued:
-            self.queued.remove(event.text)
-            if self.session:
-                self.session.policy.attach(attached(event.text))
         match event:
+            case e.MessageTaken(text) if self._unqueue(text) and self.session:
+                self.session.policy.attach(attached(text))
             case e.SandboxDenied(denial) | e.SubagentEvent(event=e.SandboxDenied(denial)) if denial.grant:
                 self.offers.append(denial.grant)
         self.channel.post(event)
+
+    def _unqueue(self, text: str) -> bool:
+        with self._changed:
+            if was_queued := text in self.queued:
+                self.queued.remove(text)
+        return was_queued
 
     def _ask(self, question: e.Question) -> e.Answer:
         # Digits, since a sentence that is typed at the question begins with a letter.

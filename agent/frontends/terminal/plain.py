@@ -58,7 +58,7 @@ class Plain:
         try:
             os.write(self._wake, b".")
         except BlockingIOError:
-            pass
+            pass  # the pipe is full, so the reader will wake
 
     def _print(self, text: str) -> None:
         sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "replace"))
