@@ -92,7 +92,7 @@ class Approvals:
         """Returns the grants that hold for this call alone, or raises Refused."""
         verdict, reason = decision.decision, decision.reason
         question = question._replace(agent=self._name or question.agent)
-        if forbidden := self._forbidden(question):
+        if forbidden := self.forbidden(question):
             verdict, reason = "refuse", forbidden
         elif verdict == "run" and (question.grants or question.unsandboxed):
             verdict = "ask"  # whatever a rule allows, only the user widens
@@ -170,7 +170,7 @@ class Approvals:
         spent, since = self._asking
         return (time.monotonic() if since is None else since) - spent
 
-    def _forbidden(self, question: Question) -> str | None:
+    def forbidden(self, question: Question) -> str | None:
         """Why not even the user's yes would open this."""
         if self.settings.plan and _asks_to_write(question):
             return "plan mode is read-only until the user accepts a plan"

@@ -119,6 +119,11 @@ def assemble(
         inbox.denials.append(describe(denial, box.permissions))
         emit(e.SandboxDenied(denial, mattered=mattered(denial)))
 
+    def listening(port: int, command: str) -> None:
+        if approvals.policy == "on-request" and not parent:
+            inbox.unpublished(port)
+        emit(e.Listening(port, command))
+
     def not_kept_for_undo(text: str) -> bool:
         emit(e.Notice(text))
         return True
@@ -156,7 +161,7 @@ def assemble(
         ask_connection=approvals.ask_connection,
         ask_change=approvals.ask_change,
         on_host=lambda host, port: emit(e.HostReached(host, port)),
-        on_listen=lambda port, command: emit(e.Listening(port, command.text)),
+        on_listen=lambda port, command: listening(port, command.text),
         on_credential=emit,
         on_denial=denied_in_background,
         on_notice=reporter.info,

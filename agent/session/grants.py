@@ -28,7 +28,7 @@ class Grants:
         settings = self._approvals.settings
         grant = make_grant(kind, target, self._box.permissions, settings.cwd)
         named = os.path.join(settings.cwd, os.path.expanduser(target))
-        is_path = os.path.isabs(grant.target)
+        is_path = os.path.isabs(grant.target) and kind != "credential"  # whose parser refuses links
         if is_path and resolve_opened(named, settings.project) != grant.target:
             raise PolicyError(f"{target} does not exist. Create it, or name {grant.target}.")
         return grant
@@ -41,14 +41,14 @@ class Grants:
     def give(self, grant: Grant, scope: e.Scope) -> tuple[str, ...]:
         """Returns what it opened, in words."""
         settings = self._approvals.settings
-        if refusal := settings.ceiling.refuses([grant]):
-            raise PolicyError(refusal)
         if not self._approvals.may_last(grant):
             way_out = "/plan leaves plan mode" if settings.plan else "/permissions changes the mode"
             raise PolicyError(f"The sandbox is read-only. {way_out}.")
         opens = self.opens(grant)
-        self._approvals.give([grant], scope)
         asked = e.Question("command", f"/allow {grant.kind} {grant.target}", "", grants=(grant,), opens=opens)
+        if refusal := self._approvals.forbidden(asked):
+            raise PolicyError(f"Refused: {refusal.rstrip('.')}.")
+        self._approvals.give([grant], scope)
         self._emit(e.ApprovalDecided(asked, e.Answer(scope)))
         return opens
 

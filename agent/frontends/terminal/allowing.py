@@ -32,7 +32,7 @@ def allow(channel: Channel, session: "Session", text: str, offers: list[Grant]) 
     if not grants.opens(grant) and PROJECT not in words:
         return f"Commands can already {describe(grant)}."
     opened = grants.give(grant, "project" if PROJECT in words else "thread") or (describe(grant),)
-    return Facts("New commands can", [("", what) for what in opened])
+    return Facts("Opened", [("", what) for what in opened])
 
 
 def revoke(channel: Channel, session: "Session", text: str) -> str:

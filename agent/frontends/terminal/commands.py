@@ -1,6 +1,5 @@
 """Slash commands and `!command`."""
 
-import os
 import re
 import time
 from collections.abc import Callable
@@ -13,14 +12,13 @@ from agent.context.prompts import prompt
 from agent.events import Notice
 from agent.frontends.terminal import allowing
 from agent.frontends.terminal.channel import Channel, Clear, Copy, Dialog, Facts, Option, Patch
+from agent.frontends.terminal.header import header
 from agent.frontends.terminal.rewind import rewind
 from agent.text import dollars
 from agent.threads.log import list_threads
 from agent.threads.resume import reload
 from policies import ApprovalPolicy, Grant, Mode, PolicyError
 from policies.grants import FLAGS
-from policies.paths import beneath
-from policies.withheld import withheld
 from sandbox import Conflict, SandboxError, UndoResult
 
 if TYPE_CHECKING:
@@ -28,7 +26,6 @@ if TYPE_CHECKING:
 
 MODES: tuple[Mode, ...] = get_args(Mode)
 POLICIES: tuple[ApprovalPolicy, ...] = get_args(ApprovalPolicy)
-_NAMED = 6  # secrets in one row of the header
 KEYS = (
     ("!COMMAND", "Run a command in the sandbox, and show the model"),
     ("@FILE", "Attach a file or folder, which commands can then read"),
@@ -100,39 +97,6 @@ def run(driver: Driver, session: "Session", text: str) -> None:
         driver.channel.post(Notice(result, "info"))
     elif isinstance(result, Facts | Patch | Copy):
         driver.channel.post(result)
-
-
-def header(session: "Session") -> Facts:
-    permissions, settings, provider = session.policy.permissions, session.settings, session.model.provider
-    network, everything = permissions.network, permissions.mode == "danger-full-access"
-
-    def short(path: str) -> str:
-        return (
-            "~" + path[len(permissions.home) :]
-            if permissions.home != "/" and beneath(path, permissions.home)
-            else path
-        )
-
-    hosts = ["every public host"] * network.public + [*network.hosts, *(f"port {p}" for p in network.ports)]
-    model = " ".join(filter(None, (provider.model, settings.model_reasoning_effort)))
-    mode = "plan mode: " * settings.plan + permissions.mode
-    rows = [
-        ("model", f"{model} on {provider.name}"),
-        ("sandbox", f"{mode}, {session.policy.enforcement.backend} backend"),
-        ("approvals", settings.approval_policy),
-        (
-            "writable",
-            "everything" if everything else ", ".join(map(short, permissions.writable)) or "nothing",
-        ),
-        ("network", "open" if everything else ", ".join(hosts) or "closed"),
-    ]
-    for label, names in withheld(permissions, os.environ)._asdict().items():
-        if names:
-            more = f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
-            rows.append((label, ", ".join(map(short, names[:_NAMED])) + more))
-    if permissions.waived:
-        rows.append(("waived", ", ".join(sorted(permissions.waived))))
-    return Facts(f"agent in {short(settings.cwd)}", rows)
 
 
 def _status(driver: Driver, session: "Session", _: str) -> Facts:

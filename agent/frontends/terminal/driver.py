@@ -14,6 +14,7 @@ from agent.config import Settings
 from agent.frontends import approval
 from agent.frontends.terminal import commands
 from agent.frontends.terminal.channel import Channel, Dialog, Draft, Option
+from agent.frontends.terminal.header import header
 from policies import Grant, PolicyError
 from sandbox import SandboxError, UndoError
 from sandbox.common import threads
@@ -171,7 +172,7 @@ class Driver:
         agent = Agent(settings, on_event=self._emit, approve=self._ask, resume=resume)
         self.session = session = agent.session
         self.resumable = session.thread_id if resume else ""
-        self.channel.post(commands.header(session))
+        self.channel.post(header(session))
         if resume:
             past = session.replay()
             if len(past) > REPLAYED_EVENTS:
@@ -187,6 +188,8 @@ class Driver:
                 self.session.policy.attach(attached(text))
             case e.SandboxDenied(denial) | e.SubagentEvent(event=e.SandboxDenied(denial)) if denial.grant:
                 self.offers.append(denial.grant)
+            case e.Listening(port):
+                self.offers.append(Grant("publish", str(port)))
         self.channel.post(event)
 
     def _unqueue(self, text: str) -> bool:

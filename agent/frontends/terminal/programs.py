@@ -2,13 +2,11 @@
 
 import os
 import shlex
-import shutil
 import subprocess
 import tempfile
 
-from agent.config import Settings
 from policies import Permissions, PolicyError
-from policies.paths import beneath, search_path_without
+from policies.helpers import helper_command
 
 # The variable that says where each works, and its command line. The first that succeeds is used.
 _CLIPBOARDS = (
@@ -22,23 +20,20 @@ _CLIPBOARD_SECONDS = 5
 
 
 class Programs:
-    def __init__(self, settings: Settings, permissions: Permissions) -> None:
-        project = () if beneath(permissions.home, settings.project) else (settings.project,)
-        self._writable = [root for root in (*permissions.writable, *project) if root != "/"]
-        self._home = settings.home
-        self._path = search_path_without(self._writable, os.environ.get("PATH", ""))
+    def __init__(self, permissions: Permissions) -> None:
+        self._permissions = permissions
 
     def edit(self, text: str) -> str:
         """`text` as the user saves it. The editor starts in an empty folder, away from project settings."""
-        editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
-        if not (command := self._find(editor)):
-            raise PolicyError(
-                f"The editor {editor} is missing, or lies where commands can write. Set EDITOR."
-            )
-        with tempfile.TemporaryDirectory(prefix="draft-", dir=self._home) as folder:
+        editor = os.environ.get("VISUAL", "").strip() or os.environ.get("EDITOR", "").strip() or "vi"
+        try:
+            helper = helper_command(shlex.split(editor), self._permissions, os.environ)
+        except (PolicyError, ValueError) as error:
+            raise PolicyError(f"Set VISUAL or EDITOR to another editor: {error}") from None
+        with tempfile.TemporaryDirectory(prefix="draft-", dir=self._permissions.agent_home) as folder:
             with open(path := f"{folder}/message.md", "w", encoding="utf-8", errors="replace") as file:
                 file.write(text)
-            if code := subprocess.call([*command, path], cwd=folder, env=os.environ | {"PATH": self._path}):
+            if code := subprocess.call([*helper.argv, path], cwd=folder, env=helper.environment):
                 raise PolicyError(f"{editor} exited with {code}, so the message is as it was.")
             with open(path, encoding="utf-8-sig", errors="replace") as file:
                 return file.read().rstrip("\n")
@@ -46,29 +41,20 @@ class Programs:
     def copy(self, text: str) -> bool:
         """Whether a clipboard program took it."""
         for variable, line in _CLIPBOARDS:
-            if os.environ.get(variable) and (command := self._find(line)):
+            if os.environ.get(variable):
                 try:
+                    helper = helper_command(line.split(), self._permissions, os.environ)
                     subprocess.run(
-                        command,
+                        helper.argv,
                         input=text.encode(),
                         stdout=subprocess.DEVNULL,
                         stderr=subprocess.DEVNULL,
                         cwd="/",
-                        env=os.environ | {"PATH": self._path},
+                        env=helper.environment,
                         timeout=_CLIPBOARD_SECONDS,
                         check=True,
                     )
-                except (OSError, subprocess.SubprocessError):
-                    continue  # its display is gone, and the next may work
+                except (PolicyError, OSError, subprocess.SubprocessError):
+                    continue  # it is missing or its display is gone, and the next may work
                 return True
         return False
-
-    def _find(self, line: str) -> list[str] | None:
-        try:
-            name, *arguments = shlex.split(line)
-        except ValueError:
-            return None
-        if not (found := shutil.which(os.path.expanduser(name), path=self._path)):
-            return None
-        folders = os.pathsep.join(os.path.dirname(path) for path in (found, os.path.realpath(found)))
-        return [found, *arguments] if search_path_without(self._writable, folders) == folders else None

@@ -122,12 +122,8 @@ class Screen:
             self._channel.post(e.Notice(str(error)))
 
     def _programs(self) -> Programs:
-        session, given = self.driver.session, self.driver.given
-        return (
-            Programs(session.settings, session.policy.permissions)
-            if session
-            else Programs(given, given.permissions)
-        )
+        session = self.driver.session
+        return Programs(session.policy.permissions if session else self.driver.given.permissions)
 
     def _copy(self) -> str:
         if not (text := printable(self.transcript.answer)):

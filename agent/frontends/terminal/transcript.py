@@ -30,6 +30,7 @@ class Transcript:
         self._reads: list[
             e.CommandExecution
         ] = []  # a run of them, which is final once something else is shown
+        self._offered_ports: set[int] = set()  # once each, however often a server or a test restarts
         self._notices: Counter[str] = Counter()  # since the last prompt
         self._final: list[Text] = []
         self._stream: tuple[str, str, MarkdownStream] | None = None  # item, kind, and its text so far
@@ -96,10 +97,15 @@ class Transcript:
                 self._streamed.clear()  # the response is over
             case e.ThreadStarted():
                 self.usage, self.answer = None, ""
+                self._offered_ports.clear()
             case e.Decided(item_id, _, "run", reason) if reason == ONLY_READS and self._fold_reads:
                 self._only_read.add(item_id)
             case e.SandboxDenied(denial):
                 self._denial(denial)
+            case e.Listening(port) if port not in self._offered_ports:
+                self._offered_ports.add(port)
+                offer = f"To open it at localhost:{port}, type /allow publish {port}"
+                self._note(f"A server in the sandbox listens on port {port}. {offer}", "info")
             case e.ApprovalDecided() if message.answer.by == "user":
                 self._final += views.answer(message, width)
                 self._answered = message.question.item_id

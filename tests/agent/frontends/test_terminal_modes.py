@@ -1,6 +1,8 @@
 """Grants, plans and subagents, through the real program in a real terminal."""
 
 import os
+import socket
+import sys
 import threading
 
 import pytest
@@ -26,7 +28,7 @@ def test_a_grant_is_given_during_a_turn_and_taken_back_with_no_restart(stage, wo
     terminal.send("/allow")
     terminal.see(f"▸ read and write {outside}/kept")
     terminal.keys("Enter")
-    terminal.see("New commands can")
+    terminal.see("Opened")
     given.set()
     terminal.see("Over.")
     assert f"`{outside}/kept`" in stage.told()
@@ -103,3 +105,64 @@ def test_subagents_show_their_progress_ask_by_name_and_stop_together(stage, outs
     terminal.keys("Escape")
     terminal.see("Stopped.")
     assert "sleep 500" not in terminal.idle()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def is_open(port):
+    with socket.socket() as client:
+        client.settimeout(10)
+        return client.connect_ex(("127.0.0.1", port)) == 0 and client.recv(5) == b"hello"
+
+
+def test_a_server_is_offered_for_publishing_and_the_model_can_ask_too(stage):
+    first, second = free_port(), free_port()
+    script = "import socket, sys; s = socket.create_server(('127.0.0.1', int(sys.argv[1])))\n"
+    script += "while True: s.accept()[0].send(b'hello')"
+    serve = [
+        call("shell", command=[sys.executable, "-c", script, str(port)], background=True, timeout_ms=1)
+        for port in (first, second)
+    ]
+    terminal = stage.start(serve, say("Serving."), arguments=["go"], columns=160)
+    terminal.see(f"/allow publish {first}")
+    terminal.see(f"/allow publish {second}")
+    terminal.see("Serving.")
+    assert not is_open(first)
+    terminal.send("/allow")
+    terminal.see("Enter picks")
+    terminal.send(str(first))
+    terminal.see("Opened")
+    assert (is_open(first), is_open(second)) == (True, False)
+    stage.steps += [call("shell", command="true", permissions={"publish": [second]}), say("Published.")]
+    terminal.send("show me the other")
+    terminal.answer("2")
+    terminal.see("Published.")
+    assert is_open(second) and stage.told().count(f"listens on port {second}, which the user") == 1
+    terminal.send(f"/revoke publish {first}")
+    terminal.see("Revoked")
+    socket.create_server(("127.0.0.1", first)).close()
+
+
+def test_every_kind_of_grant_can_be_given_and_taken(stage, workspace, outside):
+    (workspace / ".env").write_text("API_KEY=a-made-up-secret-0123456789\n")
+    targets = {
+        "read": ".env",
+        "write": outside,
+        "host": "example.com",
+        "port": free_port(),
+        "env": "SHOP_TOKEN",
+        "publish": free_port(),
+        "forward": f"{free_port()}=db.example.com:5432",
+        "socket": outside / "s",
+        "share": "udp",
+        "credential": ".env:API_KEY=api.example.com",
+    }
+    lines = [f"/{verb} {kind} {targets[kind]}" for kind in targets for verb in ("allow", "revoke")]
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(str(outside / "s"))
+        env = {"SHOP_TOKEN": "another-made-up-secret-0123"}
+        shown = agent(*stage.flags, cwd=workspace, input="\n".join(lines), env=env).stdout
+    assert shown.count("Opened") == shown.count("Revoked: ") == len(targets), shown
