@@ -9,11 +9,12 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1]))  # last, so that the installed package is what is timed
 
-from benchmarks import files, parallel, peers, scale, subagents, tools
+from benchmarks import connections, files, parallel, peers, scale, subagents, tools
 from benchmarks.rig import Rig
 
 peers.MEASURES.append(subagents.waiting_subagents)
 peers.MEASURES.extend(tools.MEASURES)
+scale.MEASURES.append(connections.new_connections)
 
 
 def main() -> None:

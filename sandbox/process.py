@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from sandbox.common import threads
-from sandbox.explain.from_output import explain
+from sandbox.explain.from_output import NO_UDP, explain
 from sandbox.ipc import protocol
 from sandbox.ipc.client import ChildLost
 from sandbox.kernel import tags
@@ -32,6 +32,7 @@ _SCRIPT_PIECE = 30_000  # characters. Linux takes 128 KiB in one argument
 _GRACE = 0.02  # seconds for a leftover process to finish what it was printing, as in `cmd > >(tee log)`
 _LAST_READS = 64  # empties a pipe or a terminal, yet ends under a flood
 _MAX_DENIALS = 100
+_NO_UDP = (b"rotocol not supported", b"EPROTONOSUPPORT", b"a usable wildcard IP")  # the last is Gradle's
 _NO_ROOM = (b"emporarily unavailable", b"annot fork", b"start new thread", b"EAGAIN")
 
 
@@ -202,6 +203,8 @@ class Process:
             for guess in explain(output, self._lease.permissions, self._cwd, self.args, *private):
                 if all((guess.grant or guess.target) != (known.grant or known.target) for known in found):
                     found.append(guess)
+        if not launcher.has_udp and any(words in output for output in (stdout, stderr) for words in _NO_UDP):
+            found.append(NO_UDP)  # The broker does not report it: every name lookup tries UDP, and goes on.
         return tuple(found)
 
     def _drain_in_background(self) -> None:

@@ -77,6 +77,8 @@ def _facts(permissions: Permissions, enforcement: Enforcement, asks: bool) -> It
     if enforcement.home:
         yield _PRIVATE_HOME
     yield _network(permissions, held)
+    if asks and enforcement.backend in ("linux", "docker"):
+        yield "The user can open your server only if you ask to `publish` its port."
     yield from _services(permissions)
     if permissions.network.credentials:
         yield _credentials(permissions.network.credentials)

@@ -35,6 +35,8 @@ class Surroundings(NamedTuple):
 class Launcher(Client["LauncherRequest"]):
     """The agent's end of one confined launcher."""
 
+    has_udp = True
+
     def __init__(
         self,
         control: _socket.socket,

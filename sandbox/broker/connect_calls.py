@@ -97,7 +97,8 @@ def _connecting(copy: _socket.socket, address: bytes) -> Slow:
 def _leave(sockets: Sockets, copy: _socket.socket, host: bytes, port: int, to_gateway: bool) -> Slow:
     loopback = _text(LOOPBACK[len(host)])
     if copy.type == _socket.SOCK_DGRAM:
-        server = _text(host) if host == dns.SYSTEMD else loopback
+        # c-ares takes a reply only from the address that it asked. We can bind one such as 127.0.0.53.
+        server = _text(host) if host[:-1] == LOOPBACK[4][:-1] else loopback
         return _connecting(copy, socket_address(copy.family, server, sockets.resolver.udp_port(server)))
     if to_gateway or port != dns.PORT:
         name = "localhost" if to_gateway else sockets.resolver.name_of(host) or _text(host)

@@ -13,7 +13,6 @@ import struct
 PORT = 53
 FIRST, COUNT = int.from_bytes(bytes([198, 18, 0, 1])), (1 << 17) - 2  # 198.18.0.0/15 is kept for tests
 LOCALHOST = bytes([127, 0, 0, 1])
-SYSTEMD = bytes([127, 0, 0, 53])  # the usual name server; c-ares takes a reply only from the address it asked
 MAX_NAME = 253
 PATIENCE = 30  # seconds for a TCP client to send its next query
 

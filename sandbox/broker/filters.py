@@ -16,11 +16,7 @@ _MSG_FASTOPEN = 0x20000000
 _F_SETOWN, _F_SETOWN_EX, _F_SETLEASE = 8, 15, 1024
 _SIGKILL, _SIGSTOP = 9, 19
 
-# These objects and message queues are the host's, with no namespace between.
-_SYSTEM_V = (
-    *("shmget", "shmat", "shmctl", "semget", "semop", "semtimedop", "semctl"),
-    *("msgget", "msgsnd", "msgrcv", "msgctl", "mq_open", "mq_unlink"),
-)
+_POSIX_QUEUES = ("mq_open", "mq_unlink")  # They are the host's, with no namespace between.
 # These fail as if the kernel were older, so that programs fall back on calls that the broker answers.
 _ABSENT: dict[str, tuple[str | int, ...]] = {
     "openat2 keeps its flags in memory, where a filter cannot read them": (437,),
@@ -123,7 +119,8 @@ def _host_rules(abi: int) -> list[Rule]:
     fast_open = (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3))
     return [
         *_notify(syscall_table.OWNERS_AND_TIMES | syscall_table.PROCESSES, _processes(abi)),
-        *((name, refuse, ()) for name in _SYSTEM_V),
+        *((name, refuse, ()) for name in _POSIX_QUEUES),
+        *_notify(syscall_table.SYSTEM_V, {}),
         *(("ioctl", refuse, (equals(1, request),)) for request in _OWNER_IOCTLS),
         ("fcntl", refuse, (equals(1, _F_SETOWN_EX),)),  # names its process in memory
         *((name, unsupported, (has_bits(flags, _MSG_FASTOPEN),)) for name, flags in fast_open),

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
     from sandbox.broker.call import Answer, Call
     from sandbox.broker.file_state import Files
+    from sandbox.broker.ipc_calls import SystemV
     from sandbox.broker.ownership import Owned
 
     State = TypeVar("State")
@@ -112,6 +113,19 @@ SOCKETS: dict[str, Handler[socket_calls.Sockets]] = {
     "bind": lambda s, c, i, q: socket_calls.bind(s, c, fd=i[0], address=q[1], length=i[2]),
     "listen": lambda s, c, i, q: socket_calls.listen(s, c, fd=i[0]),
     "connect": lambda s, c, i, q: connect_calls.connect(s, c, fd=i[0], address=q[1], length=i[2]),
+}
+SYSTEM_V: dict[str, Handler[SystemV]] = {
+    "shmget": lambda s, c, i, q: s.get("shm", key=i[0], size=q[1], flags=i[2]),
+    "semget": lambda s, c, i, q: s.get("sem", key=i[0], size=i[1], flags=i[2]),
+    "msgget": lambda s, c, i, q: s.get("msg", key=i[0], size=0, flags=i[1]),
+    "shmat": lambda s, c, i, q: s.use("shm", number=i[0]),
+    "semop": lambda s, c, i, q: s.use("sem", number=i[0]),
+    "semtimedop": lambda s, c, i, q: s.use("sem", number=i[0]),
+    "msgsnd": lambda s, c, i, q: s.use("msg", number=i[0]),
+    "msgrcv": lambda s, c, i, q: s.use("msg", number=i[0]),
+    "shmctl": lambda s, c, i, q: s.control("shm", number=i[0], command=i[1]),
+    "semctl": lambda s, c, i, q: s.control("sem", number=i[0], command=i[2]),
+    "msgctl": lambda s, c, i, q: s.control("msg", number=i[0], command=i[1]),
 }
 PROCESSES: dict[str, Handler[Owned]] = {
     "kill": lambda s, c, i, q: process_calls.kill(s, c, pid=i[0], number=i[1]),

@@ -10,6 +10,7 @@ import time
 
 from sandbox.broker import fast_open, handlers, inotify_calls, socket_calls
 from sandbox.broker.call import Call, Slow, Wait
+from sandbox.broker.ipc_calls import SystemV
 from sandbox.ipc import protocol
 
 TYPE_CHECKING = False
@@ -38,6 +39,8 @@ class Broker:
         self.file_handlers = handlers.by_number(handlers.FILES, files) if files else {}
         self.handlers = handlers.by_number(handlers.SOCKETS, network)
         self.handlers |= handlers.by_number(handlers.PROCESSES, owned)
+        self.system_v = SystemV()
+        self.handlers |= handlers.by_number(handlers.SYSTEM_V, self.system_v)
         self.reads = files.access if files and files.access.host else None
         self.resumed: list[int] = []  # commands that the agent has let go on
         self.ending: set[int] = set()  # commands of whose end the agent waits to hear

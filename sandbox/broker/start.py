@@ -43,8 +43,9 @@ SET_FLAGS, SYNC_WAKE_UP = 0x40082104, 1  # since Linux 6.6: hands the processor 
 OWNED, LOCK, AGENT, STORE = range(4)  # in `fds`; from STORE on they are the journal's
 NO_LISTENER = (
     "the broker cannot start: another supervisor holds the only seccomp listener, as an outer sandbox or "
-    "WSL2's mirrored networking does. To run without it on `linux` or `docker`, "
-    "pass --without protected-paths --without host-sockets"
+    "WSL2's mirrored networking does. `linux` and `docker` run without it if you pass "
+    "--without protected-paths --without host-sockets. Commands can then leave files in the workspace that "
+    "your git or editor runs, and may reach this machine's unix sockets, such as Docker's"
 )
 
 
@@ -170,7 +171,10 @@ def _broker(
         listener = _take_listener(link)
         protocol.send(link, b".")
         events = {child_changed: tend_launcher} | ({} if reaper is None else {reaper: lambda: False})
-        broker.run(listener, events)
+        try:
+            broker.run(listener, events)
+        finally:
+            broker.system_v.close()
         agent.send(("ended",))
     except EOFError:
         pass  # The launcher could not start and has said why.

@@ -75,6 +75,21 @@ SOCKETS = _numbers(
         "connect": (42, 203),
     }
 )
+SYSTEM_V = _numbers(
+    {
+        "shmget": (29, 194),
+        "shmat": (30, 196),
+        "shmctl": (31, 195),
+        "semget": (64, 190),
+        "semop": (65, 193),
+        "semtimedop": (220, 192),
+        "semctl": (66, 191),
+        "msgget": (68, 186),
+        "msgsnd": (69, 189),
+        "msgrcv": (70, 188),
+        "msgctl": (71, 187),
+    }
+)
 PROCESSES = _numbers(
     {
         "kill": (62, 129),
@@ -100,4 +115,4 @@ TRACING = _numbers(
         "prlimit64": (302, 261),
     }
 )
-ALL = FILES | OWNERS_AND_TIMES | SOCKETS | PROCESSES | TRACING
+ALL = FILES | OWNERS_AND_TIMES | SOCKETS | SYSTEM_V | PROCESSES | TRACING

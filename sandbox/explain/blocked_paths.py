@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -107,6 +108,10 @@ def _check(name: str, line: ErrorLine, command: _Command) -> Denial | None:
     if line.cause == "forbidden" and _is_run(name, command) and not any(os.access(p, os.X_OK) for p in paths):
         return None
     if line.cause in ("forbidden", "missing"):
+        if (
+            path := next(filter(_is_socket, paths), None)
+        ) and path not in command.permissions.network.sockets:
+            return Denial("socket", path, "the host's unix sockets are closed", Grant("socket", path))
         for path in paths:
             if path in dict(command.permissions.stand_ins):
                 break  # It can be read, so this was a write.
@@ -124,6 +129,13 @@ def _check(name: str, line: ErrorLine, command: _Command) -> Denial | None:
         if rule and os.access(grantable, os.W_OK) and not _is_private(path, line, command, in_home):
             return path_denial("write", path, rule, grantable, command.permissions)
     return None
+
+
+def _is_socket(path: str) -> bool:
+    try:
+        return stat.S_ISSOCK(os.stat(path).st_mode) and os.access(path, os.W_OK)
+    except OSError:
+        return False
 
 
 def _closed(path: str, line: ErrorLine, command: _Command) -> str | None:
@@ -162,7 +174,7 @@ def _is_written(name: str, line: ErrorLine, command: _Command) -> bool:
 
 
 def _is_run(name: str, command: _Command) -> bool:
-    return bool(re.search(rf"(?:^|[;&|(\n])\s*['\"]?{re.escape(name)}(?![\w./])", command.script))
+    return bool(re.search(rf"(?:^|[;&|\n]|(?<!\w)\()\s*['\"]?{re.escape(name)}(?![\w./])", command.script))
 
 
 def _has_plain_cause(name: str, paths: tuple[str, ...], command: _Command) -> bool:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from policies.permissions import Permissions
+from policies.permissions import Grant, Permissions
 from sandbox.explain.error_lines import error_lines
 from sandbox.values import Denial
 
+NO_UDP = Denial("share", "UDP", "the loopback is the host's", Grant("share", "udp"))
 MAX_DENIALS = 10  # reported for one command
 
 

@@ -3,6 +3,7 @@
 import errno
 import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 
 from sandbox.ipc import protocol
@@ -18,22 +19,26 @@ _ERRORS = {403: errno.EACCES, 502: errno.ECONNREFUSED}
 
 def serve(link: Link, access: Access, host: str, port: int) -> None:
     """At first `link.near` leads to the broker. With no port, `host` is the path of a unix socket."""
+    if not port:
+        _reply(link, _connect_unix(link, access, host))
+        return
     try:
-        if not port:
-            _reply(link, _connect_unix(link, access, host))
-        elif (host, port) == ("localhost", PROXY_PORT):
-            _accept(link)
-            proxy.serve(link, access)
-        elif interception := proxy.interception_for(link, access, host, port):
-            _reply(link, protocol.ALLOWED)
-            _accept(link)
-            interception.serve()
-        else:
-            access.open_host(link, host, port, on_allowed=lambda: _reply(link, protocol.ALLOWED))
-            _accept(link)
-            link.relay()
+        carry = _route(link, access, host, port)
     except Refusal as refusal:
         _reply(link, _ERRORS.get(refusal.status, errno.EINVAL))
+        return
+    _reply(link, 0)
+    link.replace_near(_receive(link))
+    carry()
+
+
+def _route(link: Link, access: Access, host: str, port: int) -> Callable[[], None]:
+    if (host, port) == ("localhost", PROXY_PORT):
+        return lambda: proxy.serve(link, access)
+    if interception := proxy.interception_for(link, access, host, port):
+        return interception.serve
+    access.open_host(link, host, port, on_allowed=lambda: _reply(link, protocol.ALLOWED))
+    return link.relay
 
 
 def _reply(link: Link, code: int) -> None:
@@ -50,16 +55,13 @@ def _receive(link: Link) -> socket.socket:
     return socket.socket(fileno=fds[0])
 
 
-def _accept(link: Link) -> None:
-    _reply(link, 0)
-    link.replace_near(_receive(link))
-
-
 def _connect_unix(link: Link, access: Access, path: str) -> int:
     with _receive(link) as client:
-        access.check_socket(path)
         try:
+            access.check_socket(path)
             file = open_exactly(path)
+        except Refusal:
+            return errno.EACCES
         except OSError as error:
             return error.errno or errno.EIO
         try:

@@ -59,15 +59,30 @@ class Access:
         if not forward and port not in self.network.ports:
             raise self.deny("port", str(port), "not an allowed port", Grant("port", str(port)))
         self.hold(link, lambda network: forward in network.forwards if forward else port in network.ports)
-        on_allowed()
         _, host, far_port = hosts.split_forward(forward) if forward else (port, "localhost", port)
-        if forward and (on_host := self._shared.callbacks.on_host):
-            on_host(host, far_port)
         try:
-            link.attach(_dial(_LOOPBACK if host == "localhost" else [host], far_port))
+            addresses = _LOOPBACK if host == "localhost" else self._forwarded_to(host, far_port)
+            on_allowed()
+            if forward and (on_host := self._shared.callbacks.on_host):
+                on_host(host, far_port)
+            link.attach(_dial(addresses, far_port))
+        except Refusal:
+            raise
         except OSError:
             where = hosts.join(host, far_port) if forward else f"the host's port {port}"
             raise Refusal(502, f"Nothing answers on {where}.") from None
+
+    def _forwarded_to(self, host: str, port: int) -> list[str]:
+        """A name may lead to a private address, but not to the host's loopback unless that is allowed."""
+        found = [str(entry[4][0]) for entry in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
+        for address in found:
+            local = address != host and hosts.is_loopback(hosts.normalize(address.partition("%")[0]))
+            if local and not hosts.allows(self.network, address, port):
+                rule = f"it resolves to the loopback address {address}"
+                raise self.deny(
+                    "host", hosts.join(host, port), rule, Grant("host", hosts.join(address, port))
+                )
+        return found[:MAX_ADDRESSES]
 
     def open_host(
         self,

@@ -17,7 +17,8 @@ def proxy_environment(port: int, environ: Mapping[str, str], *, broker: bool) ->
     variables["CARGO_HTTP_PROXY"] = url  # wins over a proxy in cargo's or git's settings
     if broker:
         # The broker answers for every name, so the name itself must be tried before any search domain.
-        options = {"RES_OPTIONS": "ndots:0"}
+        # By TCP, as there may be no UDP.
+        options = {"RES_OPTIONS": "ndots:0 use-vc"}
     else:
         variables["NODE_USE_ENV_PROXY"] = "1"
         # Not JAVA_TOOL_OPTIONS: every JVM would announce it on stderr.

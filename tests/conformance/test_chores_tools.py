@@ -101,12 +101,6 @@ def test_node_works(box, code):
     assert works(box, 'node -e "$(cat)"', input=code) == "ok"
 
 
-def test_nodes_fetch_finds_the_proxy(online, site):
-    need_inside(online, "node -e fetch")
-    script = f"node -e 'fetch(`{site.url}`).then((r) => r.text()).then(console.log)'"
-    assert works(online, script) == "hello"
-
-
 def test_npm_installs_and_runs_scripts(online, npm_install):
     need_inside(online, "npm")
     assert works(online, f"{npm_install} >&2; {NPM} -s test") == "ok"

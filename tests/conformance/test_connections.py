@@ -160,7 +160,7 @@ class TestClientsThatIgnoreTheProxy:
 
 class TestServices:
     def test_a_forward_leads_to_its_host_until_it_is_revoked(self, sandbox, named_site):
-        box, port = sandbox(), free_port()
+        box, port = sandbox(allow_hosts=[named_site.address]), free_port()
         narrow, url = box.permissions, f"http://localhost:{port}"
         running = waiting(box, fetch(url))
         box.update(narrow.with_grants([Grant("forward", f"{port}=app.example.com:{named_site.port}")]))
@@ -170,6 +170,11 @@ class TestServices:
         box.update(narrow)
         refused(box, fetch(url))
         assert named_site.connections == 2
+
+    def test_a_forward_to_a_name_does_not_reach_the_hosts_loopback(self, sandbox, named_site):
+        box = sandbox(forward=[f"{(port := free_port())}=app.example.com:{named_site.port}"])
+        denials = refused(box, fetch(f"http://127.0.0.1:{port}")).denials
+        assert (denials[0].grant, named_site.connections) == (Grant("host", named_site.address), 0)
 
     def test_a_server_is_announced_and_can_be_published_while_it_runs(self, sandbox, workspace):
         heard, port = queue.SimpleQueue(), free_port()

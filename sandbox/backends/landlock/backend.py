@@ -23,8 +23,9 @@ from sandbox.workspace.broker_setup import make_plan
 NOTES = (
     "/tmp is not writable: use $TMPDIR.",
     "Servers share the host's loopback: a port may be taken, and the user's programs can reach them.",
-    "There is no UDP, no unix datagram server, no SO_REUSEPORT and no System V IPC.",
+    "There is no unix datagram server and no SO_REUSEPORT.",
 )
+NO_UDP = "There is no UDP until the user shares `udp`."
 _COMMAND_HANDLES = (
     landlock.EVERYTHING,
     landlock.BIND_TCP | landlock.CONNECT_TCP,
@@ -98,7 +99,7 @@ class LandlockBackend(Backend):
                 protocol.send_request(control, plan, [self._scratch.lifeline.fileno(), *fds])
             except OSError:
                 pass  # It died already, and waiting for it says why.
-            return _Launcher(link, rights, control, pid=pid, temp=temp, home=home)
+            return _Launcher(link, rights, control, pid=pid, temp=temp, home=home, udp=host["udp"])
 
     def _private_folders(self) -> tuple[str, str]:
         if not self._furnished:
@@ -119,7 +120,6 @@ def _tool_settings(temp: str, home: str) -> dict[str, str]:
     # Java takes no notice of TMPDIR or HOME, and this is the only variable that every JVM reads.
     added = {"JAVA_TOOL_OPTIONS": f'"-Djava.io.tmpdir={temp}" -XX:-UsePerfData'}
     added["JAVA_TOOL_OPTIONS"] += f' "-Duser.home={home}"' if home else ""
-    added["RES_OPTIONS"] = "use-vc"  # Names are looked up over TCP, as there is no UDP.
     if not _has_ipv6_loopback():  # The C library finds that out by UDP, so it puts ::1 first all the same.
         added["NODE_OPTIONS"] = "--dns-result-order=ipv4first"
     return {name: f"{os.environ.get(name, '')} {value}".lstrip() for name, value in added.items()}
@@ -142,9 +142,11 @@ class _Launcher(Launcher):
         pid: int,
         temp: str,
         home: private_home.View,
+        udp: bool,
     ) -> None:
         self._link, self._rights = link, rights
-        around = Surroundings(temp, home, _tool_settings(temp, home.path), NOTES)
+        self.has_udp = udp
+        around = Surroundings(temp, home, _tool_settings(temp, home.path), NOTES if udp else (*NOTES, NO_UDP))
         super().__init__(control, around, pid=pid, broker=link)
 
     def stale(self) -> bool:

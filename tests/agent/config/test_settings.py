@@ -8,7 +8,10 @@ import pytest
 
 from agent import config
 from agent.config import grants, trust
-from policies import Grant, PolicyError
+from policies import Enforcement, Grant, PolicyError
+from policies.grant_effects import opened_by
+from policies.grants import describe
+from policies.instructions import render
 
 DENY = '[[rules]]\npattern = ["{}"]\ndecision = "deny"\n'
 
@@ -354,3 +357,51 @@ def test_with_no_files_no_parser_is_imported(workspace):
     assert set(loaded.split()).isdisjoint(
         {"tomllib", "json", "hashlib", "ipaddress", "tree_sitter", "pathlib"}
     )
+
+
+SERVICES = {
+    "forward": (
+        "5432=DB:5432",
+        Grant("forward", "5432=db:5432"),
+        'allowed_hosts = ["db"]',
+        "allowed_hosts = []",
+    ),
+    "publish": (3000, Grant("publish", "3000"), "allowed_ports = [3000]", "allowed_ports = [1]"),
+    "allow_sockets": (
+        "/srv/s",
+        Grant("socket", "/srv/s"),
+        'allowed_sockets = ["/srv/s"]',
+        "allowed_hosts = []",
+    ),
+    "share": ("udp", Grant("share", "udp"), 'allowed_share = ["udp"]', "allowed_hosts = []"),
+}
+
+
+@pytest.mark.parametrize("key", SERVICES)
+def test_a_service_is_the_same_as_a_flag_and_as_a_stored_grant_and_keeps_to_the_ceiling(load, workspace, key):
+    value, grant, admitting, refusing = SERVICES[key]
+    plain, flagged = load().permissions, load({key: [value]}, ceiling=admitting).permissions
+    assert opened_by([grant], plain) == (describe(grant),)
+    assert f"`{grant.target}`" in render(
+        flagged, "never", Enforcement("linux", frozenset({"network"}), "/tmp")
+    )
+    grants.add(load().home, str(workspace), [grant])
+    assert load().permissions == flagged != plain
+    assert load(ceiling=refusing).permissions == plain
+    with pytest.raises(PolicyError, match="Only an administrator"):
+        load({key: [value]})
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"forward": ["5432"]}, "PORT=HOST:PORT"),
+        ({"forward": ["1=db"]}, "PORT=HOST:PORT"),
+        ({"forward": ["1=a:1", "1=b:1"]}, "Choose one"),
+        ({"forward": ["1=a:1"], "allow_ports": [1]}, "Choose one"),
+        ({"share": ["disk"]}, "gpu, udp"),
+    ],
+)
+def test_a_bad_service_is_an_error_with_its_fix(load, flags, words):
+    with pytest.raises(PolicyError, match=words):
+        load(flags)
