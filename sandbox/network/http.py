@@ -3,6 +3,7 @@
 import re
 import socket
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 import h11
@@ -42,6 +43,7 @@ _REASONS = {
     426: "No WebSocket",
     502: "Bad Gateway",
 }
+_TLS_RECORD, _RECORDS = 16384, 16
 _FRAMING = {b"content-length", b"transfer-encoding"}
 
 
@@ -115,8 +117,25 @@ class Peer:
         return event
 
     def body(self) -> Iterator[bytes]:
-        while isinstance(event := self.receive(), h11.Data):
-            yield event.data
+        while (event := self.http.next_event()) is h11.NEED_DATA or isinstance(event, h11.Data):
+            if isinstance(event, h11.Data):
+                yield event.data
+            else:
+                self.http.receive_data(self._available())
+
+    def _available(self) -> bytes:
+        """TLS gives one record a read. Gathering those that have arrived saves most of the work per piece."""
+        pieces = [self.stream.recv(CHUNK)]
+        if len(pieces[0]) == _TLS_RECORD:
+            import ssl  # a tunnel needs none
+
+            timeout = self.stream.gettimeout()
+            self.stream.setblocking(False)
+            with suppress(ssl.SSLWantReadError, BlockingIOError):  # nothing more yet
+                while len(pieces) < _RECORDS and (more := self.stream.recv(_TLS_RECORD)):
+                    pieces.append(more)
+            self.stream.settimeout(timeout)
+        return b"".join(pieces)
 
     def finished(self) -> bool:
         """Whether the exchange is complete, and the connection can carry another."""
