@@ -223,4 +223,5 @@ def _function_tools(context: Context, functions: Sequence[Callable[..., object]]
 def _learn_secrets(redact: Redactor, permissions: Permissions) -> None:
     environment = permissions.environment
     redact.learn(os.environ.get(name, "") for name in (*environment.provider_keys, *environment.keep))
+    redact.learn(os.environ.get(credential.env, "") for credential in permissions.network.credentials)
     redact.learn(part for _, value in environment.set for part in passwords(value))

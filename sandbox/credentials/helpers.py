@@ -1,19 +1,21 @@
 """Runs the user's programs that print a secret. They run outside the sandbox, so each is vetted first."""
 
 import os
-import signal
 import subprocess
 import threading
 import time
 from contextlib import suppress
+from typing import BinaryIO
 
 from policies.errors import PolicyError
-from policies.helpers import helper_command
+from policies.helpers import Helper, helper_command
 from policies.permissions import Permissions
 
 TIMEOUT = 60.0  # long enough to unlock a password manager
 KEEP_SECRET = 300.0  # seconds; short-lived tokens commonly last an hour
 KEEP_FAILURE = 2.0  # so that requests which waited together do not each run it again
+# Kills the helper's process group when the pipe on stdin closes, which it does even if we are killed.
+_WITH_LIFELINE = 'exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) >/dev/null & exec "$@" 3<&-'
 
 Words = tuple[str, ...]
 
@@ -23,7 +25,7 @@ class Helpers:
         self._one_at_a_time = threading.Lock()  # two must not prompt the user at once
         self._results: dict[Words, tuple[float, str | PolicyError]] = {}  # with when each expires
         self._lock = threading.Lock()  # for the two below
-        self._running: subprocess.Popen[bytes] | None = None
+        self._lifeline: BinaryIO | None = None
         self._closed = False
 
     def note(self, words: Words, permissions: Permissions) -> None:
@@ -47,35 +49,39 @@ class Helpers:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-        self._kill()
+        self._cut_lifeline()
 
     def _run(self, words: Words, permissions: Permissions) -> str:
-        helper = helper_command(words, permissions, os.environ)
-        with self._lock:
-            if self._closed:
-                raise PolicyError("the sandbox is closed")
-            process = self._running = subprocess.Popen(
-                helper.argv,
-                env=helper.environment,
-                cwd="/",
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,  # the error goes to a command, and this may hold the secret
-                start_new_session=True,
-            )
-        with process:
+        with self._start(helper_command(words, permissions, os.environ)) as process:
             try:
                 output = process.communicate(timeout=TIMEOUT)[0]
             except subprocess.TimeoutExpired:
-                self._kill()
                 raise PolicyError(f"its helper {words[0]} did not end within {TIMEOUT:g} s") from None
+            finally:
+                self._cut_lifeline()
         if process.returncode or not output.strip():
             ending = f"exited {process.returncode}" if process.returncode else "printed nothing"
             raise PolicyError(f"its helper {words[0]} {ending}; run it outside the sandbox to see why")
         return os.fsdecode(output).strip()
 
-    def _kill(self) -> None:
+    def _start(self, helper: Helper) -> subprocess.Popen[bytes]:
         with self._lock:
-            if self._running and self._running.returncode is None:
-                with suppress(OSError):  # it has just ended
-                    os.killpg(self._running.pid, signal.SIGKILL)
+            if self._closed:
+                raise PolicyError("the sandbox is closed")
+            theirs, ours = os.pipe()
+            self._lifeline = open(ours, "wb")  # noqa: SIM115 (it outlives this call)
+        with open(theirs, "rb") as lifeline:
+            return subprocess.Popen(
+                ["/bin/sh", "-c", _WITH_LIFELINE, "helper", *helper.argv],
+                env=helper.environment,
+                cwd="/",
+                stdin=lifeline,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,  # the error goes to a command, and this may hold the secret
+                start_new_session=True,
+            )
+
+    def _cut_lifeline(self) -> None:
+        with self._lock:
+            if self._lifeline:
+                self._lifeline.close()

@@ -57,7 +57,7 @@ def variables(authorities: Iterable[bytes], given: Mapping[str, str], put: Put) 
 def origin_context(permissions: Permissions) -> ssl.SSLContext:
     """Verifies the real host. A file that commands can write has no say in who gets a secret."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    roots = (permissions.workspace, *permissions.writable)
+    roots = (permissions.workspace, *permissions.writable, *permissions.others_write)
     for path in (*_bundles(os.environ), os.environ.get("SSL_CERT_DIR", "")):
         if path.startswith("/") and not any(depth(step, roots) for step in trail(path)):
             try:
