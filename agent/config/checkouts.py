@@ -37,15 +37,20 @@ class Checkout(NamedTuple):
         def moved(paths: tuple[str, ...]) -> tuple[str, ...]:
             return unique(map(self.inside, paths))
 
+        # Commands of other threads can write the source, so no program in it is trusted to run outside.
+        others_write = unique((*permissions.others_write, self.source))
+        permissions = permissions._replace(
+            workspace=self.inside(permissions.workspace), others_write=others_write
+        )
         if not permissions.confined:
-            return permissions._replace(workspace=self.inside(permissions.workspace))
+            return permissions
         # The active virtualenv is ignored by git and so not copied, but PATH leads to it.
         venv = os.environ.get("VIRTUAL_ENV", "")
         lent = [venv] if beneath(os.path.dirname(venv), self.source) else []
         lent = [path for path in lent if not permissions.blocks_read(path)] + [self.objects or ""]
         lent = [path for path in lent if os.path.realpath(path) == path]  # a command may have made it a link
         return permissions._replace(
-            workspace=self.inside(permissions.workspace),
+            searched=moved(permissions.searched),
             writable=moved(permissions.writable),
             protected=(*moved(permissions.protected), *lent),  # a writable folder may lie above the source
             unprotected=moved(permissions.unprotected),

@@ -89,7 +89,9 @@ def _local(table: Table, settings: "Settings") -> Local:
     if local.reaches_out or writes_more or data or table.get("allow_read") or secrets(table):
         # `npx NAME` and `python -m NAME` prefer code in their folder, and commands can write the workspace.
         # A server that has what commands lack starts elsewhere, and finds no program that they could plant.
-        variables.setdefault("PATH", search_path_without(planted, os.environ.get("PATH", "")))
+        variables.setdefault(
+            "PATH", search_path_without((*planted, *session.others_write), os.environ.get("PATH", ""))
+        )
         local = local._replace(cwd="/")
     keep, keys = tuple(table.get("env_vars", ())), session.environment.provider_keys
     environment = Environment("core", keep, set=tuple(variables.items()), provider_keys=keys)
@@ -141,7 +143,7 @@ def _permissions(table: Table, settings: "Settings") -> Permissions:
     permissions = permissions._replace(
         hidden=unique((*permissions.hidden, *session.hidden)),
         limits=session.limits if session.confined else permissions.limits,
-        others_write=session.writable,
+        others_write=(*session.writable, *session.others_write),
     )
     reads, writes = (_paths(table, key, permissions) for key in ("allow_read", "add_dirs"))
     return open_paths(permissions, reads, writes)

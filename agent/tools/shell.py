@@ -234,6 +234,7 @@ class Shell(Tool):
         # The name that the user approved must not lead to a program of a command's or the repository's.
         project = self._context.approvals.settings.project
         planted = confined.writable if beneath(confined.home, project) else (*confined.writable, project)
+        planted += confined.others_write
         variables = dict(confined.environment.set)
         variables["PATH"] = search_path_without(planted, variables.get("PATH") or os.environ.get("PATH", ""))
         keep = tuple(name for name in confined.environment.keep if name != "PATH")

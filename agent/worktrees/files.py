@@ -18,6 +18,7 @@ from sandbox.journal.unified_diff import Side
 
 MAX_FILE = 512 << 20  # bytes
 LINK, PROGRAM, PLAIN = 0o120000, 0o100755, 0o100644  # the only modes that git tells apart
+NO_GIT = "Commands cannot find git. Install it, or put it on PATH."
 _GIT_SECONDS = 120  # a FIFO in place of one of git's files would hold it for good
 
 
@@ -49,6 +50,8 @@ class Files:
         command = ["git", "-c", "core.fsmonitor=false", *arguments]
         try:
             return self.box.run(command, cwd=cwd, env=env, input=data, max_output=None, timeout=_GIT_SECONDS)
+        except FileNotFoundError:
+            raise PolicyError(NO_GIT) from None
         except TimeoutExpired:
             raise PolicyError(f"git did not answer in {cwd}. Check its repository there.") from None
 

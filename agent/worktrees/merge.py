@@ -4,7 +4,7 @@ import os
 from contextlib import closing
 
 from agent.worktrees.baseline import Change, Changes
-from agent.worktrees.files import LINK, PLAIN, Files
+from agent.worktrees.files import LINK, MAX_FILE, NO_GIT, PLAIN, Files
 from policies import PolicyError
 from sandbox import PIPE, STDOUT, FileWrite, Sandbox
 from sandbox.journal.unified_diff import Side
@@ -38,8 +38,10 @@ def apply(changes: Changes, box: Sandbox, top: str) -> None:
         rest = (_after(change) if f"{top}/{change.name}" in written else change for change in merged)
         if patch := Changes(tuple(rest)).patch:
             _write(patch, box, top)
-    except BaseException:
+    except BaseException as error:
         box.write_files([FileWrite(path, old, new) for path, new, old, _ in written.values()])
+        if isinstance(error, FileNotFoundError):
+            raise ApplyError(f"Nothing was applied. {NO_GIT}") from None
         raise
 
 
@@ -86,11 +88,12 @@ def _merge_lines(box: Sandbox, mine: bytes, base: bytes, theirs: bytes) -> bytes
     stem = f"{box.enforcement.temp}/merge-{os.urandom(8).hex()}"
     sides = {f"{stem}.{number}": data for number, data in enumerate((mine, base, theirs))}
     box.write_files([FileWrite(path, data, None) for path, data in sides.items()])
-    result = box.run(["git", "merge-file", "--stdout", *sides], env=_PLAIN_GIT, max_output=None)
-    box.write_files([FileWrite(path, None, data) for path, data in sides.items()])
-    if result.returncode:
-        raise ApplyError("both sides changed the same lines")
-    return bytes(result.stdout)
+    try:
+        if box.run(["git", "merge-file", *sides], env=_PLAIN_GIT).returncode:
+            raise ApplyError("both sides changed the same lines")
+        return box.read_file(f"{stem}.0", limit=MAX_FILE)  # not from git's output, which may be redacted
+    finally:
+        box.run(["rm", "-f", *sides])
 
 
 def _write(patch: bytes, box: Sandbox, top: str) -> None:

@@ -17,11 +17,13 @@ from agent.config.settings import moved
 from agent.worktrees import baseline, clone, files, merge
 from agent.worktrees.baseline import Changes
 from policies import PolicyError
+from policies.paths import entries
 from policies.permissions import HIDDEN
 from sandbox import Sandbox, SandboxError
 from sandbox.common import folders
 from sandbox.git import repository
 
+_DRAFT = ".partial"
 _MAX_NAMED = 5  # files that keep a worktree from being removed
 
 
@@ -30,7 +32,7 @@ class Worktree:
         self.id, self.path, self.source = checkout.id, checkout.path, checkout.source
         self._checkout, self.source_settings = checkout, source_settings
         self._baseline = f"{checkout.state}/baseline.sqlite"
-        self._draft = f"{checkout.path}.partial"
+        self._draft = checkout.path + _DRAFT
 
     @classmethod
     def new(cls, settings: Settings) -> Self:
@@ -40,7 +42,12 @@ class Worktree:
         git = repository.outer_git_folder(top, permissions.home) or f"{top}/.git"
         objects = f"{git}/objects"
         usable = os.path.isdir(objects) and permissions.blocks_read(objects) != HIDDEN
-        return cls(checkouts.add(top, permissions.workspace, objects if usable else None), settings)
+        checkout = checkouts.add(top, permissions.workspace, objects if usable else None)
+        for entry in entries(os.path.dirname(os.path.dirname(checkout.path))):
+            with suppress(PolicyError):  # it is being made right now
+                if (other := checkouts.read(entry.name)) and os.path.isdir(other.path + _DRAFT):
+                    cls(other, settings).remove()  # what a kill left half made or half removed
+        return cls(checkout, settings)
 
     @classmethod
     def of(cls, checkout: Checkout, given: Settings) -> Self:
@@ -79,6 +86,8 @@ class Worktree:
         """Unless it holds work that the source lacks. Returns some of that."""
         with self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB):
             if not os.path.isdir(self.path):
+                if os.path.isdir(self._draft):
+                    self._delete()
                 return []
             if copies := self._copies():
                 return copies
@@ -105,6 +114,7 @@ class Worktree:
         self._delete()  # what a kill left of the last attempt
         try:
             store.private_dir(os.path.dirname(self.path))
+            os.mkdir(self._draft)
             with files.read_only(self.source_settings, self.source) as source:
                 with baseline.opened(self._baseline) as start:
                     start.take(source)
@@ -123,8 +133,10 @@ class Worktree:
         folders.remove(self._draft)
         with suppress(FileNotFoundError):
             os.rename(self.path, self._draft)
-        for path in (os.path.dirname(self.path), self._baseline, f"{self._baseline}-journal"):
+        for path in (self._baseline, f"{self._baseline}-journal", self._draft):
             folders.remove(path)
+        with suppress(OSError):  # it is gone, or the user has put something of their own there
+            os.rmdir(os.path.dirname(self.path))
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[baseline.Baseline, files.Files]]:

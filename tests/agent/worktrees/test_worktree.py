@@ -14,7 +14,9 @@ from agent.config import checkouts, grants
 from agent.worktrees.merge import ApplyError
 from agent.worktrees.worktree import Worktree
 from policies import Grant, PolicyError
+from policies.helpers import helper_command
 from sandbox import History, Sandbox
+from sandbox.redaction import Redactor
 from tests.agent.worktrees.conftest import LINES, sh, snapshot
 from tests.support.driver import AGENT, agent, json_lines
 from tests.support.responses import ResponsesServer, call, say
@@ -89,7 +91,8 @@ def test_commands_in_a_worktree_cannot_reach_the_checkout(project, read):
 
 
 def test_the_users_later_edits_are_merged_and_a_conflict_applies_nothing(project):
-    with (tree := new_tree(project)).in_use(), source_box(tree) as box:
+    (redact := Redactor()).learn(["line 10\nline 11"])
+    with (tree := new_tree(project)).in_use(), source_box(tree, redact=redact) as box:
         sh("sed -i s/'line 1$'/theirs/ long.txt; echo theirs >>b; echo x >added", tree.path)
         sh("sed -i s/'line 18'/mine/ long.txt; cp b b.saved; echo mine >>b", project)
         before = snapshot(project)
@@ -182,6 +185,20 @@ def test_every_layout_is_copied_from_a_subfolder(project, setup):
             listing = "git ls-files --stage; git branch --show-current; git fsck --no-dangling 2>/dev/null"
             assert sh(listing, tree.path) == sh(listing, source)
     assert not os.path.exists(tree.path)
+
+
+def test_what_a_kill_left_half_made_goes_with_the_next_worktree(project):
+    half = Path(new_tree(project).path + ".partial")
+    half.mkdir(parents=True)
+    new_tree(project)
+    assert not half.parent.exists()
+
+
+def test_no_helper_is_run_from_the_checkout_that_a_worktree_copies(project):
+    (project / "helper").touch(0o755)
+    tree = new_tree(project)
+    with pytest.raises(PolicyError):
+        helper_command([str(project / "helper")], tree.settings(tree.source_settings).permissions, os.environ)
 
 
 def test_a_worktree_has_its_projects_grants(project, home):
