@@ -15,6 +15,7 @@ from policies import ApprovalPolicy, Grant, Permissions, PolicyError, hosts
 from policies.commands.decision import Decision
 from policies.grant_effects import opened_by
 from policies.grants import make_grant, needed
+from policies.narrowing import writing_only_in
 from sandbox import Connection, ProtectedChange, SandboxError
 
 
@@ -70,7 +71,10 @@ class Approvals:
     def permissions(self) -> Permissions:
         """The configured value, and each of the thread's grants that the mode and the ceiling admit."""
         grants = list(filter(self._still_holds, self.grants))
-        return self.settings.permissions.with_grants(grants) if grants else self.settings.permissions
+        if not grants:
+            return self.settings.permissions
+        widened = self.settings.permissions.with_grants(grants)
+        return writing_only_in(widened, None) if self.settings.plan else widened
 
     def revoked(self) -> set[Grant]:
         """The project's grants that this thread has had, and that are no longer stored."""

@@ -108,6 +108,22 @@ def test_one_approval_binds_a_masked_secret_and_each_use_is_recorded(driver, ser
     assert TOKEN.encode() not in stored and TOKEN not in json.dumps(driver.server.requests)
 
 
+def test_a_grant_only_reads_in_plan_mode_and_ends_when_revoked(driver, service):
+    session = driver.open()
+    grant = session.policy.grants.make("credential", f"TOKEN={service.address}")
+    session.policy.grants.give(grant, "thread")
+    put = call("shell", command=f"{GET.replace('headers=', 'bytes(1), headers=')} {service.url} $TOKEN")
+    get = call("shell", command=f"{GET} {service.url} $TOKEN")
+    assert "b'private'" in driver.turn(put)[0]
+    session.policy.set_planning(True)
+    read, written = driver.turn(get, put, answers=[None])
+    assert "b'private'" in read and "does not allow POST /" in written
+    session.policy.set_planning(False)
+    session.policy.grants.take(grant)
+    assert not session.policy.permissions.network.credentials
+    assert driver.turn(call("shell", command='echo "[$TOKEN]"'))[0].endswith("[]\n")
+
+
 def test_a_wrapped_program_uses_the_models_key_and_cannot_print_it(service, workspace):
     flag, env = ("--credential", f"OPENAI_API_KEY={service.address}"), {"OPENAI_API_KEY": TOKEN}
     done = agent("sandbox", *flag, "--", f"env; {GET} {service.url} $OPENAI_API_KEY", cwd=workspace, env=env)

@@ -12,7 +12,7 @@ from policies import Credential, Grant
 from sandbox.network import dialer
 from tests.conformance.steps import attempt, brokered, cases, host, need_inside, python, works, write
 from tests.conformance.test_chores_tools import CRATE, npm_install, python_index, tarball  # noqa: F401
-from tests.support.tls import TOKEN, Service, resolve_to_loopback, trust
+from tests.support.tls import TOKEN, Service, basic, resolve_to_loopback, trust
 
 NAME = "private.example.com"
 # Each prints the private page. The variables are URL and TOKEN.
@@ -101,7 +101,7 @@ def test_git_fetches_with_a_token(holder, site, outside):
     files = (path for path in (outside / ".git").rglob("*") if path.is_file())
     site.pages |= {f"/{path.relative_to(outside)}": path.read_bytes() for path in files}
     assert works(holder, f"git clone -q {site.url}/.git c; git -C c log --format=%s") == "remote"
-    assert site.requests[-1].headers["Authorization"].startswith("Basic ")
+    assert site.requests[-1].headers["Authorization"] == basic("x-access-token", TOKEN)
 
 
 @pytest.mark.toolchain
