@@ -21,7 +21,7 @@ from agent.events import (
     UsageUpdated,
     WebSearch,
 )
-from agent.model import Client, ContextOverflow, ModelError, Provider, Response
+from agent.model import Client, ContextOverflow, ModelError, Provider, Rejected, Response
 from agent.threads.log import Entry, Thread
 
 _COMPACT_AT = 0.9  # of the window, unless model_auto_compact_token_limit says less
@@ -90,7 +90,10 @@ class Conversation:
         before = self.tokens()
         self._emit(Notice("Compacting the thread…", "info"))
         compactor = Compactor(thread, self.client, self.window, self._retrying, self.count, portable)
-        kept = self._repair.send(compactor.compact)
+        try:
+            kept = self._repair.send(compactor.compact)
+        except repair.TooLong:
+            kept = compactor.compact(thread.entries(), too_long=Rejected)
         self._restart([*self.briefing.news({}), *kept])
         self._compacted_to = self.tokens()
         self._emit(self.status())

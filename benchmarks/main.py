@@ -9,13 +9,14 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1]))  # last, so that the installed package is what is timed
 
-from benchmarks import connections, credentials, files, parallel, peers, scale, subagents, tools
+from benchmarks import connections, credentials, files, parallel, peers, scale, subagents, tools, wires
 from benchmarks.rig import Rig
 
 peers.MEASURES.append(subagents.waiting_subagents)
 peers.MEASURES.extend(tools.MEASURES)
 scale.MEASURES.append(connections.new_connections)
 scale.MEASURES.append(credentials.credentials)
+peers.MEASURES.append(wires.wire_steps)
 
 
 def main() -> None:

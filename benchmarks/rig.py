@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from tests.support.responses import Reply, ResponsesServer, call, say
+from tests.support.responses import Reply, call, say
+from tests.support.wires import WiresServer, outputs
 
 # Both agents read these keys. Codex is told not to look for updates or report.
 _CONFIG = """model = "gpt-5.5"
@@ -25,6 +26,11 @@ name = "bench"
 base_url = "{url}"
 """
 _QUIET_CODEX = "check_for_update_on_startup = false\nanalytics.enabled = false\nfeedback.enabled = false"
+_MAKERS = {
+    "responses": ("openai", "gpt-5.5"),
+    "chat": ("openrouter", "anthropic/claude-sonnet-5.6"),
+    "messages": ("anthropic", "claude-sonnet-5-6"),
+}
 Row = list[str]
 
 
@@ -91,9 +97,12 @@ class Rig:
             raise RuntimeError(f"{command} exited {done.returncode}: {done.stderr[-2000:]}")
         return done.stdout
 
-    def configure(self, who: str, url: str, extra: str = "") -> None:
+    def configure(self, who: str, url: str, extra: str = "", wire: str = "responses") -> None:
         config = _CONFIG.format(url=url, extra=_QUIET_CODEX if who == "codex" else extra)
-        (self.home / f".{who}/config.toml").write_text(config + 'dialect = "openai"\n' * (who == "agent"))
+        if who == "agent":
+            dialect, model = _MAKERS[wire]
+            config = config.replace("gpt-5.5", model) + f'dialect = "{dialect}"\n'
+        (self.home / f".{who}/config.toml").write_text(config)
 
     def turn(
         self,
@@ -103,6 +112,7 @@ class Rig:
         *flags: str,
         extra: str = "",
         memory: bool = False,
+        wire: str = "responses",
     ) -> Run:
         peak = [0]
 
@@ -112,15 +122,14 @@ class Rig:
 
         # Fixed token counts, so that neither agent compacts.
         replies = (Reply(step if isinstance(step, list) else [step], 1000) for step in steps)
-        with ResponsesServer(
+        with WiresServer(
             itertools.chain(replies, [finish if memory else Reply([say("done")], 1000)])
         ) as server:
-            self.configure(who, server.url, extra)
+            self.configure(who, server.url, extra, wire)
             command = [self.programs[who], "exec", "--json", "--sandbox", "workspace-write", *flags, "work"]
             seconds = timed(lambda: self.run(command, workspace))
         gaps = [later.arrived - earlier.sent for earlier, later in itertools.pairwise(server.times)]
-        outputs = [str(item["output"]) for item in json.loads(server.raw[-1])["input"] if "output" in item]
-        return Run(seconds, gaps, len(server.raw[0]), peak[0], outputs)
+        return Run(seconds, gaps, len(server.raw[0]), peak[0], outputs(json.loads(server.raw[-1])))
 
 
 def shell(who: str, script: str) -> dict[str, Any]:

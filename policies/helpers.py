@@ -60,13 +60,14 @@ def helper_command(words: Sequence[str], permissions: Permissions, environ: Mapp
     given = [path for word in rest for path in (word, word.partition("=")[2]) if path.startswith("/")]
     named = [program, *_interpreter(program), *given]
     # A script on the command line, as for `sh -c`, names its files among other words.
-    within = [part.strip("'\"();") for word in rest for part in word.split()]
+    within = [part.strip("'\"();") for word in rest for part in os.path.expandvars(word).split()]
     for path in (*named, *map(os.path.expanduser, within)):
         if path.startswith("/") and writable(path):
             raise PolicyError(
                 f"Commands can write {path}, so it cannot run outside the sandbox. Move it elsewhere."
             )
-    helper = Helper((program, *rest), environment, tuple(filter(os.path.isfile, named)))
+    code = [program] if os.path.basename(program) == "cat" else named  # a token's own file is often rotated
+    helper = Helper((program, *rest), environment, tuple(filter(os.path.isfile, code)))
     helper.check_unchanged()
     return helper
 

@@ -35,16 +35,18 @@ class Compactor(NamedTuple):
     on_usage: Callable[[Usage], None]
     portable: bool  # never use the provider's route, whose result only it can read
 
-    def compact(self, entries: list[Entry]) -> list[Entry]:
+    def compact(self, entries: list[Entry], too_long: type[ModelError] = ContextOverflow) -> list[Entry]:
         """What follows the briefing in the new history."""
         said = _users_words(entries, min(_MOST_USER_TOKENS, self.window // 5))
-        overflow = ContextOverflow("The instructions and your messages alone do not fit the model's context.")
+        overflow: ModelError = ContextOverflow(
+            "The instructions and your messages alone do not fit the model's context."
+        )
         for items in _ever_shorter(entries, said):
             try:
                 if not self.portable and (output := self._by_provider(items)):
                     return _from_provider(output, entries, said) + _plan(self.thread)
                 return [*said, ("summary", self._summary(items)), *_plan(self.thread)]
-            except ContextOverflow as error:
+            except (ContextOverflow, too_long) as error:
                 overflow = error
         raise overflow
 

@@ -17,6 +17,10 @@ LEFT_OUT = "[Left out, because the provider refused it.]"
 _Result = TypeVar("_Result")
 
 
+class TooLong(ContextOverflow):
+    """The provider takes each item, but rejects them together without saying that they are too many."""
+
+
 class Repair(NamedTuple):
     thread: Thread
     client: Client
@@ -58,6 +62,8 @@ class Repair(NamedTuple):
         place = find_refused(entries, self._accepts)
         if place is None or (kept := without(entries, {place})) == entries:
             raise error
+        if self._accepts(only(entries, place)):
+            raise TooLong(str(error))
         self.adopt(kept, describe(entries[place]), error)
         later = {kind for kind, _ in entries[place + 1 :]}
         if entries[place][0] == "user" and not later & {"model", "user", "summary"}:
@@ -105,8 +111,8 @@ def without_images(entries: list[Entry]) -> list[Entry]:
 
 def find_refused(entries: list[Entry], accepts: Callable[[list[Entry]], bool]) -> int | None:
     """The place of the first item that is refused, by bisection. None if the history is not at fault."""
-    suspects = [place for place, (kind, _) in enumerate(entries) if kind not in TOPICS]
-    if len(suspects) < 2 or not accepts(without(entries, set(suspects))):
+    suspects = _suspects(entries)
+    if len(suspects) < 2 or accepts(entries) or not accepts(without(entries, set(suspects))):
         return None
     accepted, refused = 0, len(suspects)  # how many of them a request keeps
     while refused - accepted > 1:
@@ -116,6 +122,13 @@ def find_refused(entries: list[Entry], accepts: Callable[[list[Entry]], bool]) -
         else:
             refused = middle
     return suspects[accepted]
+
+
+def only(entries: list[Entry], place: int) -> list[Entry]:
+    """The briefing and that item, with its call if it is an output."""
+    call_id = entries[place][1].get("call_id")
+    calls = {n for n, (_, item) in enumerate(entries) if is_call(item) and item["call_id"] == call_id}
+    return without(entries, {*_suspects(entries)} - {place, *calls})
 
 
 def unanswered(entries: list[Entry]) -> set[int]:
@@ -151,6 +164,11 @@ def describe(entry: Entry) -> str:
         return "a call and its output"
     known = {"user": "a message of yours", "output": "a call's output", "model": "an answer"}
     return known.get(kind, f"a {kind}")
+
+
+def _suspects(entries: list[Entry]) -> list[int]:
+    """The briefing is never left out, since it holds the permissions."""
+    return [place for place, (kind, _) in enumerate(entries) if kind not in TOPICS]
 
 
 def _well_formed(item: Json) -> Json:

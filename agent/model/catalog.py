@@ -6,7 +6,6 @@ Loading it would double our memory and our start, so a child process asks it and
 import json
 import os
 import re
-import subprocess
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -38,9 +37,11 @@ def look_up(provider: Provider) -> Entry:
     if local or provider.sign_in or not provider.home:
         return Entry()
     try:
-        found = _answer(provider.home, [dialect.catalog, provider.base_url, provider.model])
+        found = _answer(
+            provider.home, [dialect.catalog, "" if dialect.catalog else provider.base_url, provider.model]
+        )
         return Entry(found["window"], tuple(Price(*row) for row in found["prices"]), tuple(found["names"]))
-    except (OSError, ValueError, LookupError, TypeError, subprocess.SubprocessError) as error:
+    except (OSError, ValueError, LookupError, TypeError) as error:
         log("model: the catalogue gave no answer", error=error)  # a turn works without it
         return Entry()
 
@@ -76,13 +77,21 @@ def _answer(home: str, question: list[str]) -> Any:
         kept = {}
     answers = kept.get("answers", {}) if kept.get("edition") == edition else {}
     if key not in answers or answers[key]["expires"] < time.time():
-        command = [sys.executable, "-I", _QUERY, os.path.dirname(os.path.dirname(spec.origin)), *question]
-        done = subprocess.run(
-            command, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, timeout=60, check=True
-        )
-        answers[key] = json.loads(done.stdout)
+        answers[key] = _ask(os.path.dirname(os.path.dirname(spec.origin)), question)
         try:
             store.write_json(path, {"edition": edition, "answers": answers}, VERSION)
         except PolicyError as error:  # the next start asks again
             log("model: the catalogue's answer was not kept", error=error)
     return answers[key]
+
+
+def _ask(packages: str, question: list[str]) -> Any:
+    import subprocess  # 3 ms, which a start that finds its answer kept does not pay
+
+    command = [sys.executable, "-I", _QUERY, packages, *question]
+    try:
+        return json.loads(
+            subprocess.run(command, cwd="/", input=b"", capture_output=True, timeout=60, check=True).stdout
+        )
+    except subprocess.SubprocessError as error:
+        raise LookupError(str(error)) from None

@@ -18,7 +18,7 @@ def main(packages: str, provider_id: str, url: str, name: str) -> dict[str, Any]
             "names": [model.id for model in catalog.find_provider(None, provider_id, None).models]
         }
     bare = re.sub(r"^.*(/|anthropic\.)", "", name)  # a gateway's name for a maker's model
-    for model_name, by_id, by_url in (name, provider_id or None, url), (bare, None, None):
+    for model_name, by_id, by_url in (name, provider_id or None, url or None), (bare, None, None):
         try:
             model = catalog.find_provider_model(model_name, None, by_id, by_url)[1]
         except LookupError:

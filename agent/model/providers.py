@@ -11,7 +11,6 @@ from agent.model import catalog, credentials, servers
 from agent.model.dialects import DIALECTS, for_model, for_wire
 from agent.model.errors import ModelError, NoModel
 from agent.model.provider import OPENAI_URL, Price, Provider, origin
-from agent.model.token_command import TokenCommand
 from agent.model.wires import messages
 from policies import PolicyError
 
@@ -227,7 +226,13 @@ def _split(name: str, url: str) -> tuple[str, list[tuple[str, str]]]:
 def _authorise(provider: Provider, table: Table, settings: Settings) -> Provider:
     home = settings.home
     if "token_command" in table:
-        token = TokenCommand(table["token_command"], settings.permissions)
+        from agent.model.token_command import TokenCommand
+
+        # Another thread of this project may have worked at its top.
+        permissions = settings.permissions._replace(
+            writable=(*settings.permissions.writable, settings.project)
+        )
+        token = TokenCommand(table["token_command"], permissions)
         return provider._replace(token=token, why="token from token_command")
     variable = table.get("env_key") or ("OPENAI_API_KEY" if provider.id == "openai" else "")
     if variable and (key := _variable(variable)):

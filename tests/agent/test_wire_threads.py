@@ -108,12 +108,12 @@ def test_a_summary_that_only_its_provider_can_read_is_put_in_words_for_the_next(
 class Picky(WireDriver):
     """Refuses any request that holds one of `refused`, without saying where."""
 
-    refused, refusal = (), status(400, "invalid_request_error", "no")
+    refused, refusal, most_bytes = (), status(400, "invalid_request_error", "no"), 10**9
 
     def _next_step(self):
         def step(request):
             text = json.dumps(request)
-            if any(mark in text for mark in self.refused):
+            if len(text) > self.most_bytes or any(mark in text for mark in self.refused):
                 return self.refusal
             return say("OK") if "only tests the connection" in text else super(Picky, self)._next_step()
 
@@ -172,18 +172,28 @@ def test_a_refused_item_does_not_stop_a_compaction(workspace):
     assert "without a call's output" in driver.notices() and "Compacted from" in driver.notices()
 
 
+@each_wire
+def test_a_full_window_in_words_that_we_do_not_know_is_compacted_and_no_item_is_blamed(workspace, wire):
+    with Picky(workspace, wire) as driver:
+        driver.turn(*(call("shell", command="seq 1000") for _ in range(6)), prompt="my task")
+        driver.most_bytes = len(driver.server.raw[-1]) - 4000
+        driver.turn(prompt="my next task")
+        assert driver.ending.answer == "done" and b"my next task" in driver.server.raw[-1]
+    assert "Compacted from" in driver.notices() and "goes on without" not in driver.notices()
+
+
 def test_a_refusal_that_is_not_the_historys_fault_costs_it_nothing(workspace):
     with Picky(workspace, "responses") as driver:
         driver.turn([reasoning("hm"), echo("kept")])
         before, driver.refused = driver.input(), ["model"]
         driver.turn()
-        assert driver.ending.cause == "error" and len(driver.server.raw) == 5
+        assert driver.ending.cause == "error" and len(driver.server.raw) == 6
         driver.refused = ()
         driver.turn()
         assert driver.input()[: len(before)] == before
 
 
-@pytest.mark.parametrize(("code", "requests"), [("invalid_request_error", 5), ("invalid_prompt", 1)])
+@pytest.mark.parametrize(("code", "requests"), [("invalid_request_error", 7), ("invalid_prompt", 1)])
 def test_a_refused_prompt_fails_its_own_turn_and_no_other(workspace, code, requests):
     with Picky(workspace, "responses") as driver:
         driver.refused, driver.refusal = ["unwanted"], status(400, code)

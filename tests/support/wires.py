@@ -75,7 +75,7 @@ class WiresServer(ResponsesServer):
 
     def cut(self, wire, reply, share):
         """That share of the reply's bytes, and then a hang-up."""
-        whole = self.stream(ROUTES[wire], b"", reply)
+        whole = WiresServer.stream(self, ROUTES[wire], b"", reply)
         return Stream([whole[: max(1, int(len(whole) * share))]], "drop")
 
 

@@ -178,7 +178,9 @@ class MessagesWire(Wire):
         provider = self._provider
         vertex = self._dialect.name == "vertex"
         fields: Json = {"anthropic_version": "vertex-2023-10-16"} if vertex else {"model": provider.model}
-        fields |= {"max_tokens": provider.max_output or MAX_TOKENS, "stream": True}
+        # Some servers refuse a request that leaves less room than this in the window.
+        most = provider.max_output or min(MAX_TOKENS, provider.context_window // 4 or MAX_TOKENS)
+        fields |= {"max_tokens": most, "stream": True}
         if request.instructions:
             mark = {"cache_control": {"type": "ephemeral"}} if provider.cache_marks else {}
             fields["system"] = [{"type": "text", "text": request.instructions, **mark}]

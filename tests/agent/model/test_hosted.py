@@ -146,6 +146,8 @@ def test_a_helper_that_commands_could_write_is_refused(with_helper, helper, work
         ["sh", f"--rcfile={planted}"],
         [outside / "script"],
     ]
+    monkeypatch.setenv("PLACE", str(workspace))
+    given.append(["sh", "-c", "$PLACE/token"])
     for command in (*([name] for name in named), *given):
         with pytest.raises(PolicyError, match=r"writable folders|Commands can write"):
             resolve(with_helper(url, command))
@@ -154,11 +156,19 @@ def test_a_helper_that_commands_could_write_is_refused(with_helper, helper, work
     assert resolve(with_helper(url, [helper])).token("") == "token-number-1"
 
 
+def test_a_token_file_may_be_rotated(with_helper, outside):
+    (outside / "t").write_text("one")
+    token = resolve(with_helper("http://127.0.0.1:1", ["cat", outside / "t"])).token
+    first = token("")
+    (outside / "t").write_text("two")
+    assert (first, token(first)) == ("one", "two")
+
+
 def test_a_helper_sees_no_writable_folder_and_stops_running_once_it_changes(
     with_helper, helper, workspace, monkeypatch
 ):
     monkeypatch.setenv("NODE_PATH", f"{workspace}/lib:/usr/lib")
-    assert resolve(with_helper("http://127.0.0.1:1", ["sh", "-c", "echo $NODE_PATH"])).token("") == "/usr/lib"
+    assert resolve(with_helper("http://127.0.0.1:1", ["printenv", "NODE_PATH"])).token("") == "/usr/lib"
     token = resolve(with_helper("http://127.0.0.1:1", [helper])).token
     first = token("")
     helper.write_text("#!/bin/sh\necho planted")

@@ -4,6 +4,7 @@ import copy
 import itertools
 import json
 import os
+import pickle
 
 import pytest
 from hypothesis import given, settings
@@ -47,8 +48,12 @@ def body(kind, items=LONG, effort=None):
     return json.loads(wire_for(*kind, effort).encode(Request("Be useful.", TOOLS, items)))
 
 
+def ignore(*delta):
+    pass
+
+
 def decode(wire, *chunks):
-    decoder, parser = WIRES[wire].decoder(lambda *delta: None), EventParser()
+    decoder, parser = WIRES[wire].decoder(ignore), EventParser()
     for data in itertools.chain.from_iterable(map(parser.feed, [*filter(None, chunks), b""])):
         if response := decoder.take(data):
             return response
@@ -116,16 +121,21 @@ def test_every_recorded_stream_is_read(shared_data):
 
 @pytest.mark.slow
 def test_a_recorded_stream_split_at_every_byte_is_the_same_and_cut_is_whole_or_nothing(shared_data):
-    """AGENT_TEST_EVERY_BYTE=1 cuts at every byte. Otherwise it is the last 40, and 20 others."""
+    """It cuts at the last 40 bytes and 20 others. AGENT_TEST_EVERY_BYTE=1 cuts at all, in some minutes."""
     for name, wire, data in recordings(shared_data):
         if name in ("anthropic-refusal", "spliced-message-start"):
             continue
         whole = gist(decode(wire, data))
         assert gist(decode(wire, *(data[at : at + 1] for at in range(len(data))))) == whole, name
         stride = 1 if os.environ.get("AGENT_TEST_EVERY_BYTE") else len(data) // 20
-        for size in {*range(0, len(data), stride), *range(len(data) - 40, len(data))}:
+        sizes = sorted({*range(0, len(data), stride), *range(len(data) - 40, len(data))})
+        decoder, parser = WIRES[wire].decoder(ignore), EventParser()
+        for start, size in itertools.pairwise(sizes):
+            if any(map(decoder.take, parser.feed(data[start:size]))):
+                break
+            last, cut = copy.deepcopy(parser).feed(b""), pickle.loads(pickle.dumps(decoder))
             try:
-                response = decode(wire, data[:size])
+                response = next(filter(None, map(cut.take, last)), None) or cut.end()
             except Transient:
                 continue
             assert response is None or gist(response) == whole, (name, size)
@@ -196,7 +206,7 @@ def test_thinking_and_unknown_blocks_go_back_untouched_and_in_order():
     ]
     usage = {"input_tokens": 1, "cache_read_input_tokens": 2, "cache_creation_input_tokens": 4}
     reply = {"content": copy.deepcopy(given), "stop_reason": "tool_use", "usage": usage}
-    items, *counts = WIRES["messages"].decoder(print).whole(reply)
+    items, *counts = WIRES["messages"].decoder(ignore).whole(reply)
     assert body(KINDS[0], [*HELLO, *items, output_for(items[-1], "")])["messages"][1]["content"] == given
     assert counts == [Usage(7, 2, 0), None, 4]
 
