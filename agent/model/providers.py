@@ -64,11 +64,8 @@ def resolve(settings: Settings) -> Provider:
             what = "deployment" if provider.dialect.name == "azure" else "model"
             raise NoModel(f"{provider.name} needs the {what}'s name: pass it as --model.")
         provider = provider._replace(model=model)
-    dialect, real, wanted = (
-        for_model(provider.dialect, provider.model),
-        provider.context_limit,
-        settings.model_context_window,
-    )
+    dialect = for_model(provider.dialect, provider.model)
+    real, wanted = provider.context_limit, settings.model_context_window
     window = min(real, wanted) if real and wanted else real or wanted
     if not window and not provider.dialect.freeform_patch:
         window = catalog.look_up(provider).window
@@ -92,30 +89,42 @@ def _choose(settings: Settings) -> Provider:
         return _find_local(settings, "--oss found no local server with a model.")
     if settings.base_url:
         # A provider's key and headers are for its own server, which this may not be.
-        table = _table(name or "openai", settings)
-        if origin(table.get("base_url", settings.base_url)) == origin(settings.base_url):
-            return _connect(name or "openai", {**table, "base_url": settings.base_url}, settings, "base_url")
+        for known in [name] if name else ["openai", *_MODEL_NAMES]:
+            table = _table(known, settings)
+            if origin(table.get("base_url", settings.base_url)) == origin(settings.base_url):
+                return _connect(known, {**table, "base_url": settings.base_url}, settings, "base_url")
         return _connect("custom", {"base_url": settings.base_url}, settings, "base_url")
-    if name:
-        return _connect(name, _table(name, settings), settings, "model_provider")
-    keyed = [name for name in _MODEL_NAMES if _variable(BUILT_IN[name]["env_key"])]
-    gateway = _variable("OPENAI_BASE_URL") or "openai" in settings.model_providers  # it may serve any name
-    for maker in keyed:
-        if re.match(_MODEL_NAMES[maker], settings.model or "") and not gateway:
-            return _connect(maker, _table(maker, settings), settings, "")
-    if _variable("OPENAI_API_KEY") or gateway:
-        return _connect("openai", _table("openai", settings), settings, "")
-    if _variable("AZURE_OPENAI_API_KEY") and _variable("AZURE_OPENAI_ENDPOINT"):
-        return _connect("azure", _table("azure", settings), settings, "")
-    if credentials.load(settings.home).method:
-        return _connect("openai", _table("openai", settings), settings, "")
+    keyed = [maker for maker in _MODEL_NAMES if _variable(BUILT_IN[maker]["env_key"])]
+    if found := name or _by_keys(settings, keyed):
+        return _connect(found, _table(found, settings), settings, "model_provider" if name else "")
     try:
-        if settings.model or not keyed:  # a name that is none of those makers' is more likely a local model's
-            return _find_local(settings, "No model is set up.")
+        return _find_local(
+            settings, f"No server was found for {settings.model!r}." if keyed else "No model is set up."
+        )
     except NoModel:
-        if not keyed:
-            raise
-    return _connect(keyed[0], _table(keyed[0], settings), settings, "")
+        # It may be a local model whose server is down. Only a provider that lists it gets the thread.
+        for maker in keyed:
+            provider = _connect(maker, _table(maker, settings), settings, "")
+            if provider.model in servers.list_models(provider):
+                return provider
+        raise
+
+
+def _by_keys(settings: Settings, keyed: list[str]) -> str | None:
+    """The provider that the environment, the saved sign-in and the model's name point to."""
+    if _variable("OPENAI_BASE_URL") or "openai" in settings.model_providers:  # it may serve any name
+        return "openai"
+    if maker := next((m for m in keyed if re.match(_MODEL_NAMES[m], settings.model or "")), None):
+        return maker
+    if _variable("OPENAI_API_KEY"):
+        return "openai"
+    if _variable("AZURE_OPENAI_API_KEY") and _variable("AZURE_OPENAI_ENDPOINT"):
+        return "azure"
+    if credentials.load(settings.home).method:
+        return "openai"
+    if "anthropic" in keyed and _variable("ANTHROPIC_BASE_URL"):
+        return "anthropic"
+    return keyed[0] if keyed and not settings.model else None
 
 
 def _table(name: str, settings: Settings) -> Table:

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from agent.frontends.terminal.paint import PROMPT
-from tests.support.driver import AGENT, agent, envelope
-from tests.support.responses import call, patch, reasoning, say, stall
+from tests.support.driver import AGENT, agent, envelope, write_config
+from tests.support.responses import Reply, call, patch, reasoning, say, stall
 from tests.support.tmux import Terminal
 
 
@@ -211,6 +211,15 @@ def test_input_takes_several_lines_a_paste_and_completions(stage, workspace):
     terminal.see("Got it.")
     assert "see @src/basket.py \\ntwo\\nthree" in stage.told()
     assert not (workspace / "x").exists()
+
+
+def test_the_footer_shows_the_cost(stage):
+    price = "price = { input = 2, output = 10 }"
+    write_config(f'model_provider = "p"\n[model_providers.p]\nbase_url = "{stage.server.url}"\n{price}')
+    terminal = stage.start(Reply([say("Paid for.")], 100_000, 0, 5000))
+    terminal.see("approvals")
+    terminal.send("hello")
+    terminal.see("$0.25")
 
 
 def test_the_other_slash_commands_answer(stage, workspace):

@@ -6,7 +6,7 @@ import pytest
 
 from agent.context.items import message
 from agent.events import Usage
-from agent.model import Client, ModelError, Provider, catalog, resolve
+from agent.model import Client, ModelError, NoModel, Provider, catalog, resolve
 from agent.model.dialects import DIALECTS
 from agent.model.providers import _build
 from policies import PolicyError
@@ -76,6 +76,17 @@ def test_a_models_name_chooses_among_the_keys_and_no_key_goes_elsewhere(settings
         assert [provider.id for provider in found] == ["openai", *tables]
         ask(settings(base_url=f"{other.url}/messages", model_provider="anthropic"))
     assert KEY not in repr([other.headers, other.others])
+
+
+def test_a_local_models_thread_is_not_sent_to_a_provider_that_lacks_it(settings, monkeypatch):
+    monkeypatch.setenv("GEMINI_API_KEY", KEY)
+    with WiresServer() as server:
+        server.offer("models/gemma-4")
+        flags = {"model_providers": {"gemini": {"base_url": server.url}}, "model_context_window": 9}
+        assert resolve(settings(model="gemma-4", **flags)).id == "gemini"
+        assert resolve(settings(model="any", base_url=server.url, **flags)).secrets == (KEY,)
+        with pytest.raises(NoModel, match="No server was found for 'gpt-oss:20b'"):
+            resolve(settings(model="gpt-oss:20b", **flags))
 
 
 @pytest.mark.parametrize(
