@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from policies.permissions import Enforced, Permissions
+from policies.protections import PROTECTIONS
 from sandbox.home.private_home import View
 from sandbox.ipc import interpreter
 from sandbox.ipc.client import Client
@@ -126,7 +127,7 @@ class Backend:
 
     def missing(self, permissions: Permissions) -> Mapping[str, str]:
         """The protections that it cannot enforce here, each with how to get it."""
-        return {}
+        return dict.fromkeys(PROTECTIONS, "this backend does not say what it enforces")
 
     def brokered(self, permissions: Permissions) -> bool:
         """Whether a broker makes every change to the writable folders."""
@@ -153,6 +154,9 @@ class Unconfined(Backend):
 
     name = "none"
     shares_loopback = True
+
+    def missing(self, permissions: Permissions) -> Mapping[str, str]:
+        return {}  # Nothing was promised.
 
     def launch(self, permissions: Enforced) -> Launcher:
         pid, control = interpreter.start("sandbox.launcher.serve", None)

@@ -15,7 +15,7 @@ from sandbox.broker.file_state import Files
 from sandbox.broker.resolve import AT_FDCWD, entry, handle, locate, own_descriptors, pin, start
 from sandbox.kernel.syscalls import libc
 from sandbox.protection import roles
-from sandbox.protection.change_notes import MADE, MOVED, REMOVED, WROTE
+from sandbox.protection.change_notes import EXCHANGED, MADE, MOVED, REMOVED, WROTE
 
 AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, AT_EMPTY_PATH = 0x100, 0x200, 0x400, 0x1000
 RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
@@ -58,7 +58,7 @@ def make_folder(files: Files, call: Call, path: int, mode: int, folder: int = AT
     zone = files.check_new(parent, name, place, lambda: files.git(call))
     if zone == DIRECT:
         return CONTINUE
-    if files.role(place, zone) == "pointer":
+    if files.lock_for_role(place, zone) == "pointer":
         _check_absent(parent, name)
         files.require("pointer", place, None, (b"", stat.S_IFDIR), files.git(call))
     _announce_new(files, parent, name, place, zone, True)
@@ -74,7 +74,7 @@ def make_node(files: Files, call: Call, path: int, mode: int, folder: int = AT_F
     zone = files.check_new(parent, name, place, lambda: files.git(call))
     if zone == DIRECT:
         return CONTINUE
-    if role := files.role(place, zone):
+    if role := files.lock_for_role(place, zone):
         _check_absent(parent, name)
         files.judge(role, parent, name, place, (b"", (kind or stat.S_IFREG) | mode & 0o777), files.git(call))
     _announce_new(files, parent, name, place, zone, False)
@@ -84,7 +84,7 @@ def make_node(files: Files, call: Call, path: int, mode: int, folder: int = AT_F
 
 
 def make_symlink(files: Files, call: Call, text: int, path: int, folder: int = AT_FDCWD) -> Answer:
-    files.alone(resolved=False)
+    files.lock_exclusively(resolved=False)
     target = os.fsencode(call.text(text))
     parent, name, place = named(files, call, folder, path)
     zone = files.check_new(parent, name, place, lambda: files.git(call))
@@ -99,7 +99,7 @@ def make_symlink(files: Files, call: Call, text: int, path: int, folder: int = A
 
 
 def _check_link(files: Files, call: Call, parent: int, name: str, place: str, target: bytes) -> None:
-    files.access.check_not_fixed(parent, place)
+    files.access.check_movable(parent, place)
     if role := files.access.role(place, link=True):
         files.judge(role, parent, name, place, (target, stat.S_IFLNK | 0o777), files.git(call))
 
@@ -116,7 +116,7 @@ def remove(files: Files, call: Call, path: int, folder: int = AT_FDCWD, flags: i
     if flags & ~AT_REMOVEDIR:
         raise error(errno.EINVAL)
     if zone >= SHARED:
-        if not flags and (role := files.role(place, zone)):
+        if not flags and (role := files.lock_for_role(place, zone)):
             _check_removal(files, call, role, parent, name, place)
         files.recorder.removing(files.tag, parent, name, place)
         files.announce(REMOVED if flags else WROTE, place)
@@ -145,7 +145,7 @@ def link(
 ) -> int:
     """A second name can change the file. Where that would get past a check, the call fails as it does across
     mounts, and package managers copy instead."""
-    files.alone(resolved=False)
+    files.lock_exclusively(resolved=False)
     follow = 0 if flags & AT_SYMLINK_FOLLOW else AT_SYMLINK_NOFOLLOW
     fd, source_place = pin_file(files, call, folder, path, flags & AT_EMPTY_PATH | follow)
     source_zone = files.access.zone_of_pinned(fd, source_place)
@@ -154,14 +154,16 @@ def link(
         raise error(errno.EXDEV)
     zone = files.check_new(parent, name, place, lambda: files.git(call))
     out_of_a_cache = zone >= SHARED > source_zone and files.access.is_cache(source_place)
-    if out_of_a_cache and not files.role(place, zone) and not files.git(call):  # Git compares the inodes.
+    if (
+        out_of_a_cache and not files.lock_for_role(place, zone) and not files.git(call)
+    ):  # Git compares the inodes.
         return _copy(files, fd, source_place, (parent, name, place), zone)
     if (zone >= SHARED) != (source_zone >= SHARED):
         raise error(errno.EXDEV)
     if zone >= SHARED:
         _check_absent(parent, name)
         mode = os.fstat(fd).st_mode
-        if files.role(source_place, source_zone) or files.role(place, zone):
+        if files.lock_for_role(source_place, source_zone) or files.lock_for_role(place, zone):
             raise error(errno.EXDEV)
         if stat.S_ISLNK(mode):
             _check_link(files, call, parent, name, place, os.fsencode(os.readlink("", dir_fd=fd)))
@@ -213,7 +215,7 @@ def rename(
 ) -> int:
     if flags not in (0, RENAME_NOREPLACE, RENAME_EXCHANGE):
         raise error(errno.EINVAL)
-    files.alone(resolved=False)
+    files.lock_exclusively(resolved=False)
     old, new = named(files, call, folder, path), named(files, call, new_folder, new_path)
     (parent, name, place), (new_parent, new_name, new_place) = old, new
     zone, new_zone = files.access.zone_at(parent, place), files.access.zone_at(new_parent, new_place)
@@ -224,7 +226,7 @@ def rename(
         return _replace_masked_settings(files, call, old, new)
     if new_zone == CLOSED:
         raise files.access.refuse_name(new_parent, new_place)
-    files.access.check_not_fixed(parent, place)
+    files.access.check_movable(parent, place)
     if (zone >= SHARED) != (new_zone >= SHARED):
         raise error(errno.EXDEV)  # What is private was never checked, and can be swapped at any time.
     if zone >= SHARED and place != new_place:
@@ -248,9 +250,11 @@ def rename(
             return 0
         files.recorder.moving(files.tag, *old, *new, flags == RENAME_EXCHANGE)
         if flags == RENAME_EXCHANGE:
-            files.agent.note(MOVED, f"{new_place}\0{place}")
-        is_folder = stat.S_ISDIR(mode)
-        files.announce(MOVED if is_folder else WROTE, f"{place}\0{new_place}" if is_folder else new_place)
+            files.announce(EXCHANGED, f"{place}\0{new_place}")
+        elif stat.S_ISDIR(mode):
+            files.announce(MOVED, f"{place}\0{new_place}")
+        else:
+            files.announce(WROTE, new_place)
     files.reparent(
         lambda: check(libc.renameat2(parent, os.fsencode(name), new_parent, os.fsencode(new_name), flags))
     )
@@ -262,7 +266,10 @@ def _move_as_copy(files: Files, call: Call, old: Entry, new: Entry, mode: int) -
     """Checks the move of a file. One to a protected name lands as a copy, as the command may have it open."""
     (parent, name, place), (new_parent, new_name, new_place) = old, new
     new_zone = files.check_new(new_parent, new_name, new_place, lambda: files.git(call))
-    role, new_role = files.role(place, files.access.zone(place)), files.role(new_place, new_zone)
+    role, new_role = (
+        files.lock_for_role(place, files.access.zone(place)),
+        files.lock_for_role(new_place, new_zone),
+    )
     if role:
         _check_removal(files, call, role, parent, name, place)
     if stat.S_ISLNK(mode):

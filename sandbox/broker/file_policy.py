@@ -33,7 +33,10 @@ SHARED_TEMP = ("/tmp", "/var/tmp", "/usr/tmp")
 PART_OF_A_WORK_TREE = "git could change only a part of its work tree"
 _ENDINGS = tuple(AUTO_RUN_ENDINGS)
 
-# How a change to a place is made.
+ANY_CHILD = "\0"  # a name that no file has, to ask about a folder's ordinary entries
+
+# Zones: how a change to a place is made. From SHARED on, the user can see the place.
+UNCACHED = 0  # in the cache of zones: it depends on the name
 DIRECT = 1  # by the kernel: it is not shared with the user, and Landlock keeps the call from all that is
 PRIVATE = 2  # by the broker, with no record: it is not shared, but Landlock cannot tell it from what is
 SHARED = 3  # by the broker, on the record
@@ -64,15 +67,16 @@ class FilePolicy:
         self.permissions = Permissions(**plan["permissions"])
         self.private = tuple(plan["private"])  # the sandbox's own folders; the first is $TMPDIR
         self.direct = tuple(plan["direct"])  # those of them that Landlock lets commands write
-        self.host = plan["host"]  # None where mounts close all that is not shared
+        self.host = plan["host"]  # set on `landlock` alone: no mount closes anything there
         self._private_mounts = {mount_id(-1, path) for path in self.private if os.path.exists(path)}
         self.landlocked = plan["abi"] > 0
         self.report = report
-        self.named: set[str] = set()  # this and the next four are case-folded
-        self.routes: set[str] = set()  # where a link or a moved folder would lead past a protection
-        self.pinned: set[str] = set()  # those of them by which a `.git` file leads to its git folder
-        self.fixed: set[str] = set()  # folders above a hidden or read-only path
-        self.locked = {path.casefold(): top for path, top in plan["locked"].items()}
+        # These five are case-folded.
+        self.referenced: set[str] = set()  # protected because the user's settings, home or PATH name them
+        self.link_sensitive: set[str] = set()  # where a link or a moved folder would lead past a protection
+        self.gitdir_routes: set[str] = set()  # those of them by which a `.git` file leads to its git folder
+        self.unmovable: set[str] = set()  # folders above a hidden or read-only path
+        self.index_locks = {path.casefold(): top for path, top in plan["locked"].items()}
         self.stand_ins = StandIns()
         self.tighten((), (), self.permissions.stand_ins)
 
@@ -93,7 +97,7 @@ class FilePolicy:
         # The rule of a file with a stand-in goes with it, unless it is one of git's settings.
         followed = {place for _, place in self.stand_ins.pins.values() if "/.git/" not in place}
         closed = (path for path in new.hidden if path not in followed)
-        self.fixed = _with_ancestors((*closed, *new.protected, *new.writable, *self.private))
+        self.unmovable = _with_ancestors((*closed, *new.protected, *new.writable, *self.private))
         self._forget_folders()
 
     def follow_moves(self) -> None:
@@ -103,15 +107,21 @@ class FilePolicy:
             self.tighten(moves.values(), ())
 
     def protect(self, named: Iterable[str], routes: Iterable[str]) -> None:
-        self.named.update(map(str.casefold, named))
-        self.pinned |= _with_ancestors(routes)
-        self.routes |= self.pinned | _with_ancestors(self.named)
+        self.referenced.update(map(str.casefold, named))
+        self.gitdir_routes |= _with_ancestors(routes)
+        self.link_sensitive |= self.gitdir_routes | _with_ancestors(self.referenced)
         self._forget_folders()
 
     def _forget_folders(self) -> None:
         self._folders: dict[str, tuple[int, frozenset[str]]] = {}
         self._exceptions: dict[str, set[str]] = {}
-        for path in (*self.fixed, *self.routes, *self.locked, *self._folded.revealed, *self._folded.hidden):
+        for path in (
+            *self.unmovable,
+            *self.link_sensitive,
+            *self.index_locks,
+            *self._folded.revealed,
+            *self._folded.hidden,
+        ):
             folder, _, name = path.rpartition("/")
             self._exceptions.setdefault(folder, set()).add(name)
 
@@ -120,7 +130,7 @@ class FilePolicy:
         folder, _, name = place.rpartition("/")
         zone, exceptions = self._folders.get(folder) or self._learn(folder)
         name = name.casefold()
-        if zone and name not in exceptions and not name.endswith(_ENDINGS):
+        if zone != UNCACHED and name not in exceptions and not name.endswith(_ENDINGS):
             return zone
         return self._zone(place, notable=True)
 
@@ -141,9 +151,9 @@ class FilePolicy:
         if len(self._folders) >= REMEMBERED:
             self._folders.clear()
         folded = folder.casefold()
-        notable = roles.may_hold_roles(folder) or bool(roles.named_entry(folded, self.named))
+        notable = roles.may_hold_roles(folder) or bool(roles.named_entry(folded, self.referenced))
         # In the home folder, the first letter of a name decides.
-        zone = 0 if folded == self._folded.home else self._zone(f"{folder}/\0", notable)
+        zone = UNCACHED if folded == self._folded.home else self._zone(f"{folder}/{ANY_CHILD}", notable)
         more = self._exceptions.get(folded)
         self._folders[folder] = found = zone, roles.NOTABLE.union(more) if more else roles.NOTABLE
         return found
@@ -161,10 +171,10 @@ class FilePolicy:
     def role(self, place: str, link: bool = False) -> Role | None:
         """Why a change to a NOTABLE place must be judged. None if it need not, or if the user opened it."""
         folded, opened = place.casefold(), (*self._folded.writable, *self._folded.unprotected)
-        role = roles.judged_role(place, opened, self.named, link)
+        role = roles.judged_role(place, opened, self.referenced, link)
         if role or not link or folded in opened:
             return role
-        if folded in self.routes:
+        if folded in self.link_sensitive:
             return "link"
         granted = depth(folded, self._folded.unprotected)
         return "output" if not granted and roles.is_git_output(place) else None
@@ -199,7 +209,7 @@ class FilePolicy:
         rule = self.permissions.blocks_write(place, names=False) or self._folded.blocks_write(
             folded, names=False
         )
-        return rule or (PART_OF_A_WORK_TREE if folded in self.locked else None)
+        return rule or (PART_OF_A_WORK_TREE if folded in self.index_locks else None)
 
     def zone_of_pinned(self, fd: int, place: str) -> int:
         if place[0] != "/" or (place.startswith("/memfd:") and os.fstat(fd).st_nlink == 0):
@@ -240,11 +250,11 @@ class FilePolicy:
     def refuse_name(self, parent: int, place: str) -> OSError:
         rule = self.blocks_write(place) or NOT_WRITABLE
         by_name = rule == PROTECTED or place in self.permissions.hidden
-        grantable = self.locked.get(place.casefold()) or (place if by_name else os.path.dirname(place))
+        grantable = self.index_locks.get(place.casefold()) or (place if by_name else os.path.dirname(place))
         return self._refusal("write", place, rule, handle(parent), grantable)
 
-    def check_not_fixed(self, parent: int, place: str) -> None:
-        if place.casefold() in self.fixed:
+    def check_movable(self, parent: int, place: str) -> None:
+        if place.casefold() in self.unmovable:
             raise self._refusal("write", place, PROTECTED, handle(parent), "")
 
     def _refusal(self, kind: DenialKind, place: str, rule: str, needed: str, grantable: str) -> OSError:

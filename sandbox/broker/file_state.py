@@ -52,8 +52,8 @@ class Files:
         lock: int,
         reparent: Reparent,
     ) -> None:
-        """Every broker of this user takes `lock`: shared for an ordinary change, and alone for one that can
-        alter what another place means, such as a rename."""
+        """Every broker of this user takes `lock`: shared for an ordinary change, and exclusive for one that
+        can alter what another place means, such as a rename."""
         self.access = access
         self.agent = agent
         self.recorder = recorder
@@ -64,7 +64,7 @@ class Files:
         self.catch_up: Callable[[], object] = lambda: None  # reads any new rules from the agent
         self.tag = 0
         self._lock = lock
-        self._alone = False
+        self._exclusive = False
         self._announced = False  # the journal has been told of a change that is yet to happen
         agent.on_stopped = self._drop_staged
 
@@ -81,15 +81,15 @@ class Files:
             self.retract()
             raise
         finally:
-            self._alone = self._announced = False
+            self._exclusive = self._announced = False
             drop_umask()
             flock(self._lock, LOCK_UN)
 
-    def alone(self, *, resolved: bool = True) -> None:
-        """Takes the lock alone. If anything has been `resolved` already, the call starts again."""
-        if not self._alone:
+    def lock_exclusively(self, *, resolved: bool = True) -> None:
+        """If anything has been `resolved` under the shared lock, the handler starts again."""
+        if not self._exclusive:
             flock(self._lock, LOCK_EX)
-            self._alone = True
+            self._exclusive = True
             self.catch_up()
             self.access.follow_moves()
             if resolved:
@@ -106,10 +106,11 @@ class Files:
             self.agent.retract()
             self.recorder.failed(self.tag)
 
-    def role(self, place: str, zone: int, link: bool = False) -> Role | None:
+    def lock_for_role(self, place: str, zone: int, link: bool = False) -> Role | None:
+        """If the place may have a role, first locks exclusively, which can restart the handler."""
         if zone != NOTABLE and not (link and zone == SHARED):
             return None
-        self.alone()
+        self.lock_exclusively()
         return self.access.role(place, link)
 
     def git(self, call: Call) -> GitProcess | None:
@@ -121,9 +122,9 @@ class Files:
         if zone == CLOSED:
             raise self.access.refuse_new(parent, name, place)
         if zone == NOTABLE:
-            self.alone()
+            self.lock_exclusively()
             folder, sign = os.path.dirname(place), name.rstrip("/").casefold()
-            if sign in roles.SIGNS and _completes(folder, sign):
+            if sign in roles.GIT_FOLDER_MARKERS and _completes(folder, sign):
                 self.adopt_git_folder(parent, folder, git())
         return zone
 
@@ -132,7 +133,7 @@ class Files:
         zone = self.access.zone_at(parent, place)
         if zone == CLOSED:
             raise self.access.refuse_new(parent, name, place)
-        if name.casefold() in roles.SIGNS or self.role(place, zone):
+        if name.casefold() in roles.GIT_FOLDER_MARKERS or self.lock_for_role(place, zone):
             self.agent.report("write", place, PROTECTED, "")
             raise error(errno.EACCES)
 
@@ -193,7 +194,7 @@ class Files:
         version, parent, name = staged.version(), staged.parent, staged.name
         if version == staged.seen and not staged.changed:
             return
-        self.alone(resolved=False)
+        self.lock_exclusively(resolved=False)
         try:
             place = f"{locate(parent)}/{name}"
             if not os.fstat(parent).st_nlink:
@@ -202,7 +203,7 @@ class Files:
                 self.agent.report("write", place, CHANGED_MEANWHILE, "")
                 raise error(errno.ESTALE)
             zone = self.check_new(parent, name, place, lambda: staged.git)
-            if role := self.role(place, zone):
+            if role := self.lock_for_role(place, zone):
                 try:
                     self.judge(role, parent, name, place, version, staged.git)
                 except OSError:
@@ -226,7 +227,7 @@ class Files:
                 if failure.errno not in (errno.EACCES, errno.ESTALE, errno.EFBIG):  # Those were reported.
                     self.agent.report("write", staged.name, os.strerror(failure.errno or 0), "")
             finally:
-                self._alone = False
+                self._exclusive = False
                 flock(self._lock, LOCK_UN)
             self.agent.verdicts.pop(tag, None)
             self.staged.remove(staged)

@@ -34,7 +34,8 @@ MAX_LOOKED_AT = 5000  # names inside one folder that is moved
 
 def has_meaning(files: Files, place: str) -> bool:
     return (
-        files.access.role(place, link=True) not in (None, "output") or place.casefold() in files.access.fixed
+        files.access.role(place, link=True) not in (None, "output")
+        or place.casefold() in files.access.unmovable
     )
 
 
@@ -89,7 +90,7 @@ def is_packaged(place: str) -> bool:
 
 def _is_for_a_git_folder(files: Files, place: str) -> bool:
     access, folded = files.access, place.casefold()
-    pinned = folded in access.routes or folded in access.fixed
+    pinned = folded in access.link_sensitive or folded in access.unmovable
     plain = not has_meaning(files, place) or roles.is_git_by_name(folded.split("/"))
     return plain and not pinned and access.role(place) in (None, "pointer")
 
@@ -99,7 +100,7 @@ def _can_be_judged(files: Files, place: str) -> bool:
     access, folded = files.access, place.casefold()
     in_git = ".git" in folded.split("/") or access.role(place) == "hook" or roles.is_git_output(place)
     in_git = in_git or roles.is_git_folder(os.path.dirname(place))
-    return not in_git and folded not in access.fixed and folded not in access.pinned
+    return not in_git and folded not in access.unmovable and folded not in access.gitdir_routes
 
 
 def _judge_contents(files: Files, folder: int, place: str, new_place: str, git: GitProcess | None) -> None:
@@ -134,7 +135,10 @@ def _changing_roles(
                 top = os.fsencode(os.path.dirname(both[0]))
                 files.require("pointer", both[1], None, (top, stat.S_IFDIR), git)
             elif entry.is_dir(follow_symlinks=False):
-                on_a_route = any(each.casefold() in access.routes for each in both) or "named" in (was, will)
+                on_a_route = any(each.casefold() in access.link_sensitive for each in both) or "named" in (
+                    was,
+                    will,
+                )
                 if on_a_route or (not whole and any(has_meaning(files, each) for each in both)):
                     queue.append(f"{inner}/")
             elif was != will or not (whole or will == "named"):

@@ -10,7 +10,9 @@ from sandbox.ipc.requests import StandIns
 from sandbox.protection.roles import Role
 from sandbox.values import DenialKind
 
-Version = tuple[bytes, int]  # a file's content or a link's target, and its st_mode
+# A file's content or a link's target, and its st_mode. Of a folder that arrives at a `.git`, the first is
+# empty; of the `.git` in a work tree that moves as a whole, it is that work tree's old path.
+Version = tuple[bytes, int]
 Change = tuple[Role, str, Version | None, Version | None]  # the path, and what it holds before and after
 Report = Callable[[DenialKind, str, str, str], None]  # the target, the rule, and what to grant
 

@@ -36,7 +36,7 @@ def change_mode(
         raise error(errno.EOPNOTSUPP)
     if zone >= SHARED and (old ^ mode) & 0o7777:
         # Whether its owner can read and run it decides whether a hook runs, and whether settings apply.
-        if (old ^ mode) & 0o500 and (role := files.role(place, zone)):
+        if (old ^ mode) & 0o500 and (role := files.lock_for_role(place, zone)):
             parent, name, _ = pin_parent(call, AT_FDCWD, place)
             content = (held_at(role, parent, name) or (b"", 0))[0]
             files.judge(
@@ -93,7 +93,7 @@ def truncate(files: Files, call: Call, path: int, size: int) -> int:
         raise error(errno.EINVAL)
     fd, place, zone = _existing(files, call, AT_FDCWD, path, 0)
     if zone >= SHARED and stat.S_ISREG(os.fstat(fd).st_mode):
-        if role := files.role(place, zone):
+        if role := files.lock_for_role(place, zone):
             parent, name, _ = pin_parent(call, AT_FDCWD, place)
             content, mode = staging.version_at(parent, name) or (b"", 0)
             version = content[:size].ljust(min(size, staging.MAX_SIZE + 1), b"\0"), mode
@@ -121,7 +121,7 @@ def set_attribute(
         raise error(errno.E2BIG)
     fd, place, zone = _existing(files, call, folder, path, flags)
     if (name := call.text(text)) == ACCESS_LIST and zone >= SHARED:
-        if files.role(place, zone):
+        if files.lock_for_role(place, zone):
             raise error(errno.EOPNOTSUPP)  # Programs then fall back on `chmod`, which is judged.
         files.recorder.changing_mode(files.tag, fd, place)
     os.setxattr(handle(fd), name, call.read(value, size), how)

@@ -8,7 +8,7 @@ import struct
 
 from sandbox.broker import staged_calls, staging
 from sandbox.broker.call import CONTINUE, Answer, Call, Descriptor, Slow, check, error, field, read_whole
-from sandbox.broker.file_policy import CLOSED, DELETED, DIRECT, SHARED
+from sandbox.broker.file_policy import ANY_CHILD, CLOSED, DELETED, DIRECT, NOTABLE, SHARED
 from sandbox.broker.file_state import Files
 from sandbox.broker.resolve import (
     AT_FDCWD,
@@ -42,7 +42,7 @@ def open_file(files: Files, call: Call, path: int, flags: int, mode: int, folder
         return _read_past_mounts(files, call, folder, name, flags)
     if flags & os.O_CREAT:
         return _create(files, call, entry(call, folder, name), flags, mode)
-    if flags & TMPFILE and name == "/tmp" and access.zone("/tmp/\0") == CLOSED:
+    if flags & TMPFILE and name == "/tmp" and access.zone(f"/tmp/{ANY_CHILD}") == CLOSED:
         name = access.private[0]  # C's `tmpfile` ignores TMPDIR. The file has no name, so any folder will do.
     fd, place = pin(call, start(call, folder, name), name, follow=not flags & os.O_NOFOLLOW)
     return _open_existing(files, call, fd, place, flags, mode)
@@ -102,11 +102,11 @@ def _create_new(
     zone = files.access.zone_at(parent, place)
     if zone == DIRECT and _may_continue(files, flags):
         return CONTINUE
-    if zone > SHARED:
+    if zone in (NOTABLE, CLOSED):
         files.check_new(parent, name, place, lambda: files.git(call))
     if name[-1] == "/":
         raise error(errno.EISDIR)
-    if zone > SHARED and (role := files.role(place, zone)):
+    if zone in (NOTABLE, CLOSED) and (role := files.lock_for_role(place, zone)):
         return staged_calls.stage_new(files, call, role, parent, name, place, flags, mode)
     if zone >= SHARED:
         files.recorder.creating(files.tag, parent, name, place, False)
@@ -152,13 +152,13 @@ def _open_existing(files: Files, call: Call, fd: int, place: str, flags: int, mo
             return _hand_out_stand_in(files, call, masked, found, flags)
         access.check_read(fd, place)
     else:
-        zone = access.zone_of_pinned(fd, f"{place}/\0" if flags & TMPFILE else place)
+        zone = access.zone_of_pinned(fd, f"{place}/{ANY_CHILD}" if flags & TMPFILE else place)
         if zone == DIRECT and _may_continue(files, flags) and not flags & TMPFILE:  # which may be redirected
             return CONTINUE
         if zone == CLOSED:
             raise access.refuse_file(fd, place)
         if zone >= SHARED and kind == stat.S_IFREG:
-            if files.role(place, zone):
+            if files.lock_for_role(place, zone):
                 return staged_calls.stage_existing(files, call, fd, place, flags)
             if not os.access(handle(fd), os.W_OK, effective_ids=True):
                 raise error(errno.EACCES)  # before the journal copies it

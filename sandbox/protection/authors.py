@@ -4,7 +4,7 @@ import threading
 
 from policies.paths import beneath
 from sandbox.common.files import lineage
-from sandbox.protection.change_notes import MADE, MOVED, REMOVED, WROTE
+from sandbox.protection.change_notes import EXCHANGED, MADE, MOVED, REMOVED, WROTE
 
 
 class Authors:
@@ -28,6 +28,10 @@ class Authors:
                         self._in_git.add(place.casefold())
                 elif kind == MOVED:
                     self._moved(*place.split("\0"))
+                elif kind == EXCHANGED:  # Either may now hold something of the user's.
+                    for path in place.split("\0"):
+                        self._moved_to.add(path.casefold())
+                        self._users_arrived(path)
                 elif not self._made(place):
                     self._folders.setdefault(place, kind == MADE)
                 elif kind == REMOVED:
@@ -65,8 +69,14 @@ class Authors:
             self._folders[old] = False
             inside.append(old)
         for path in inside:
-            self._taken_in.add(moved := new + path[len(old) :])
-            self._folders[moved] = False
+            self._users_arrived(new + path[len(old) :])
+
+    def _users_arrived(self, folder: str) -> None:
+        """What commands once made under this name says nothing of what lies there now."""
+        for path in [path for path, made in self._folders.items() if made and beneath(path, folder)]:
+            del self._folders[path]
+        self._taken_in.add(folder)
+        self._folders[folder] = False
 
 
 def _may_be_a_ref(place: str) -> bool:

@@ -3,3 +3,4 @@
 WROTE = "w"  # a file was made, written or removed
 MADE, REMOVED = "m", "r"  # a folder
 MOVED = "v"  # a folder; its new path follows, after a NUL
+EXCHANGED = "x"  # two paths, with a NUL between them, have traded what they held

@@ -36,7 +36,9 @@ _REASONS: "dict[Role, str]" = {
     "link": "the link would redirect a protected path",
     "output": "git would write through the link",
 }
-_LOOSENS = "it would no longer guard your work"
+# Each sandbox reads these for secrets and for what they name, so a command must not pad them out of reach.
+_PARSED, MAX_PARSED = ("config", "pointer", "commondir"), 256 << 10
+_UNGUARDED = "it would no longer guard your work"
 _HUSKYS_SHIM = (
     "/_/husky.sh"  # each install removes it and writes it again; a hook that needs it fails without
 )
@@ -81,9 +83,11 @@ class Judge:
     ) -> None:
         self._rules, self._authors, self._repositories, self._flush = rules, authors, repositories, flush
         self._lock = threading.Lock()
-        self._held: dict[str, set[tuple[bytes, bool]]] = {}  # what each place has held, or was allowed to
+        self._known_contents: dict[
+            str, set[tuple[bytes, bool]]
+        ] = {}  # what each place has held, or was allowed to
         self._latest: dict[str, Version] = {}
-        self._approved: dict[int, set[tuple[str, bytes | None]]] = {}  # by command, in any mode
+        self._approved: dict[int, set[tuple[str, tuple[bytes, bool] | None]]] = {}  # by command; any mode
         self._opened: dict[int, frozenset[str]] = {}  # by command: what a setting that was approved names
 
     def objection(self, change: Change, tag: int) -> str | None:
@@ -96,29 +100,31 @@ class Judge:
     def _objection(self, change: Change, tag: int) -> str | None:
         role, place, before, after, _ = change
         with self._lock:
-            held = self._held.setdefault(place, set())
+            held = self._known_contents.setdefault(place, set())
             if before and not stat.S_ISDIR(before[1]):
                 held.add(_content(before))
                 self._latest[place] = before
             known = frozenset(held)
-            approved = (place, after and after[0]) in self._approved.get(tag, ())
+            approved = (place, after and _content(after)) in self._approved.get(tag, ())
             if _covers(self._opened.get(tag, frozenset()), place):
                 return None
         if approved:
             return None
+        if role in _PARSED and after and len(after[0]) > max([MAX_PARSED, *(len(text) for text, _ in known)]):
+            return "it would be too large for a later sandbox to check"
         if role == "config" and not _is_link(after):
             return self._config(place, after[0] if after else b"", [text for text, link in known if not link])
-        if before and _takes_away(before, after) and self._loosens(change, before):
-            return _LOOSENS
+        if before and _takes_away(before, after) and self._removes_a_guard(change, before):
+            return _UNGUARDED
         if after is None:
             return None
-        if stat.S_ISDIR(after[1]) and after[0]:  # A work tree is moving here from there.
+        if stat.S_ISDIR(after[1]) and after[0]:  # a work tree on the move; see `messages.Version`
             folder = repository.git_folder_of(os.fsdecode(after[0]))
             self._rules.add_top(os.path.dirname(place), folder or place)
             return None
         if stat.S_ISDIR(after[1]):
             return None if before else self._new_top(os.path.dirname(place), place)
-        if before and before[0] == after[0] and self._tightens(change) and after[1] & ~before[1] & 0o100:
+        if before and before[0] == after[0] and self._is_guard_file(change) and after[1] & ~before[1] & 0o100:
             return _REASONS["hook"]  # The user left it switched off.
         if role == "pointer" and not _is_link(after):
             return self._pointer(place, after[0], [text for text, link in known if not link])
@@ -148,8 +154,8 @@ class Judge:
                 opened |= self._rules.add_top(top, os.path.dirname(place), after[0])
         with self._lock:
             if after:
-                self._held.setdefault(place, set()).add(_content(after))
-            self._approved.setdefault(tag, set()).add((place, after and after[0]))
+                self._known_contents.setdefault(place, set()).add(_content(after))
+            self._approved.setdefault(tag, set()).add((place, after and _content(after)))
             self._opened[tag] = self._opened.get(tag, frozenset()) | opened
 
     def ended(self, tag: int) -> None:
@@ -157,13 +163,13 @@ class Judge:
             self._opened.pop(tag, None)
             self._approved.pop(tag, None)
 
-    def _tightens(self, change: Change) -> bool:
+    def _is_guard_file(self, change: Change) -> bool:
         ours = "/.agent/" in f"{change.place.casefold()}/"
         return ours or change.role == "hook" or _covers(self._rules.hooks, change.place)
 
-    def _loosens(self, change: Change, before: Version) -> bool:
+    def _removes_a_guard(self, change: Change, before: Version) -> bool:
         """Git removes a tracked file before it writes another version, and for a commit that lacks it."""
-        if not self._tightens(change) or self._authors.made(self._project_of(change)):
+        if not self._is_guard_file(change) or self._authors.made(self._project_of(change)):
             return False
         if change.place.endswith(_HUSKYS_SHIM):
             return False
@@ -194,7 +200,7 @@ class Judge:
             return True
         if _is_link(after):
             # Git tests a new git folder with a link named tXXXXXX, to a sibling that is guarded as it is.
-            name, inner = os.path.basename(place), roles.is_inner(place.casefold().split("/"))
+            name, inner = os.path.basename(place), roles.is_nested_git_folder(place.casefold().split("/"))
             is_test = content == b"testing" and name[0] == "t" and len(name) == len("tXXXXXX")
             return is_test and (role == "output" or (role == "link" and inner))
         if role == "commondir":
@@ -276,7 +282,7 @@ class Judge:
             return "; ".join(found[:5]) + (f"; and {len(found) - 5} more" if found[5:] else "")
         for tree in _work_trees(content).difference(*map(_work_trees, known)):
             steps = files.trail(os.path.join(folder, tree), strict=True)
-            movable = not users or roles.is_inner(folder.casefold().split("/"))
+            movable = not users or roles.is_nested_git_folder(folder.casefold().split("/"))
             if not movable or not self._is_inside(steps) or ".git" in steps[0].casefold().split("/"):
                 return "core.worktree would send your next checkout elsewhere"
             if reason := self._new_top(steps[0], folder):

@@ -14,7 +14,7 @@ from sandbox.git import repository
 from sandbox.protection import referenced
 
 # No link can come to lie on such a way: `..` is always a real folder, and the broker guards the rest by name.
-_INNER = r"\.git/(?:modules|worktrees)(?:/(?!\.\.?(?:/|$))[^/]+)+"
+_NESTED = r"\.git/(?:modules|worktrees)(?:/(?!\.\.?(?:/|$))[^/]+)+"
 
 
 class ProtectedPaths:
@@ -82,7 +82,7 @@ class ProtectedPaths:
         if target is None:
             return []
         starts = "|".join([re.escape(top) + r"/(?:\.\./)*", *(re.escape(f"{root}/") for root in self.roots)])
-        return [] if re.fullmatch(f"(?:{starts}){_INNER}", target) else [top, *files.trail(target)]
+        return [] if re.fullmatch(f"(?:{starts}){_NESTED}", target) else [top, *files.trail(target)]
 
     def _add(self, found: list[referenced.Named], routes: Iterable[str]) -> bool:
         before = self.paths, self._routes

@@ -14,7 +14,8 @@ from sandbox.common import files
 from sandbox.git import gitconfig, repository
 
 _MAX_CONFIGS = 100
-_MAX_HOOKS = 200  # entries of one folder
+_MAX_CONFIG = 16 << 20  # bytes
+_MAX_HOOKS = 200  # of one folder, beside those that git knows by name
 _MAX_WORDS = 200  # of one command line
 _INCLUDES = ("include.path", "includeif.*.path")
 _SIGNS = (b"!", b"templatedir", *(ending.encode() for ending in gitconfig.PROGRAM_ENDINGS))
@@ -57,7 +58,7 @@ def of_repository(
         hooks += filter(os.path.islink, hook_folders)
         texts = {} if config is None else {own[0]: config}
     for source in configs:
-        data = texts[source] if source in texts else files.read(source) or b""
+        data = texts[source] if source in texts else files.read(source, _MAX_CONFIG) or b""
         for setting in gitconfig.parse(data)[0] if any(map(data.lower().__contains__, _SIGNS)) else ():
             value = (setting.value or "").partition("\0")[0]
             if not value:
@@ -78,13 +79,21 @@ def of_repository(
             elif gitconfig.names_program(setting):
                 paths += _programs(value, top, home)
     sources = {*configs, *hook_folders}
-    for entry in (entry for place in hook_folders for entry in islice(files.listing(place), _MAX_HOOKS)):
-        if "." not in entry.name or entry.name.endswith(".legacy"):  # pre-commit runs the hook it replaced
-            sources.add(entry.path)
-            hooks += [entry.path] if entry.is_symlink() else []
-            hooks += (f"{top}/{name}" for name in hook_manager_files(files.read(entry.path)))
+    for hook in (hook for place in hook_folders for hook in _hooks_in(place)):
+        sources.add(hook)
+        hooks += [hook] if os.path.islink(hook) else []
+        hooks += (f"{top}/{name}" for name in hook_manager_files(files.read(hook)))
     loosening = _resolved(hooks, roots)
     return Named(_resolved(paths, roots) | loosening, loosening, frozenset(sources))
+
+
+def _hooks_in(folder: str) -> set[str]:
+    """Git's own are also looked up by name if the folder is crowded: commands can add samples unasked."""
+    names = [entry.name for entry in islice(files.listing(folder), _MAX_HOOKS)]
+    if len(names) == _MAX_HOOKS:
+        names += (name + ending for name in _HOOKS.split() for ending in ("", ".legacy"))
+    # pre-commit runs the hook that it replaced as NAME.legacy.
+    return {f"{folder}/{name}" for name in names if "." not in name or name.endswith(".legacy")}
 
 
 def of_user(home: str, environ: Mapping[str, str], workspace: str, roots: Sequence[str]) -> Named:

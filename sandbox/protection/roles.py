@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     # "named": something of the user's names it. "link": harmless but for a symlink, which would redirect.
     # "output": the same, as git writes to it.
     Role = Literal[
-        "masked config",
-        "catch up",
+        "masked config",  # git's config while it has a stand-in, so that the agent must make the change
+        "catch up",  # no file: a watcher waits until the agent has masked what the user just saved
         "config",
         "hook",
         "pointer",
@@ -42,9 +42,11 @@ GIT_FILES: dict[str, Role] = {
     "sequencer/opts": "strategy",
 }
 LOCK = ".lock"  # git writes NAME.lock and renames it, so the user's own git could put one in place
-SIGNS = frozenset({"head", "objects", "refs", "commondir", "worktrees"})  # they make a git folder of any
-_INNER = ("modules", "worktrees")  # hold the git folders of submodules and of worktrees
-_GIT_HOLDERS = frozenset({*_INNER, *(name.partition("/")[0] for name in GIT_FILES if "/" in name)})
+GIT_FOLDER_MARKERS = frozenset(
+    {"head", "objects", "refs", "commondir", "worktrees"}
+)  # they make a git folder of any
+_NESTED = ("modules", "worktrees")  # hold the git folders of submodules and of worktrees
+_GIT_HOLDERS = frozenset({*_NESTED, *(name.partition("/")[0] for name in GIT_FILES if "/" in name)})
 _HOLDERS = frozenset(name.partition("/")[0] for name in AUTO_RUN if "/" in name)
 # Git follows a link when it writes a file in one of these, or in the git folder itself.
 OUTPUTS = frozenset(
@@ -53,23 +55,23 @@ OUTPUTS = frozenset(
 
 # A path has no role unless one of its names is here, or ends as an entry of AUTO_RUN_ENDINGS does.
 NOTABLE = frozenset(
-    {".git", "hooks", *SIGNS, *_GIT_HOLDERS}
+    {".git", "hooks", *GIT_FOLDER_MARKERS, *_GIT_HOLDERS}
     | {part for name in AUTO_RUN for part in name.split("/")}
     | {name.rpartition("/")[2] + ending for name in GIT_FILES for ending in ("", LOCK)}
 )
 
 
-def is_inner(names: list[str]) -> bool:
+def is_nested_git_folder(names: list[str]) -> bool:
     """Whether these case-folded names lead to where git keeps a submodule's or a worktree's git folder."""
     return any(
-        name == ".git" and names[at + 1] in _INNER and GIT_DATA.isdisjoint(names[at + 3 :])
+        name == ".git" and names[at + 1] in _NESTED and GIT_DATA.isdisjoint(names[at + 3 :])
         for at, name in enumerate(names[:-2])
     )
 
 
 def is_git_by_name(names: list[str]) -> bool:
     """The user's own git would finish such a folder, and obey what it found there."""
-    return names[-1] == ".git" or is_inner(names)
+    return names[-1] == ".git" or is_nested_git_folder(names)
 
 
 def is_git_output(place: str) -> bool:
@@ -107,7 +109,7 @@ def role_of(place: str, link: bool = False) -> tuple[Role, str] | None:
     if link and (
         (names[last] in _HOLDERS and PACKAGE_FOLDERS.isdisjoint(names))
         or (names[last] in _GIT_HOLDERS and in_git_folder(last))
-        or is_inner(names)
+        or is_nested_git_folder(names)
     ):
         return "link", place
     return None
@@ -138,4 +140,4 @@ def named_entry(folded: str, named: Container[str]) -> int:
 def may_hold_roles(folder: str) -> bool:
     """False if, of all that is directly in `folder`, only a NOTABLE name can have a role."""
     names = folder.casefold().split("/")
-    return "hooks" in names or bool(auto_run_end(names)) or is_inner([*names, ""])
+    return "hooks" in names or bool(auto_run_end(names)) or is_nested_git_folder([*names, ""])

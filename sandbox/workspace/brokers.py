@@ -1,6 +1,7 @@
 """The agent's side of all the brokers of one sandbox, and the descriptors that they share."""
 
 import _socket
+import errno
 import fcntl
 import os
 import select
@@ -80,7 +81,10 @@ def _open_lock(agent_home: str) -> int:
     try:
         os.makedirs(agent_home, 0o700, exist_ok=True)
         return os.open(os.path.join(agent_home, BROKERS_LOCK), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    except OSError:  # Our home is read-only.
+    except OSError as error:
+        if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT):
+            raise
+        # Where our home cannot be written, only this sandbox's brokers exclude each other.
         from sandbox.kernel.syscalls import memfd_create
 
         return memfd_create("lock")

@@ -60,6 +60,9 @@ class LandlockBackend(Backend):
         )  # Each reaper holds its lifeline, until the last command is dead.
         self._furnished = False
 
+    def missing(self, permissions: Permissions) -> dict[str, str]:
+        return {}  # The broker covers what an older Landlock lacks.
+
     def brokered(self, permissions: Permissions) -> bool:
         return True
 
