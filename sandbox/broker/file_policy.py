@@ -236,6 +236,8 @@ class FilePolicy:
             raise self._refusal("write", place, NOT_WRITABLE, handle(fd), place)
 
     def refuse_file(self, fd: int, place: str) -> OSError:
+        if ".git/objects/" in place:  # Git tries to touch an object that it borrows, then writes its own.
+            return error(errno.EACCES)
         return self._refusal("write", place, self.blocks_write(place) or PROTECTED, handle(fd), place)
 
     def refuse_new(self, parent: int, name: str, place: str) -> OSError:

@@ -70,13 +70,13 @@ def test_a_run_starts_from_the_present_state_and_is_applied_whole(project, execu
     assert f"unstaged\n{tree['path']}" in again.output and not checkouts.existing()
 
 
-@pytest.mark.parametrize("read", ["minimal", "all"])
-def test_commands_in_a_worktree_cannot_reach_the_checkout(project, read):
+@pytest.mark.parametrize("flags", [{"read": "all"}, {"backend": "landlock"}])
+def test_commands_in_a_worktree_cannot_reach_the_checkout(project, flags):
     (project / "private").write_text("hidden text")
-    tree = new_tree(project, read=read, hide=[str(project / "private")], add_dirs=[str(project.parent)])
+    tree = new_tree(project, hide=[str(project / "private")], add_dirs=[str(project.parent)], **flags)
     settings, before = tree.settings(tree.source_settings), snapshot(project)
     with tree.in_use(), Sandbox(settings.permissions, backend=settings.backend) as box:
-        box.run("git log && cat b && echo x >src/a && git commit -am mine", check=True)
+        assert not box.run("git log && echo x >src/a && git commit -am mine", check=True).denials
         for script in (
             f"cat {project}/.env",
             f"cat {project}/private || cat private",
