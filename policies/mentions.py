@@ -24,7 +24,8 @@ def opens(path: str, permissions: Permissions, untrusted: Sequence[str] = ()) ->
 
 def roots(permissions: Permissions) -> tuple[str, ...]:
     """Where commands can write, in this mode or the next."""
-    return (permissions.workspace, *(root for root in permissions.writable if root != "/"))
+    written = (*permissions.writable, *permissions.others_write)
+    return (permissions.workspace, *(root for root in written if root != "/"))
 
 
 def is_program(path: str) -> bool:

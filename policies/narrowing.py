@@ -26,6 +26,7 @@ def writing_only_in(permissions: Permissions, folder: str | None) -> Permissions
         revealed=unique(
             (*permissions.revealed, *(root for root in lost if not permissions.blocks_read(root)))
         ),
+        others_write=unique((*permissions.others_write, *lost)),
         searched=unique((*permissions.searched, *lost)),
     )
 

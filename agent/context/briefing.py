@@ -54,7 +54,7 @@ class Briefing:
 
 def _read_instructions(box: Sandbox, settings: Settings, path: str) -> str:
     """Where a repository or a command could have put a link, the sandbox does the reading."""
-    theirs = (settings.project, *box.permissions.writable)
+    theirs = (settings.project, *box.permissions.writable, *box.permissions.others_write)
     try:
         if depth(path, theirs) > depth(path, [settings.home]):
             return box.read_file(path).decode("utf-8-sig").replace("\r\n", "\n").strip()

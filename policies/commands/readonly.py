@@ -171,7 +171,7 @@ class Programs:
 
     def __init__(self, permissions: Permissions) -> None:
         self._path = (dict(permissions.environment.set).get("PATH") or os.environ.get("PATH", "")).split(":")
-        writable = () if not permissions.confined else permissions.writable
+        writable = () if not permissions.confined else (*permissions.writable, *permissions.others_write)
         self._planted = (
             permissions.workspace,
             *writable,

@@ -132,7 +132,8 @@ def _trusted(path: str, permissions: Permissions) -> bool:
     places = (path, os.path.realpath(os.path.dirname(path)), os.path.realpath(path))
     # The workspace counts under read-only too: an earlier thread could write it.
     earlier = () if permissions.workspace == "/" else (permissions.workspace,)
-    return not any(beneath(place, root) for place in places for root in (*earlier, *permissions.writable))
+    roots = (*earlier, *permissions.writable, *permissions.others_write)
+    return not any(beneath(place, root) for place in places for root in roots)
 
 
 def _safe_setting(value: str, permissions: Permissions) -> bool:
