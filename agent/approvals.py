@@ -16,7 +16,7 @@ from policies.commands.decision import Decision
 from policies.grant_effects import opened_by
 from policies.grants import make_grant, needed
 from policies.narrowing import writing_only_in
-from sandbox import Connection, ProtectedChange, SandboxError
+from sandbox import Connection, GitRequest, ProtectedChange, SandboxError
 
 
 class Refused(Exception):
@@ -28,7 +28,8 @@ def one_change(path: str) -> str:
 
 
 def _asks_to_write(question: Question) -> bool:
-    return question.unsandboxed or any(grant.kind in ("write", "credential") for grant in question.grants)
+    writing = ("write", "credential", "push")
+    return question.unsandboxed or any(grant.kind in writing for grant in question.grants)
 
 
 class Approvals:
@@ -152,6 +153,23 @@ class Approvals:
             return False
         return True
 
+    def ask_git(self, request: GitRequest) -> bool:
+        """Called by the gateway while git waits."""
+        subject = "\n".join((request._replace(details=()).summary(), *request.details))
+        opens = ("this one push, exactly as shown",) * request.each_time
+        question = Question(
+            "git", subject, "", grants=request.grants, opens=opens, command=request.command.text
+        )
+        reason = (
+            f"it needs your {'key' if request.action == 'sign' else 'login'}, which stays outside the sandbox"
+        )
+        try:
+            self.settle(Decision("ask", reason, False), question, may_last=not request.each_time)
+        except Refused as refusal:
+            self._note_refusal(request.command.tag, f"git {request.action}: {refusal}")
+            return False
+        return True
+
     def ask_change(self, change: ProtectedChange) -> bool:
         """Called by the broker while the command waits. A yes covers this content, this once."""
         question = Question("change", change.diff, "", opens=(one_change(change.path),), path=change.path)
@@ -223,6 +241,8 @@ class Approvals:
         return self.may_last(grant) and not relinked and not self.settings.ceiling.refuses([grant])
 
     def may_last(self, grant: Grant) -> bool:
+        if grant.kind == "push":
+            return not self.settings.plan
         return grant.kind != "write" or self.settings.permissions.mode != "read-only"
 
     def _scopes(self, question: Question) -> tuple[Scope, ...]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from agent import events as e
 from agent.context.items import Json
-from sandbox import CredentialUse
+from sandbox import CredentialUse, GitRequest
 
 ITEM_TYPES: dict[type, str] = {
     e.AgentMessage: "agent_message",
@@ -32,6 +32,7 @@ RECORDED = PUBLISHED | {
     e.MessageTaken: "message.taken",
     e.Decided: "policy.decided",
     CredentialUse: "credential.used",
+    GitRequest: "git.used",
     e.HostReached: "host.reached",
     e.PermissionsSet: "permissions.set",
     e.FilesChanged: "files.changed",

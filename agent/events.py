@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from policies import Grant
-from sandbox import CredentialUse, Denial
+from sandbox import CredentialUse, Denial, GitRequest
 
 Status = Literal["in_progress", "completed", "failed", "declined"]
 Scope = Literal["once", "thread", "project"]
@@ -30,7 +30,7 @@ class Usage(NamedTuple):
 class Question(NamedTuple):
     """What the user is asked to approve."""
 
-    kind: Literal["command", "patch", "host", "mcp", "change", "function", "plan"]
+    kind: Literal["command", "patch", "host", "git", "mcp", "change", "function", "plan"]
     subject: str  # the exact command, diff, host or call
     reason: str  # ours, for asking
     justification: str = ""  # the model's
@@ -280,6 +280,7 @@ Event = (
     | HostReached
     | Listening
     | CredentialUse
+    | GitRequest
     | Decided
     | ApprovalDecided
     | PermissionsSet

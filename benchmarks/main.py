@@ -9,7 +9,18 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1]))  # last, so that the installed package is what is timed
 
-from benchmarks import connections, credentials, files, parallel, peers, scale, subagents, tools, wires
+from benchmarks import (
+    connections,
+    credentials,
+    files,
+    parallel,
+    peers,
+    remotes,
+    scale,
+    subagents,
+    tools,
+    wires,
+)
 from benchmarks.rig import Rig
 
 peers.MEASURES.append(subagents.waiting_subagents)
@@ -17,6 +28,7 @@ peers.MEASURES.extend(tools.MEASURES)
 scale.MEASURES.append(connections.new_connections)
 scale.MEASURES.append(credentials.credentials)
 peers.MEASURES.append(wires.wire_steps)
+scale.MEASURES.append(remotes.pushing)
 
 
 def main() -> None:

@@ -42,7 +42,7 @@ def _paths(old: Permissions, new: Permissions) -> Iterator[str]:
 def _network(old: Permissions, new: Permissions) -> Iterator[str]:
     grants = [Grant("host", host) for host in new.network.hosts]
     grants += [Grant("port", str(port)) for port in new.network.ports]
-    grants += services.held(new)
+    grants += (*services.held(new), *new.network.git)
     grants += [Grant("credential", credential.name) for credential in new.network.credentials]
     return (describe(grant) for grant in grants if needed(grant, old))
 
@@ -54,7 +54,7 @@ def _others(old: Permissions, new: Permissions) -> Iterator[str]:
     new = new._replace(environment=new.environment._replace(keep=old.environment.keep))
     new = new._replace(network=new.network._replace(hosts=old.network.hosts, ports=old.network.ports))
     new = services.replace(new, services.held(old))
-    new = new._replace(network=new.network._replace(credentials=old.network.credentials))
+    new = new._replace(network=new.network._replace(credentials=old.network.credentials, git=old.network.git))
     new = new._replace(
         settings=tuple(pair for pair in new.settings if pair[0] != ".netrc" or pair in old.settings)
     )

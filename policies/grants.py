@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
-from policies import hosts, services
+from policies import hosts, remotes, services
 from policies.errors import PolicyError
 from policies.paths import beneath, depth, outermost, resolve, unique
 from policies.permissions import HIDDEN, Grant, Permissions
@@ -19,6 +19,7 @@ FLAGS = {
     "env": "--pass-env",
     **services.FLAGS,
     "credential": "--credential",
+    **remotes.FLAGS,
 }
 _VERBS = {
     "read": "read",
@@ -28,6 +29,7 @@ _VERBS = {
     "env": "read the variable",
     **services.VERBS,
     "credential": "use the secret",
+    **remotes.VERBS,
 }
 _KERNEL = ("/proc", "/sys")  # they lead to the host's processes and to the kernel's settings
 _PRIVATE = ("/tmp", "/dev/shm")  # a sandbox may have its own, without the host's files
@@ -49,6 +51,8 @@ def make_grant(kind: str, target: str | int, permissions: Permissions, cwd: str)
         from policies import credentials
 
         return Grant("credential", credentials.for_grant(str(target), permissions, cwd).name)
+    if kind in remotes.FLAGS:
+        return remotes.make_grant(kind, str(target))
     if kind not in ("read", "write"):
         raise PolicyError(f"{kind!r} is not a kind of grant. Use one of: {', '.join(FLAGS)}.")
     grant = Grant("read" if kind == "read" else "write", resolve(str(target), cwd))
@@ -104,6 +108,8 @@ def needed(grant: Grant, permissions: Permissions) -> bool:
         return int(grant.target) not in permissions.network.ports
     if grant.kind in services.FLAGS:
         return grant not in services.held(permissions)
+    if grant.kind in remotes.FLAGS:
+        return not remotes.covered(grant, permissions.network.git)
     if grant.kind == "env":
         return grant.target not in (*permissions.environment.keep, *permissions.environment.provider_keys)
     if grant.kind == "credential":
@@ -124,6 +130,10 @@ def apply(permissions: Permissions, grants: Iterable[Grant]) -> Permissions:
     network = permissions.network._replace(
         hosts=unique((*permissions.network.hosts, *targets["host"])),
         ports=tuple(sorted({*permissions.network.ports, *map(int, targets["port"])})),
+        git=(
+            *permissions.network.git,
+            *(g for g in given if g.kind in remotes.FLAGS and g.target in targets[g.kind]),
+        ),
     )
     for path in (*targets["read"], *targets["write"]):
         check_openable(path, permissions)
@@ -215,4 +225,6 @@ def flag(grant: Grant) -> str:
     """The grant as it is typed on a command line."""
     from shlex import quote
 
+    if grant.kind == "sign":  # a switch, which stands for the key in git's settings
+        return FLAGS["sign"]
     return f"{FLAGS[grant.kind]} {quote(grant.target)}"

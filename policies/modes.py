@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Literal, TypeVar, get_args
 
-from policies import hosts, services
+from policies import hosts, remotes, services
 from policies.errors import PolicyError, suggest
 from policies.grants import check_openable, open_paths
 from policies.paths import (
@@ -49,6 +49,9 @@ def build(
     allow_network: bool = False,
     allow_presets: Iterable[str] = (),
     credentials: Iterable[Credential | str] = (),
+    allow_remotes: Iterable[str] = (),
+    allow_push: Iterable[str] = (),
+    allow_signing: bool = False,
     pass_env: Iterable[str] = (),
     inherit_env: Literal["all", "core", "none"] = "all",
     max_memory: int | str | None = None,
@@ -71,6 +74,7 @@ def build(
             unique(map(hosts.parse_pattern, _many(allow_hosts))),
             tuple(sorted(set(map(hosts.parse_port, _many(allow_ports))))),
             public=allow_network,
+            git=remotes.from_options(_many(allow_remotes), _many(allow_push), allow_signing),
         ),
         environment=Environment(inherit_env, keep=unique(map(check_variable, _many(pass_env)))),
         limits=_limits(mode, max_memory, max_processes),

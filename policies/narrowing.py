@@ -1,7 +1,8 @@
 """Permissions that are taken from others and open nothing more: for plan mode and for subagents."""
 
 from policies.paths import beneath, unique
-from policies.permissions import Limits, Permissions
+from policies.permissions import Grant, Limits, Permissions
+from policies.remotes import remote_of
 
 
 def writing_only_in(permissions: Permissions, folder: str | None) -> Permissions:
@@ -16,10 +17,12 @@ def writing_only_in(permissions: Permissions, folder: str | None) -> Permissions
         from policies.credentials import reading_only
 
         permissions = reading_only(permissions)
+    git = tuple(Grant("remote", remote_of(g)) if g.kind == "push" else g for g in permissions.network.git)
     writable = inside(permissions.writable)
     lost = [root for root in permissions.writable if root not in (*writable, permissions.workspace)]
     return permissions._replace(
         mode=permissions.mode if folder else "read-only",
+        network=permissions.network._replace(git=git),  # with no push
         writable=writable,
         protected=inside(permissions.protected),
         unprotected=inside(permissions.unprotected),

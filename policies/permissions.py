@@ -21,7 +21,19 @@ class Grant(NamedTuple):
     """Opens one thing. `policies.grants.FLAGS` has the flag that each kind stands for."""
 
     kind: Literal[
-        "read", "write", "host", "port", "env", "publish", "forward", "socket", "share", "credential"
+        "read",
+        "write",
+        "host",
+        "port",
+        "env",
+        "publish",
+        "forward",
+        "socket",
+        "share",
+        "credential",
+        "remote",
+        "push",
+        "sign",
     ]
     target: str
 
@@ -53,6 +65,7 @@ class Network(NamedTuple):
     forwards: tuple[str, ...] = ()  # PORT=HOST:PORT: a service elsewhere, on the sandbox's loopback
     sockets: tuple[str, ...] = ()  # the host's unix sockets, by path
     credentials: tuple[Credential, ...] = ()  # their hosts are reached request by request, never by a tunnel
+    git: tuple[Grant, ...] = ()  # where git may use the user's login, and their key: see `policies.remotes`
 
 
 class Environment(NamedTuple):
@@ -89,6 +102,9 @@ class Options(TypedDict, total=False):
     allow_network: bool
     allow_presets: Iterable[str]
     credentials: Iterable[Credential | str]
+    allow_remotes: Iterable[str]
+    allow_push: Iterable[str]
+    allow_signing: bool
     pass_env: Iterable[str]
     inherit_env: Literal["all", "core", "none"]  # as `shell_environment_policy.inherit`
     max_memory: int | str | None
@@ -123,6 +139,7 @@ class Permissions(NamedTuple):
     settings: tuple[tuple[str, str], ...] = ()  # names there, and the files of which they are masked copies
     kept_home: str = ""  # under this name the private home lasts per workspace; with none it is cleared
     shares: tuple[str, ...] = ()  # parts of the host that commands may use: see `services.SHARES`
+    remotes: tuple[str, ...] = ()  # the names of the repository's, which git reaches through the sandbox
 
     @staticmethod
     def for_mode(mode: Mode, path: StrPath, **options: Unpack[Options]) -> "Permissions":

@@ -5,6 +5,7 @@ import os
 import stat
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from policies.paths import StrPath
@@ -17,6 +18,7 @@ from sandbox.launcher.file_access import ANYTHING
 from sandbox.network.lazy_keyring import LazyKeyring
 from sandbox.network.shared import Callbacks
 from sandbox.process import Process, Sink
+from sandbox.remotes import Owner, routing
 from sandbox.runtime import command_grants, limits
 from sandbox.runtime.active_launcher import KILL_SECONDS
 from sandbox.runtime.pool import Group, Lease, Pool
@@ -30,6 +32,7 @@ from sandbox.values import (
     CredentialUse,
     Denial,
     FileWrite,
+    GitRequest,
     ProcessInfo,
     ProtectedChange,
     Result,
@@ -58,9 +61,11 @@ class Sandbox:
         ask_host: Callable[[str, int], bool] | None = None,
         ask_connection: Callable[[Connection], bool] | None = None,
         ask_change: Callable[[ProtectedChange], bool] | None = None,
+        ask_git: Callable[[GitRequest], bool] | None = None,
         on_host: Callable[[str, int], None] | None = None,
         on_listen: Callable[[int, Command], None] | None = None,
         on_credential: Callable[[CredentialUse], None] | None = None,
+        on_git: Callable[[GitRequest], None] | None = None,
         on_denial: Callable[[Denial], None] | None = None,
         on_notice: Callable[[str], None] | None = None,
         redact: "Redactor | None" = None,
@@ -69,10 +74,18 @@ class Sandbox:
         registry.candidates(backend)
         self.on_denial = on_denial  # for denials that belong to no command that is being waited for
         self.redact = redact  # applied to commands' output as it comes, before any of it is cut
-        self._permissions, self._backend, self._image = permissions, backend, image
+        self._permissions, self._backend, self._image = routing.pin(permissions), backend, image
         ask = ask_connection or (ask_host and (lambda to: ask_host(to.host, to.port)))
         self._keyring = LazyKeyring(lambda: self._permissions, on_credential, self._learn)
-        self._network = Callbacks(ask, on_host, on_listen, keyring=self._keyring)
+        git = Owner(lambda: self.permissions, ask_git, on_git, os.urandom(16).hex())
+        self._network = Callbacks(
+            ask,
+            on_host,
+            on_listen,
+            keyring=self._keyring,
+            git=partial(routing.serve, git),
+            git_token=git.token,
+        )
         self._ask_change, self._history = ask_change, history
         self._notice = on_notice or (lambda _: None)
         self._lock = threading.RLock()
@@ -129,6 +142,7 @@ class Sandbox:
 
         A change to or from `danger-full-access` ends them. On an error, nothing changes.
         """
+        permissions = routing.pin(permissions)
         with self._lock:
             old = self._pool
             if old and (self._closed or old.permissions.confined == permissions.confined):

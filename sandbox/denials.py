@@ -15,6 +15,7 @@ _SENTENCES = {
     "port": "The sandbox blocked a connection to port {target} on the host ({rule}).",
     "socket": "The sandbox blocked a connection to {target} ({rule}).",
     "share": "The sandbox blocked the use of {target} ({rule}).",
+    "git": "The sandbox blocked {target} ({rule}).",
     "limit": "The sandbox's {target} limit was reached ({rule}).",
 }
 

@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 from policies.permissions import Grant
 
-DenialKind = Literal["read", "write", "host", "port", "socket", "share", "limit"]
+DenialKind = Literal["read", "git", "write", "host", "port", "socket", "share", "limit"]
 
 
 class SandboxError(Exception):
@@ -70,6 +70,21 @@ class CredentialUse(NamedTuple):
     port: int
     method: str
     path: str  # without its query
+
+
+class GitRequest(NamedTuple):
+    """What git wants done with the user's login or key. Escape its text: a command chose much of it."""
+
+    action: Literal["fetch", "push", "sign"]
+    target: str  # the remote's address, or the key
+    details: tuple[str, ...] = ()  # each ref that changes and how, or what is signed
+    grants: tuple[Grant, ...] = ()  # that cover it
+    each_time: bool = False  # it forces, deletes or sends an option, which no grant covers
+    command: Command = Command(0, "")
+
+    def summary(self) -> str:
+        what = {"fetch": "git fetch from", "push": "git push to", "sign": "git signing with"}[self.action]
+        return f"{what} {self.target}" + f": {'; '.join(self.details)}" * bool(self.details)
 
 
 class ProcessInfo(NamedTuple):

@@ -12,7 +12,16 @@ from agent.frontends.console import Console
 from agent.threads.runs import RUNS, note
 from policies import PolicyError
 from policies.paths import agent_home
-from sandbox import CredentialUse, Denial, History, ProtectedChange, Sandbox, SandboxError, UndoError
+from sandbox import (
+    CredentialUse,
+    Denial,
+    GitRequest,
+    History,
+    ProtectedChange,
+    Sandbox,
+    SandboxError,
+    UndoError,
+)
 from sandbox.denials import describe
 from sandbox.home import location
 
@@ -34,7 +43,8 @@ def confine(given: Shared) -> int:
     console, timeout, command = Console(), given.own.get("timeout"), as_command(words)
     history = None if given.own.get("ephemeral") else _begin_run(settings, " ".join(words))
     try:
-        with open_sandbox(settings, partial(ask_about_change, settings, console), history) as box:
+        ask_git = partial(_ask_about_git, settings, console)
+        with open_sandbox(settings, partial(ask_about_change, settings, console), history, ask_git) as box:
             if history:
                 note(
                     history,
@@ -87,10 +97,21 @@ def ask_about_change(settings: config.Settings, console: Console, change: Protec
     )
 
 
+def _ask_about_git(settings: config.Settings, console: Console, request: GitRequest) -> bool:
+    from agent.text import one_line
+
+    if settings.approval_policy == "never" or settings.ceiling.refuses(request.grants):
+        return False
+    lines = "".join(f"| {one_line(line)}\n" for line in request.details)
+    waits = one_line(request._replace(details=()).summary())
+    return console.confirm(f"agent: the command waits for {waits}\n{lines}", "Let git do that in your name?")
+
+
 def open_sandbox(
     settings: config.Settings,
     ask_change: Callable[[ProtectedChange], bool] | None = None,
     history: History | None = None,
+    ask_git: Callable[[GitRequest], bool] | None = None,
 ) -> Sandbox:
     def tell(denial: Denial) -> None:
         complain(describe(denial, settings.permissions))
@@ -105,6 +126,10 @@ def open_sandbox(
         if history:
             note(history, "credential", use.name, " ".join(map(str, use[1:])))
 
+    def git_used(request: GitRequest) -> None:
+        if history:
+            note(history, "git", request.action, request.target, "\n".join(request.details))
+
     backend, image = settings.backend, settings.container_image
     return Sandbox(
         settings.permissions,
@@ -114,6 +139,8 @@ def open_sandbox(
         history=history,
         on_host=reached,
         on_credential=used,
+        ask_git=ask_git,
+        on_git=git_used,
         on_denial=tell,
         on_notice=complain,
     )

@@ -47,6 +47,9 @@ SANDBOX = PLACE | {
     "allow_presets": Flag(
         "--allow-preset", _Words, "NAME", "Allow reading a registry or forge, such as npm."
     ),
+    "allow_remotes": Flag("--allow-remote", _Words, "NAME", "Let git fetch that remote with your login."),
+    "allow_push": Flag("--allow-push", _Words, "NAME[:BRANCH]", "And push to it, but never force or delete."),
+    "allow_signing": Flag("--allow-signing", bool, None, "Let git sign commits and tags with your key."),
     "credentials": Flag("--credential", _Words, "NAME=HOST", "Let commands use a secret there, unseen."),
     "max_memory": Flag("--max-memory", str, "SIZE", "For all commands together, such as 4G."),
     "max_processes": Flag("--max-processes", int, "N", "For all commands together."),

@@ -124,6 +124,7 @@ def _summary(permissions: Permissions, enforcement: Enforcement, settings: Setti
         "network": reach or ["its own loopback only"],
         "shared": list(permissions.shares),
         "credentials": [credentials.describe(each) for each in network.credentials if each.has_secret],
+        "git": [describe(grant) for grant in network.git],
         "limits": [f"{limits.memory / 2**30:.1f} GiB"] if limits.memory else [],
         "": [f"{limits.processes} processes"] if limits.processes else [],
     }

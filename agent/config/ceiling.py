@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from agent.config import files, schema
-from policies import Credential, Grant, hosts
+from policies import Credential, Grant, hosts, remotes
 from policies.grants import describe
 from policies.modes import MODES
 from policies.paths import depth, resolve, unique
@@ -36,6 +36,9 @@ _KEYS = {
     "allowed_without": schema.many(schema.choice(PROTECTIONS)),
     "allowed_hosts": schema.host_patterns,
     "allowed_credential_hosts": schema.host_patterns,
+    "allowed_remotes": schema.many(schema.line),
+    "allowed_push": schema.many(schema.line),
+    "allowed_signing": schema.switch,
     "allowed_ports": schema.ports,
     "allowed_sockets": schema.many(schema.line),
     "allowed_share": schema.KEYS["share"],
@@ -46,6 +49,7 @@ _KEYS = {
 _CONFINING = (
     *("hide", "allowed_hosts", "allowed_ports", "allowed_add_dirs", "allowed_sockets", "allowed_share"),
     *("allowed_pass_env", "allowed_without", "allowed_backends", "allowed_credential_hosts", "credentials"),
+    *("allowed_remotes", "allowed_push", "allowed_signing"),
 )
 
 
@@ -114,6 +118,8 @@ class Ceiling(NamedTuple):
             from policies.credentials import from_grant
 
             return self._allows_credential(from_grant(target))
+        if grant.kind in remotes.FLAGS:
+            return self._allows_git(grant)
         if grant.kind == "env":
             return target in limits.get("allowed_pass_env", [target])
         if grant.kind == "forward":
@@ -134,6 +140,23 @@ class Ceiling(NamedTuple):
         return grant.kind == "read" or (
             may_write and depth(target, limits.get("allowed_add_dirs", ["/"])) > 0
         )
+
+    def _allows_git(self, grant: Grant) -> bool:
+        """With no list of remotes, one is bounded as any other use of a secret at its host."""
+        from fnmatch import fnmatchcase
+
+        limits, address = self.values, remotes.parse_address(remotes.remote_of(grant))
+        if grant.kind == "sign":
+            return bool(limits.get("allowed_signing", True))
+        pushes = limits.get("allowed_push", ["*"]) if grant.kind == "push" else ["*"]
+        if not address or not any(fnmatchcase(grant.target, pattern) for pattern in pushes):
+            return False
+        if "allowed_remotes" in limits:
+            return any(fnmatchcase(address.text, pattern) for pattern in limits["allowed_remotes"])
+        host = hosts.join(
+            hosts.normalize(address.host), address.port or (22 if address.scheme == "ssh" else 443)
+        )
+        return self._allows_credential(Credential("git", (host,), env="git"))
 
     def _allows_credential(self, credential: Credential) -> bool:
         bounds = self.values.get("allowed_credential_hosts") if credential.has_secret else None

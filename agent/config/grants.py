@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from agent.config import store
 from agent.config.checkouts import original
-from policies import Grant, hosts, services
+from policies import Grant, hosts, remotes, services
 
 
 def _path(home: str) -> str:
@@ -27,6 +27,8 @@ def _checked(grant: Grant) -> Grant:
         return Grant("port", str(hosts.parse_port(grant.target)))
     if grant.kind == "env" and grant.target.isidentifier():
         return grant
+    if grant.kind in remotes.FLAGS:
+        return remotes.make_grant(*grant)
     if grant.kind == "credential":
         from policies.credentials import from_grant
 

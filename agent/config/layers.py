@@ -22,6 +22,8 @@ _ADDED_BY_FLAGS = (
     "allow_read",
     "allow_hosts",
     "allow_ports",
+    "allow_remotes",
+    "allow_push",
     "publish",
     "pass_env",
     "without",
@@ -169,6 +171,7 @@ def _tightens(key: str, value: Any, current: Mapping[str, Any]) -> bool:
         "approval_policy": "untrusted",
         "read": "minimal",
         "allow_network": False,
+        "allow_signing": False,
         "web_search": "disabled",
     }
     return key in tightest and value == tightest[key]

@@ -8,6 +8,7 @@ from agent.config import ceiling, checkouts, files, grants, layers, schema
 from agent.config.ceiling import Ceiling
 from agent.config.hooks import Hook
 from agent.config.layers import ENVIRONMENT, FLAGS, Layer, Merged
+from agent.config.remotes import pin_remotes
 from policies import ApprovalPolicy, Credential, Environment, Grant, Mode, Permissions, PolicyError, mentions
 from policies.grants import describe
 from policies.modes import MODES, default_limits
@@ -115,6 +116,7 @@ def load(
     _check_servers(merged)
     _apply_ceiling(merged, limit, cwd)
     permissions = _permissions(merged, given, cwd)
+    permissions, flags = pin_remotes(permissions, flags, limit)
     permissions = permissions.with_grants(_stored_grants(merged, given, permissions, project, limit))
     permissions = _reveal_instructions(permissions, project, merged.values, limit)
     if merged.values["plan"]:

@@ -12,6 +12,7 @@ _TITLES = {
     "command": "Run this command?",
     "patch": "Apply this patch?",
     "host": "Connect to this host?",
+    "git": "Let git do this in your name?",
     "mcp": "Call this MCP tool?",
     "function": "Call this function?",
     "plan": "Accept this plan?",

@@ -38,6 +38,8 @@ def _describe(record: Json) -> tuple[str, str] | None:
             return inner[0], f"[{name}] {inner[1]}"
         case {"type": "item.started", "item": {"type": "subagent", "name": name, "task": task}}:
             return "delegate", f"[{name}] {_first_line(task)}"
+        case {"type": "git.used", "action": action, "target": target, "details": details}:
+            return f"git {action}", "; ".join((target, *details))
         case {"type": "credential.used", "name": name, "method": method, "host": host, "path": path}:
             return "secret", f"{name} in {method} {host}{path}"
         case {"type": "host.reached", "host": host, "port": port}:

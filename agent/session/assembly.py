@@ -163,6 +163,8 @@ def assemble(
         on_host=lambda host, port: emit(e.HostReached(host, port)),
         on_listen=lambda port, command: listening(port, command.text),
         on_credential=emit,
+        ask_git=approvals.ask_git,
+        on_git=emit,
         on_denial=denied_in_background,
         on_notice=reporter.info,
         redact=reporter.redact,

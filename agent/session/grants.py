@@ -8,7 +8,7 @@ from agent.approvals import Approvals
 from agent.config import Settings
 from agent.config import grants as stored
 from agent.threads import resume
-from policies import Grant, PolicyError
+from policies import Grant, PolicyError, remotes
 from policies.grant_effects import opened_by
 from policies.grants import make_grant, needed
 from policies.paths import resolve_opened
@@ -27,6 +27,10 @@ class Grants:
         """Exactly what was typed: not where a repository's link leads, nor the folder above a new name."""
         settings = self._approvals.settings
         grant = make_grant(kind, target, self._box.permissions, settings.cwd)
+        if kind in remotes.FLAGS:
+            from sandbox.remotes.user_git import UserGit  # loads subprocess
+
+            return next(iter(UserGit(self._box.permissions).pin([grant])), grant)
         named = os.path.join(settings.cwd, os.path.expanduser(target))
         is_path = os.path.isabs(grant.target) and kind != "credential"  # whose parser refuses links
         if is_path and resolve_opened(named, settings.project) != grant.target:

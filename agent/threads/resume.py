@@ -22,6 +22,8 @@ GRANT_KEYS = {
     "socket": "allow_sockets",
     "share": "share",
     "credential": "credentials",
+    "remote": "allow_remotes",
+    "push": "allow_push",
 }
 
 

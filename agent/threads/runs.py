@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from sandbox import CredentialUse, Denial, History
+from sandbox import CredentialUse, Denial, GitRequest, History
 
 if TYPE_CHECKING:
     from agent.events import Event
@@ -46,6 +46,8 @@ def read_run(history: History) -> Iterator[dict[str, Any]]:
         elif kind == "credential":
             host, port, method, path = fields[1].split(" ")
             event = CredentialUse(fields[0], host, int(port), method, path)
+        elif kind == "git":
+            event = GitRequest(fields[0], fields[1], tuple(fields[2].splitlines()))  # type: ignore[arg-type]
         elif kind == "exit":
             ended = item._replace(exit_code=int(fields[0]), duration_ms=int(fields[1]))
             event = e.ItemCompleted(ended._replace(status="failed" if ended.exit_code else "completed"))

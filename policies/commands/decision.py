@@ -47,8 +47,10 @@ def decide(
     elif wanted := _wanted(grants, permissions):
         questions.insert(0, wanted)
     if confined or approval_policy != "never":
+        asks = approval_policy != "never"
+        unguarded = [c for c in commands if not risky.is_guarded_push(c, permissions, asks)]
         found = (
-            f"`{show(c)}` {why}" for c, why in risky.find(commands, permissions) if not known.allows(c.words)
+            f"`{show(c)}` {why}" for c, why in risky.find(unguarded, permissions) if not known.allows(c.words)
         )
         questions += filter(None, [next(found, None)])
         if not confined and not script.understood:

@@ -83,6 +83,21 @@ def find(commands: Sequence[Command], permissions: Permissions) -> Iterator[tupl
             yield command, why
 
 
+def is_guarded_push(command: Command, permissions: Permissions, asks: bool) -> bool:
+    """A push to the repository's own remote, which the sandbox decides by what it really sends."""
+    words, network = command.words, permissions.network
+    if [word.text for word in words[:2]] != ["git", "push"] or command.folder != permissions.workspace:
+        return False
+    remote = next((word.text for word in operands(words[2:])), "origin")
+    # With a login and a host of their own, commands push directly unless a grant covers the remote.
+    own_login = permissions.environment.keep or permissions.revealed
+    direct = any(c.has_secret for c in network.credentials) or (
+        own_login and (network.hosts or network.public)
+    )
+    granted = any(grant.kind == "push" for grant in network.git)
+    return remote in permissions.remotes and (granted or (asks and not direct))
+
+
 def _runs_input(command: Command) -> bool:
     name = (program(command.words[0]) or "").rstrip("0123456789.")
     first = [word.text for word in command.words[1:2]]

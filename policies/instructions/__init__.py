@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from policies.detection import MASK
+from policies.grants import describe
 from policies.paths import beneath, depth
 from policies.permissions import ApprovalPolicy, Credential, Enforcement, Permissions
 from policies.tables.protected import installation
@@ -82,6 +83,8 @@ def _facts(permissions: Permissions, enforcement: Enforcement, asks: bool) -> It
     yield from _services(permissions)
     if permissions.network.credentials:
         yield _credentials(permissions.network.credentials)
+    if permissions.remotes:
+        yield _git(permissions, asks)
     if secrets := _secrets(permissions):
         yield secrets + _BINDING * asks
     limits = permissions.limits
@@ -137,10 +140,17 @@ def _services(permissions: Permissions) -> Iterator[str]:
     return (f"{label}: {_listed(items)}." for label, items in lists.items() if items)
 
 
-def _credentials(credentials: Sequence[Credential]) -> str:
-    from policies.credentials import describe
+def _git(permissions: Permissions, asks: bool) -> str:
+    held = [describe(grant) for grant in permissions.network.git]
+    if not held:
+        return f"Git's remotes: {'fetch and push work; the user is asked' if asks else 'no login'}."
+    return f"Git may {_listed(held)}. More, and any force or delete, {'asks' if asks else 'is refused'}."
 
-    text = f"By HTTPS alone: {_listed([describe(credential) for credential in credentials])}."
+
+def _credentials(credentials: Sequence[Credential]) -> str:
+    from policies.credentials import describe as in_words
+
+    text = f"By HTTPS alone: {_listed([in_words(credential) for credential in credentials])}."
     if any(credential.has_secret for credential in credentials):
         text += " You hold a placeholder for each secret. Use it as usual: the proxy swaps it in the header."
     return text

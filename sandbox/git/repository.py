@@ -44,6 +44,11 @@ def top_of(folder: str) -> str | None:
     return next((top for top in files.lineage(folder) if os.path.lexists(f"{top}/.git")), None)
 
 
+def git_folder_around(folder: str) -> str | None:
+    top = top_of(folder)
+    return top and git_folder_of(top)
+
+
 def worktree_owner(git_folder: str) -> str | None:
     """The repository in whose `worktrees` this git folder lies, if `commondir` says the same."""
     worktrees = os.path.dirname(git_folder)
@@ -127,7 +132,7 @@ def path_settings(configs: list[str], home: str) -> Iterator[tuple[str, str]]:
 def signs(workspace: str, home: str) -> bool:
     """Whether any of the settings that apply there has git sign commits or tags."""
     configs = user_configs(home)
-    if (top := top_of(workspace)) and (folder := git_folder_of(top)):
+    if folder := git_folder_around(workspace):
         configs.append(f"{common_folder(folder)}/config")
     configs += [path for key, path in path_settings(configs, home) if key == "include"]
     texts = (text for text in map(files.read, configs) if text and b"gpgsign" in text.lower())

@@ -24,6 +24,7 @@ class Access:
     def __init__(self, shared: Shared, command: Command) -> None:
         self.command = command
         self.keyring = shared.callbacks.keyring
+        self.git = shared.callbacks.git
         self._shared = shared
 
     @property
@@ -40,7 +41,7 @@ class Access:
         log(f"proxy: denied {kind} {target}: {rule}")
         if on_denial := self._shared.callbacks.on_denial:
             on_denial(Denial(kind, target, rule, grant), self.command.tag or None)
-        advice = f" The user can allow it with {grants.FLAGS[grant.kind]} {grant.target}" if grant else ""
+        advice = f" The user can allow it with {grants.flag(grant)}" if grant else ""
         return Refusal(403, f"The sandbox blocked {target}: {rule}.{advice}")
 
     def hold(self, link: Link, permitted: Callable[[Network], bool]) -> None:

@@ -12,6 +12,7 @@ from sandbox.network import http, socks
 from sandbox.network.connection import PATIENCE, Link, finish
 from sandbox.network.dialer import Access
 from sandbox.network.http import Peer, Refusal, Target
+from sandbox.network.shared import GIT_HOST
 
 if TYPE_CHECKING:
     from sandbox.network.interception import Interception
@@ -73,6 +74,8 @@ def _serve_request(link: Link, access: Access, client: Peer, request: h11.Reques
             raise Refusal(400, "CONNECT takes no body.")
         accepted = b"HTTP/1.1 200 Connection established\r\n\r\n"
         _tunnel(link, access, target.host, target.port, accepted, client.http.trailing_data[0])
+    elif target.host == GIT_HOST and access.git:
+        access.git(client, request, link, access)
     # Some clients (axios, BusyBox wget) send an https URL in the clear, and leave TLS to the proxy.
     elif target.scheme == "https" and (
         interception := interception_for(link, access, target.host, target.port)

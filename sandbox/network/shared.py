@@ -11,6 +11,7 @@ from sandbox.network.lazy_keyring import LazyKeyring
 from sandbox.network.questions import Questions
 from sandbox.values import Command, Connection, Denial
 
+GIT_HOST = "git.sandbox.invalid"
 UNKNOWN = 0  # the tag of a connection where no broker runs: it may be any running command's
 MAX_ENDED = 1024  # commands whose text is kept, as they left a process behind
 
@@ -22,6 +23,8 @@ class Callbacks(NamedTuple):
     on_denial: Callable[[Denial, int | None], None] | None = None  # with the command's tag, if it is known
     on_failure: Callable[[str], None] | None = None  # why the gateway stopped by itself; it is closed by then
     keyring: LazyKeyring | None = None  # without one, no credential is served
+    git: Callable[..., None] | None = None  # takes a request for GIT_HOST: see `sandbox.remotes`
+    git_token: str = ""  # which such a request must hold
 
 
 class Shared:

@@ -2,16 +2,17 @@
 
 import os
 import zlib
+from functools import partial
 
 from policies.environment import command_environment
-from policies.paths import depth
 from policies.permissions import Permissions
 from sandbox.backends.base import Launcher
 from sandbox.git import defaults, repository
 from sandbox.ipc.requests import FileChange
 from sandbox.kernel.tags import UNTAGGED
 from sandbox.network.environment import proxy_environment
-from sandbox.network.lazy_keyring import LazyKeyring
+from sandbox.network.shared import Callbacks
+from sandbox.remotes import routing
 from sandbox.secrets import git_rules
 
 # For tools that take no notice of TMPDIR, and do not start without a folder for sockets and locks.
@@ -23,7 +24,7 @@ def environment(
     launcher: Launcher,
     proxy_port: int,
     ignore_rules: bytes,
-    keyring: LazyKeyring | None,
+    callbacks: Callbacks,
 ) -> dict[str, str]:
     variables = command_environment(permissions, os.environ)
     if not permissions.confined:
@@ -38,7 +39,7 @@ def environment(
     if "PATH" in variables:
         variables["SANDBOX_PATH"] = variables["PATH"]  # for the private home's profile
     variables |= proxy_environment(proxy_port, variables, broker=bool(launcher.broker))
-    if keyring and permissions.network.credentials:
+    if (keyring := callbacks.keyring) and permissions.network.credentials:
         variables |= keyring().variables(permissions, variables, lambda *file: _put(launcher, *file))
         for key, value in keyring().git_settings(permissions):
             _set_for_git(variables, key, value)
@@ -58,10 +59,9 @@ def environment(
         _set_for_git(variables, "core.attributesFile", path)
         for key, value in {"clean": 'sh "$STAND_IN_FILTER" %f', "smudge": "cat", "required": "true"}.items():
             _set_for_git(variables, f"filter.stand-in.{key}", value)
-    if _cannot_sign(permissions):
-        for key in repository.SIGNING:
-            _set_for_git(variables, key, "false")
-        launcher.notes += ("Commits and tags are not signed here, because the user's keys are hidden.",)
+    if token := callbacks.git_token:
+        for key, value in routing.git_settings(permissions, proxy_port, token, partial(_put, launcher)):
+            _set_for_git(variables, key, value)
     return variables
 
 
@@ -72,18 +72,10 @@ def _set_for_git(variables: dict[str, str], key: str, value: str) -> None:
     variables["GIT_CONFIG_COUNT"] = str(number + 1)
 
 
-def _cannot_sign(permissions: Permissions) -> bool:
-    """Then every commit would fail, and the way out on offer would be to reveal the key."""
-    stores = [os.path.realpath(f"{permissions.home}/{name}") for name in (".gnupg", ".ssh")]
-    if not permissions.writable or any(depth(path, stores) for path in permissions.revealed):
-        return False
-    return repository.signs(permissions.workspace, permissions.home)
-
-
-def _put(launcher: Launcher, name: str, data: bytes) -> str | None:
+def _put(launcher: Launcher, name: str, data: bytes, program: bool = False) -> str | None:
     """A file in the private temp folder. It is a convenience, so a full folder is no error."""
     path = f"{launcher.temp}/.sandbox/{zlib.crc32(data):08x}-{name}"
-    changes: list[FileChange] = [(path, data, None, None)]
+    changes: list[FileChange] = [(path, data, None, "/bin/sh" if program else None)]
     try:
         launcher.ask(("write", changes, False, UNTAGGED))
     except FileExistsError:

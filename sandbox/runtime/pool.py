@@ -15,6 +15,7 @@ from sandbox.common import threads
 from sandbox.common.log import log
 from sandbox.kernel import tags
 from sandbox.network.shared import Callbacks
+from sandbox.remotes.routing import relayed_remotes
 from sandbox.runtime import import_guard, limits
 from sandbox.runtime.active_launcher import ActiveLauncher, new_sandbox_tag, tags_work
 from sandbox.runtime.environment import environment
@@ -78,7 +79,7 @@ class Pool:
         network: Callbacks = Callbacks(),  # noqa: B008 - it is frozen
     ) -> None:
         """`report` takes a denial, and the tag of the command that it belongs to if that is known."""
-        self.permissions, self._keyring = permissions, network.keyring
+        self.permissions, self._callbacks = permissions, network
         self.failures: dict[str, str] = {}
         self.launchers: tuple[ActiveLauncher, ...] = ()
         self._report, self._notice, self._group = report, notice, group
@@ -267,9 +268,8 @@ class Pool:
     def _expand(self, permissions: Permissions) -> Enforced:
         if not self.shared:
             return Enforced(permissions)
-        return Enforced(
-            self.backend.narrow(self.shared.expand(permissions, self.backend.brokered(permissions)))
-        )
+        found = self.shared.expand(permissions, self.backend.brokered(permissions))
+        return Enforced(self.backend.narrow(found)._replace(remotes=relayed_remotes(permissions.workspace)))
 
     @contextmanager
     def _expanded(self, permissions: Permissions) -> Iterator[Enforced]:
@@ -294,7 +294,7 @@ class Pool:
             active = ActiveLauncher(launcher, permissions, enforced, self._launcher_tag())
             port = self._ports.open(launcher, permissions.network) if self._ports else 0
             ignore_rules = self.shared.ignore_rules() if self.shared else b""
-            active.environment = environment(enforced, launcher, port, ignore_rules, self._keyring)
+            active.environment = environment(enforced, launcher, port, ignore_rules, self._callbacks)
         except BaseException:
             launcher.close()
             raise
@@ -310,7 +310,8 @@ class Pool:
 
     def _fresh(self) -> ActiveLauncher:
         unseen = self.shared and self.shared.unseen_worktrees(self.current.enforced)
-        if unseen or self.current.outdated or self.current.launcher.gone():
+        renamed = self.shared and relayed_remotes(self.permissions.workspace) != self.current.enforced.remotes
+        if unseen or renamed or self.current.outdated or self.current.launcher.gone():
             self.current = self._launch(self.permissions)
             self._retire()
         return self.current
@@ -363,8 +364,10 @@ class Pool:
 
 
 def _same_confinement(one: Permissions, other: Permissions) -> bool:
-    """Hosts are the gateway's business alone, so a change to them needs no new launcher."""
+    """Hosts and remotes are the gateway's business alone, so a change to them needs no new launcher."""
     if one is other:
         return True
-    network = one.network._replace(hosts=other.network.hosts, public=other.network.public)
+    network = one.network._replace(
+        hosts=other.network.hosts, public=other.network.public, git=other.network.git
+    )
     return one._replace(network=network) == other

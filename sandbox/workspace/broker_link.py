@@ -166,4 +166,6 @@ class BrokerLink:
     def denial(self, kind: DenialKind, target: str, rule: str, grantable: str) -> Denial:
         if grantable and kind in ("read", "write"):
             return path_denial(kind, target, rule, grantable, self.permissions)
-        return Denial(kind, target, rule, Grant(kind, grantable) if grantable and kind != "limit" else None)
+        if not grantable or kind == "limit" or kind == "git":
+            return Denial(kind, target, rule)
+        return Denial(kind, target, rule, Grant(kind, grantable))

@@ -65,21 +65,25 @@ def sandbox(request, stack, workspace):
         on_listen=None,
         ask_change=None,
         history=None,
+        ask_git=None,
+        backend=BACKEND,
         **options,
     ):
-        reported = []
+        reported, used = [], []
         box = Sandbox(
             mode(str(path), without=waived, **options),
-            backend=BACKEND,
+            backend=backend,
             image=os.environ.get("AGENT_TEST_IMAGE"),
             ask_host=ask_host,
             ask_connection=ask_connection,
             on_listen=on_listen,
             ask_change=ask_change,
             history=history,
+            ask_git=ask_git,
+            on_git=used.append,
             on_denial=reported.append,
         )
-        box.reported = reported
+        box.reported, box.used = reported, used
         stack.enter_context(box)
         for mark in request.node.iter_markers("protection"):
             if mark.args[0] not in box.enforcement.protections:

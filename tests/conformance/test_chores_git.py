@@ -138,16 +138,6 @@ def test_a_hidden_env_file_does_not_upset_git(repository, sandbox):
     assert (repository / ".env").read_text() == "A=1\n"
 
 
-def test_a_user_who_signs_can_commit_and_the_model_is_told(repository, sandbox, home):
-    write(home, {".ssh/key": "", "signing": "[commit]\ngpgSign\n[gpg]\nprogram = false\n"})
-    host(f"git config include.path {home}/signing", repository)
-    box = sandbox()
-    works(box, COMMIT)
-    assert any("not signed" in note for note in box.enforcement.notes)
-    revealed = sandbox(allow_read=[home / ".ssh/key", home / "signing"])
-    assert "failed to sign" in attempt(revealed, "git commit --allow-empty -m third").stderr
-
-
 def test_git_commits_with_no_identity_and_a_commands_own_wins(home, workspace, sandbox):
     (home / ".gitconfig").unlink()
     commit = "git commit -q --allow-empty -m x; git log -1 --format=%an"

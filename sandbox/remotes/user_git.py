@@ -1,0 +1,165 @@
+"""The user's git settings, and the programs that they name, which run outside the sandbox.
+
+No program, file or setting that a command could have written is used. Every failure is a PolicyError.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import IO
+
+from policies import PolicyError, remotes
+from policies.helpers import Helper, helper_command
+from policies.paths import trail
+from policies.permissions import Grant, Permissions
+from policies.remotes import Address
+from sandbox.git import gitconfig, repository
+
+TIMEOUT = 60.0  # seconds: enough to touch a security key, or to answer a keychain's dialog
+_REMOTE = re.compile(r"^(.+)\t(\S+) \((fetch|push)\)", re.MULTILINE)
+_WORD = re.compile(r"""[^\s'"`;|&()<>=!]+""")
+# Kills a process group when its input closes, which happens even if the agent is killed.
+_REAPER = ("/bin/sh", "-c", 'read _; kill -9 "-$0"')
+
+
+class UserGit:
+    def __init__(self, permissions: Permissions) -> None:
+        self.permissions = permissions
+        self.git_folder = repository.git_folder_around(permissions.workspace)
+
+    @cached_property
+    def _git(self) -> Helper:
+        return helper_command(["git"], self.permissions, os.environ)
+
+    @cached_property
+    def environment(self) -> dict[str, str]:
+        """With no terminal to prompt on: it is the agent's."""
+        kept = {name: value for name, value in self._git.environment.items() if name != "GPG_TTY"}
+        return kept | {"GIT_TERMINAL_PROMPT": "0"}
+
+    @cached_property
+    def remotes(self) -> list[tuple[str, str, Address]]:
+        """Each HTTPS or SSH remote's name, `fetch` or `push`, and address, after git's own rewriting."""
+        listed = _REMOTE.findall(self._read("remote", "-v")) if self.git_folder else []
+        return [(name, use, address) for name, url, use in listed if (address := remotes.parse_address(url))]
+
+    @cached_property
+    def settings(self) -> list[tuple[str, str]]:
+        fields = self._read("config", "--list", "--show-origin", "-z").split("\0")
+        found = []
+        for origin, entry in zip(fields[::2], fields[1::2], strict=False):
+            key, assigned, value = entry.partition("\n")
+            file = origin.removeprefix("file:")
+            if not key.startswith("include") and (file == origin or self._trusts(file, key)):
+                found.append((key, value if assigned else "true"))
+        return found
+
+    def _trusts(self, file: str, key: str) -> bool:
+        if not all(map(self.permissions.blocks_write, trail(file))):
+            return False
+        # As git itself, which runs nothing that a stranger's repository names.
+        return not key.endswith(gitconfig.PROGRAM_ENDINGS) or os.stat(file).st_uid in (0, os.getuid())
+
+    def get(self, *keys: str) -> str:
+        """The last value of any of them. Keys are in lower case."""
+        return next((value for key, value in reversed(self.settings) if key in keys), "")
+
+    def is_on(self, key: str) -> bool:
+        return self.get(key).lower() not in ("", "false", "no", "off", "0")
+
+    def signing_key(self) -> str:
+        """Empty if there is none."""
+        if key := self.get("user.signingkey"):
+            return key
+        if self.get("gpg.format") == "ssh" or not self.get("user.email"):
+            return ""
+        return f"{self.get('user.name')} <{self.get('user.email')}>"
+
+    def pin(self, grants: Iterable[Grant]) -> tuple[Grant, ...]:
+        return tuple(dict.fromkeys(pinned for grant in grants for pinned in self._pinned(grant)))
+
+    def _pinned(self, grant: Grant) -> list[Grant]:
+        if grant.kind == "sign":
+            key = self.signing_key() if grant.target == remotes.USUAL_KEY else grant.target
+            return [Grant("sign", key)] if key else []
+        name, space, refs = grant.target.partition(" ")
+        if remotes.parse_address(name):
+            return [grant]
+        found = [(use, address.text) for own, use, address in self.remotes if own == name]
+        if not found:
+            raise PolicyError(f"This repository has no HTTPS or SSH remote {name!r}. See `git remote -v`.")
+        pushes = [Grant("push", text + space + refs) for use, text in found if use == "push" and refs]
+        fetches = [Grant("remote", text) for use, text in found if use == "fetch"]
+        return [*pushes, *(fetch for fetch in fetches if not remotes.covered(fetch, pushes))]
+
+    def vet(self, script: str) -> None:
+        """Refuses shell text, or a settings file, that names a path or program that commands could write."""
+        words = _WORD.findall(os.path.expandvars(script))
+        helper_command(["/bin/sh", "-c", " ".join(words)], self.permissions, os.environ)
+        for word in map(os.path.expanduser, words):
+            if not word.startswith(".") and shutil.which(word, path=self.environment["PATH"]):
+                helper_command([word], self.permissions, os.environ)
+
+    def git(self, what: str, *words: str, data: bytes = b"") -> subprocess.CompletedProcess[bytes]:
+        """Runs git in no repository, with `settings` and no others."""
+        variables = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull, "GIT_DIR": os.devnull}
+        for number, (key, value) in enumerate(self.settings):
+            variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+        variables["GIT_CONFIG_COUNT"] = str(len(self.settings))
+        return self.run(what, [*self._git.argv, *words], data, variables)
+
+    def _read(self, *words: str) -> str:
+        """These commands of git's read settings, and start no program."""
+        done = self.run("git", [*self._git.argv, f"--git-dir={self.git_folder or os.devnull}", *words])
+        if done.returncode:
+            raise PolicyError(f"`git {' '.join(words)}` fails outside the sandbox. Run it to see why.")
+        return os.fsdecode(done.stdout)
+
+    def run(
+        self, what: str, argv: Sequence[str], data: bytes = b"", variables: Mapping[str, str] | None = None
+    ) -> subprocess.CompletedProcess[bytes]:
+        with self.start(argv, subprocess.PIPE, subprocess.PIPE, variables) as process:
+            try:
+                output, errors = process.communicate(data, TIMEOUT)
+            except subprocess.TimeoutExpired:
+                raise no_answer(what) from None
+        return subprocess.CompletedProcess(argv, process.returncode, output, errors)
+
+    @contextmanager
+    def start(
+        self, argv: Sequence[str], stdio: int, errors: int | IO[bytes], variables: Mapping[str, str] | None
+    ) -> Iterator[subprocess.Popen[bytes]]:
+        """The program and all in its process group end with the block."""
+        try:
+            process = subprocess.Popen(
+                argv,
+                stdin=stdio,
+                stdout=stdio,
+                stderr=errors,
+                cwd="/",
+                env=self.environment | dict(variables or {}),
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise PolicyError(f"Cannot run {argv[0]} outside the sandbox: {error.strerror}.") from None
+        reaper = [*_REAPER, str(process.pid)]
+        pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
+        with (
+            process,
+            subprocess.Popen(
+                reaper, stdin=pipe, stdout=nowhere, stderr=nowhere, env={}, start_new_session=True
+            ),
+        ):
+            yield process
+
+
+def no_answer(what: str) -> PolicyError:
+    return PolicyError(f"{what} gave no answer in {TIMEOUT:.0f} seconds. It has no terminal to ask on.")
+
+
+def last_lines(errors: bytes) -> str:
+    return " ".join(line.strip() for line in errors.decode(errors="replace").strip().splitlines()[-3:])[-500:]
