@@ -2,7 +2,7 @@
 
 import binascii
 from base64 import b64decode, b64encode
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from urllib.parse import quote_from_bytes
 
 from sandbox.redaction import unfinished
@@ -51,19 +51,18 @@ class Scrubber:
 
     def __init__(self, secrets: Collection[bytes]) -> None:
         self._secrets = sorted(secrets, key=len, reverse=True)
-        self._held = b""
 
     def whole(self, data: bytes) -> bytes:
         for secret in self._secrets:
             data = data.replace(secret, b"*" * len(secret))
         return data
 
-    def feed(self, data: bytes) -> bytes:
+    def stream(self, pieces: Iterable[bytes]) -> Iterator[bytes]:
         """Holds back only an end that may begin a secret, so that a stream of events is not delayed."""
-        data = self.whole(self._held + data)
-        end = unfinished(data, 0, self._secrets)
-        self._held = data[end:]
-        return data[:end]
-
-    def finish(self) -> bytes:
-        return self._held
+        held = b""
+        for piece in pieces:
+            data = self.whole(held + piece)
+            end = unfinished(data, 0, self._secrets)
+            held = data[end:]
+            yield data[:end]
+        yield held

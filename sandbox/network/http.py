@@ -224,8 +224,9 @@ def response_of(origin: Peer, authority: str) -> Answer:
     return type(response)(status_code=response.status_code, reason=response.reason, headers=headers)
 
 
-def download(origin: Peer, client: Peer, response: Answer) -> None:
+def download(origin: Peer, client: Peer, response: Answer, body: Iterable[bytes] | None = None) -> None:
+    """`body` takes the place of the origin's."""
     client.send(response)
-    for data in origin.body():
+    for data in filter(None, origin.body() if body is None else body):  # an empty chunk would end it
         client.send(h11.Data(data))
     client.send(h11.EndOfMessage())

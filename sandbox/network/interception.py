@@ -148,11 +148,8 @@ class Interception:
             if name.lower() != b"set-cookie"  # a session is a second secret
         ]
         reason = scrubber.whole(response.reason)
-        client.send(h11.Response(status_code=response.status_code, reason=reason, headers=headers))
-        for data in origin.body():
-            client.send(h11.Data(scrubber.feed(data)))
-        client.send(h11.Data(scrubber.finish()))
-        client.send(h11.EndOfMessage())
+        head = h11.Response(status_code=response.status_code, reason=reason, headers=headers)
+        http.download(origin, client, head, scrubber.stream(origin.body()))
 
 
 def _carries(entry: Entry, name: bytes, value: bytes, target: str) -> bool:

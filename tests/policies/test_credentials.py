@@ -72,9 +72,8 @@ def test_a_long_path_is_judged_without_backtracking():
 
 @given(st.lists(st.sampled_from([b"abcabd", b"abc", b"ab", b"x"])).map(b"".join), st.integers(1, 7))
 def test_a_reply_is_scrubbed_however_it_is_cut(data, size):
-    scrubber = Scrubber([b"abcabd"])
-    pieces = [scrubber.feed(data[at : at + size]) for at in range(0, len(data), size)]
-    assert b"".join(pieces) + scrubber.finish() == data.replace(b"abcabd", b"******")
+    pieces = (data[at : at + size] for at in range(0, len(data), size))
+    assert b"".join(Scrubber([b"abcabd"]).stream(pieces)) == data.replace(b"abcabd", b"******")
 
 
 @pytest.mark.parametrize(

@@ -195,6 +195,21 @@ def test_an_echo_is_scrubbed_and_a_cookie_dropped(start, service):
     assert "compressed" in proxy.ask(service).text
 
 
+def test_a_chunked_reply_arrives_whole_and_the_connection_goes_on(start, service):
+    pieces = [TOKEN[:5], TOKEN[5:], TOKEN[:5], "x" * 300_000, ""]
+
+    def chunked(request):
+        request.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+        for piece in pieces if request.command == "GET" else ():
+            request.wfile.write(f"{len(piece):x}\r\n{piece}\r\n".encode())
+
+    service.pages["/"] = chunked
+    proxy = start()
+    client, whole = proxy.connect(service.address), "".join(pieces).replace(TOKEN, "*" * len(TOKEN))
+    for method in ("GET", "HEAD", "GET"):
+        assert proxy.ask(service, method, client=client).text == whole * (method == "GET")
+
+
 def test_a_stream_is_not_held_back(start, service):
     heard = threading.Event()
 
