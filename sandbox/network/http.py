@@ -227,6 +227,6 @@ def response_of(origin: Peer, authority: str) -> Answer:
 def download(origin: Peer, client: Peer, response: Answer, body: Iterable[bytes] | None = None) -> None:
     """`body` takes the place of the origin's."""
     client.send(response)
-    for data in filter(None, origin.body() if body is None else body):  # an empty chunk would end it
+    for data in origin.body() if body is None else body:
         client.send(h11.Data(data))
     client.send(h11.EndOfMessage())
