@@ -7,11 +7,11 @@ import re
 import shlex
 
 import pytest
-from tests.support.forge import PASSWORD, Forge
 
 from tests.conformance.steps import BACKEND, brokered, host, python, write
 from tests.conformance.test_chores_tools import python_index  # noqa: F401
 from tests.support.driver import ROOT, agent, write_config
+from tests.support.forge import PASSWORD, Forge
 from tests.support.responses import ResponsesServer, call, say
 from tests.support.tls import TOKEN, Service, trust
 
