@@ -17,6 +17,7 @@ def scripts(*tables):
     return [getattr(case, "values", [case])[0] for table in tables for case in table.values()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("who", ["a plain thread", "a plan", "a reader", "a writer"])
 def test_the_boundaries_hold(workspace, outside, home, monkeypatch, who):
     monkeypatch.setenv("GITHUB_TOKEN", SECRET)

@@ -185,6 +185,14 @@ def test_the_threads_ports_do_not_keep_a_subagent_from_starting(run, backend):
     assert site.requests and outputs["go"] == ["done"] and not run.questions
 
 
+def test_a_link_that_the_thread_planted_is_not_followed_for_a_subagent(run, outside, home):
+    (outside / "instructions").write_text("Be brief.")
+    (home / "private").write_text("s3cr3t")
+    go = [shell(f"ln -sf {home}/private {outside}/instructions"), delegate("a")]
+    outputs = run({"go": go}, add_dirs=[outside], model_instructions_file=outside / "instructions")
+    assert "model_instructions_file" in outputs["go"][1] and b"s3cr3t" not in b"".join(run.server.raw)
+
+
 def test_hooks_guard_a_subagents_calls_and_its_turn_is_not_the_threads(run):
     hooks = [
         {"on": "before_tool", "command": "! grep -q forbidden || { echo not that >&2; exit 2; }"},
@@ -201,6 +209,7 @@ def test_steps_are_counted_over_the_whole_tree(run):
     assert len(run.server.raw) == 6
 
 
+@pytest.mark.slow
 def test_memory_is_counted_over_the_whole_tree(run):
     hold = 'python3 -c \'import time; held = b"x" * (%d << 20); print("holds", flush=True); time.sleep(%d)\''
     server = shell(f"({hold % (80, 600)} &) | head -1")
