@@ -14,6 +14,8 @@ from policies.grants import make_grant, needed
 from policies.paths import resolve_opened
 from sandbox import Sandbox
 
+_SIGNING = Grant("sign", remotes.USUAL_KEY)  # what the switch --allow-signing stands for
+
 
 class Grants:
     """`give` is safe during a turn. `adopt` enforces freshly loaded settings."""
@@ -62,6 +64,7 @@ class Grants:
         flags = ((kind, settings.flags.get(key, ())) for kind, key in resume.GRANT_KEYS.items())
         return {
             **{Grant(kind, str(value)): "a flag" for kind, values in flags for value in values},  # type: ignore[arg-type]
+            **({_SIGNING: "a flag"} if settings.flags.get("allow_signing") else {}),
             **dict.fromkeys(self._approvals.grants, "this thread"),
             **dict.fromkeys(stored.load(settings.home, settings.project), "this project"),
         }
@@ -72,6 +75,8 @@ class Grants:
         flags, key = dict(settings.flags), resume.GRANT_KEYS.get(grant.kind)
         if key in flags:
             flags[key] = [value for value in flags[key] if str(value) != grant.target]
+        if grant == _SIGNING:
+            flags.pop("allow_signing", None)
         stored.revoke(settings.home, settings.project, [grant])
         self._approvals.forget([grant])
         self._box.stop_all()

@@ -8,6 +8,7 @@ from agent.frontends.terminal.channel import Channel, Dialog, Facts, Option
 from policies import Grant, PolicyError
 from policies.grants import FLAGS, describe
 from policies.paths import resolve
+from policies.remotes import USUAL_KEY
 
 if TYPE_CHECKING:
     from agent.session import Session
@@ -72,6 +73,8 @@ def _words(text: str) -> list[str]:
 
 
 def _kind_and_target(command: str, words: list[str]) -> tuple[str, str]:
+    if len(words) == 1 and _KINDS.get(words[0].lower()) == "sign":  # a switch, as its flag is
+        return "sign", USUAL_KEY
     if len(words) != 2 or words[0].lower() not in _KINDS or not words[1]:
         raise PolicyError(_usage(command))
     return _KINDS[words[0].lower()], words[1]

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from agent.frontends.terminal.channel import Facts
 from policies import services
+from policies.grants import describe
 from policies.paths import beneath
 from policies.withheld import withheld
 
@@ -40,6 +41,8 @@ def header(session: "Session") -> Facts:
         ),
         ("network", "open" if everything else ", ".join(hosts) or "closed"),
     ]
+    if network.git:
+        rows.append(("git can", ", ".join(map(describe, network.git))))
     for label, names in withheld(permissions, os.environ)._asdict().items():
         if names:
             more = f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
