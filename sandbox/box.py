@@ -23,7 +23,7 @@ from sandbox.runtime import command_grants, limits
 from sandbox.runtime.active_launcher import KILL_SECONDS
 from sandbox.runtime.pool import Group, Lease, Pool
 from sandbox.runtime.results import outcome
-from sandbox.runtime.streams import Streams, neutral
+from sandbox.runtime.streams import Streams, launcher_text
 from sandbox.values import (
     DEVNULL,
     PIPE,
@@ -231,7 +231,7 @@ class Sandbox:
         self, path: StrPath, *, limit: int = MAX_OUTPUT, truncate: bool = False, grants: Iterable[Grant] = ()
     ) -> bytes:
         """A regular file, as a command would read it. Raises OSError, past `limit` too unless `truncate`."""
-        fd = self._descriptor(("open", neutral(self._absolute(path))), grants)
+        fd = self._descriptor(("open", launcher_text(self._absolute(path))), grants)
         try:
             pieces, left = [], limit
             while left > 0 and (piece := os.read(fd, min(left, 1 << 20))):
@@ -246,13 +246,15 @@ class Sandbox:
 
     def create_temp_file(self, name: str) -> int:
         """A descriptor that writes a new file in `enforcement.temp`. Raises OSError."""
-        return self._descriptor(("create", neutral(f"{self.enforcement.temp}/{name}")), ())
+        return self._descriptor(("create", launcher_text(f"{self.enforcement.temp}/{name}")), ())
 
     def list_dir(self, path: StrPath) -> list[str]:
         """The names in a folder, sorted. Raises OSError."""
         pool, lease = self._acquire(())
         try:
-            names = lease.active.launcher.ask(("list", neutral(self._absolute(path))), limit=MAX_LISTING)[1]
+            names = lease.active.launcher.ask(
+                ("list", launcher_text(self._absolute(path))), limit=MAX_LISTING
+            )[1]
         finally:
             pool.release(lease)
         return sorted(os.fsdecode(name) for name in names.split(b"\0") if name and b"/" not in name)
@@ -288,10 +290,10 @@ class Sandbox:
             if pool.shared and pool.backend.brokered(lease.permissions):
                 pool.shared.judge_writes(writes.resolved, lease.permissions, lease.tag, approved)
             request = [
-                (neutral(path), data, expect, mode_from and neutral(mode_from))
+                (launcher_text(path), data, expect, mode_from and launcher_text(mode_from))
                 for path, data, expect, mode_from in writes.changes
             ]
-            lease.active.launcher.ask(("write", request, writes.exact, lease.tag))
+            lease.active.write(request, writes.exact, lease.tag)
         finally:
             pool.release(lease)
 

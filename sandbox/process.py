@@ -62,7 +62,7 @@ class Process:
         self._ended = threading.Event()
         self._collecting = threading.Lock()
         self._drainer: threading.Thread | None = None
-        self._wanted = False  # `collect` wants the drainer to stop
+        self._drainer_must_stop = False  # `collect` wants the drainer to stop
 
     def start(
         self, env: dict[str, str], ends: streams.Streams, drain: bool, on_exit: Callable[["Process"], None]
@@ -84,7 +84,7 @@ class Process:
     def _spawn(self, argv: tuple[str, ...], env: dict[str, str]) -> None:
         launcher, ends = self._lease.active.launcher, self._streams
         self._argv = argv = _within_limit(argv)
-        words, cwd = [*map(streams.neutral, argv)], streams.neutral(self._cwd)
+        words, cwd = [*map(streams.launcher_text, argv)], streams.launcher_text(self._cwd)
         self._channel = launcher.send(
             ("spawn", self.tag, words, env, cwd, ends.stdio, ends.size), ends.theirs
         )
@@ -214,14 +214,14 @@ class Process:
 
     def _stop_drainer(self) -> None:
         if self._drainer:
-            self._wanted = True
+            self._drainer_must_stop = True
             self._streams.wake()
             self._drainer.join()
-            self._wanted, self._drainer = False, None
+            self._drainer_must_stop, self._drainer = False, None
 
     def _pump(self, deadline: float | None, sinks: tuple[Sink | None, Sink | None]) -> None:
         status = self._channel.fileno()
-        while self.returncode is None and not self._wanted:
+        while self.returncode is None and not self._drainer_must_stop:
             left = None if deadline is None else max(deadline - time.monotonic(), 0)
             if status in self._move(left, sinks, status):
                 self._finish(sinks)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from collections.abc import Iterable, Iterator
 
 from sandbox.common.log import conceal
@@ -16,6 +17,7 @@ _SECRET_FIELD = r"(?i)(?:password|pwd|secret|token|key|sig)=([^&;\s]+)"
 class Redactor:
     def __init__(self) -> None:
         self.forms: tuple[str, ...] = ()  # longest first
+        self._learning = threading.Lock()
 
     def learn(self, secrets: Iterable[str]) -> None:
         """Each secret, and any password inside it, as it is and as JSON or a terminal would write it."""
@@ -25,7 +27,8 @@ class Redactor:
         forms = {form for secret in held for form in (secret, json.dumps(secret)[1:-1])}
         for form in forms:
             conceal(form)
-        self.forms = tuple(sorted({*self.forms, *forms}, key=len, reverse=True))
+        with self._learning:
+            self.forms = tuple(sorted({*self.forms, *forms}, key=len, reverse=True))
 
     def __call__(self, text: str) -> str:
         for form in self.forms:

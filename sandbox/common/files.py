@@ -30,12 +30,7 @@ def stamp(status: os.stat_result) -> Stamp:
     return status.st_ino, status.st_ctime_ns, status.st_size
 
 
-def identity(status: os.stat_result) -> Stamp:
-    """As `stamp`, but a folder stays the same folder while its entries change."""
-    return (status.st_ino, 0, 0) if stat.S_ISDIR(status.st_mode) else stamp(status)
-
-
-def settled(status: os.stat_result) -> Stamp | None:
+def stable_stamp(status: os.stat_result) -> Stamp | None:
     """The stamp, unless it is too fresh for the next change to alter it."""
     slack = CLOCK_SLACK if status.st_ctime_ns % 10**9 else 2 * 10**9  # some filesystems keep whole seconds
     return stamp(status) if time.time_ns() - status.st_ctime_ns > slack else None
@@ -62,11 +57,6 @@ def listing(folder: str) -> Iterator[os.DirEntry[str]]:
             yield from islice(entries, MAX_LISTED)
     except (OSError, ValueError):
         return
-
-
-def content(path: str, status: os.stat_result) -> bytes | str | None:
-    """A small file's bytes, or a link's target."""
-    return os.readlink(path) if stat.S_ISLNK(status.st_mode) else read(path)
 
 
 def lineage(path: str) -> Iterator[str]:

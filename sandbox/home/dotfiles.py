@@ -58,8 +58,8 @@ class Settings:
             self._stamps[os.fsencode(path)] = None
             return
         steps = trail(path)
-        if theirs := next(filter(self._is_theirs, steps), None):
-            self.links[name] = theirs  # the sandbox follows it from there, by its own rules
+        if by_command := next(filter(self._is_theirs, steps), None):
+            self.links[name] = by_command  # the sandbox follows it from there, by its own rules
             return
         real = steps[-1]
         if real in permissions.revealed:

@@ -76,7 +76,7 @@ def shown(permissions: Permissions) -> list[str]:
     return [path for path in paths if name_in(p.home, path)]
 
 
-def ways(permissions: Permissions) -> set[str]:
+def workspace_ancestors(permissions: Permissions) -> set[str]:
     """The folders in the home that lead to the user's work, such as ~/code.
 
     They are not private, or a write beside the workspace would seem to work.
@@ -134,7 +134,7 @@ class Home:
             self.close()
             raise
         self.folder = self._contents.folder
-        self._wanted: dict[View, dict[str, Entry]] = {}  # oldest first
+        self._drainer_must_stop: dict[View, dict[str, Entry]] = {}  # oldest first
         self._changing = threading.Lock()
 
     def layers(self, cache: str) -> tuple[str, str]:
@@ -160,7 +160,7 @@ class Home:
             links |= cache_links.installed(name, source) if programs else {}
         wanted = _entries(permissions, view, links, tuple(cold.values()))
         with self._changing:
-            self._wanted[view] = wanted
+            self._drainer_must_stop[view] = wanted
             self._arrange()
             for name, source in cold.items():
                 cache_links.warm(permissions, self._contents, name, source)
@@ -169,7 +169,7 @@ class Home:
     def release(self, view: "View") -> None:
         """The last launcher's entries stay, since the next sandbox is likely to want the same."""
         with self._changing:
-            if self._wanted.pop(view, None) is not None and self._wanted:
+            if self._drainer_must_stop.pop(view, None) is not None and self._drainer_must_stop:
                 self._arrange()
 
     def close(self) -> None:
@@ -178,7 +178,9 @@ class Home:
             self._lock = None
 
     def _arrange(self) -> None:
-        merged = {name: entry for wanted in self._wanted.values() for name, entry in wanted.items()}
+        merged = {
+            name: entry for wanted in self._drainer_must_stop.values() for name, entry in wanted.items()
+        }
         links = tuple(name for name, entry in merged.items() if entry.kind == "link")
         self._contents.arrange(
             {n: entry for n, entry in merged.items() if not depth(os.path.dirname(n), links)}
@@ -199,7 +201,9 @@ def _entries(
         wanted[_GIT] = Entry("copy", "".join(f"[include]path={n}\n" for n in GIT_SETTINGS[::-1]).encode())
         real = {}
     else:
-        paths = outermost(path for path in (*shown(permissions), *ways(permissions)) if path not in caches)
+        paths = outermost(
+            path for path in (*shown(permissions), *workspace_ancestors(permissions)) if path not in caches
+        )
         real = {name_in(home, path): path for path in paths if os.path.lexists(path)}
         real = {name: path for name, path in real.items() if name not in wanted}
         wanted |= {name: Entry("copy", data) for name, data in _PROFILES.items() if name not in real}

@@ -39,7 +39,7 @@ _COLUMN = {"x86_64": 0, "aarch64": 1}.get(os.uname().machine) if _struct.calcsiz
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_NAME, PR_CAPBSET_DROP = 1, 4, 15, 24
 PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 36, 38
 CAP_CHOWN, CAP_DAC_OVERRIDE, CAP_FOWNER, CAP_SETPCAP = 0, 1, 3, 8
-CAP_NET_ADMIN, CAP_SYS_CHROOT, CAP_SYS_PTRACE, CAP_SYS_ADMIN = 12, 18, 19, 21
+CAP_NET_ADMIN, CAP_SYS_CHROOT, CAP_SYS_ADMIN = 12, 18, 21
 # What root needs to work in a checkout that another user owns, or to unpack an archive.
 FILE_CAPABILITIES = 1 << CAP_CHOWN | 1 << CAP_DAC_OVERRIDE | 1 << CAP_FOWNER
 _CAPABILITY_HEADER = _struct.pack("Ii", 0x20080522, 0)

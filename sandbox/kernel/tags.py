@@ -12,6 +12,10 @@ import resource
 import sys
 import time
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Container
+
 RLIMIT_LOCKS = 10
 UNTAGGED = resource.RLIM_INFINITY
 COMMAND, LAUNCHER, SANDBOX = 0, 20, 32  # how many low bits a search at that level ignores
@@ -48,18 +52,22 @@ def find(tag: int, level: int) -> dict[int, int]:
     return {pid: own for pid, own in tags if own >> level == tag >> level and _is_alive(pid)}
 
 
-def kill(tag: int, level: int) -> None:
+def kill(tag: int, level: int, spared: Container[int] = ()) -> None:
     """Stops them all and only then kills, so that a fork bomb cannot refill the room that is freed."""
+
+    def victims() -> dict[int, int]:
+        return {pid: own for pid, own in find(tag, level).items() if own not in spared}
+
     stopped: set[int] = set()
     for _ in range(_MAX_PASSES):
-        found = find(tag, level)
+        found = victims()
         if not found:
             return
         number = _signal.SIGKILL if stopped.issuperset(found) else _signal.SIGSTOP
         stopped.update(found)
         for pid, own in found.items():
             signal_tagged(pid, own, number)
-    for pid, own in find(tag, level).items():
+    for pid, own in victims().items():
         signal_tagged(pid, own, _signal.SIGKILL)
 
 

@@ -12,7 +12,7 @@ from sandbox.ipc.client import ChildLost
 from sandbox.kernel import tags
 
 if TYPE_CHECKING:
-    from sandbox.ipc.requests import LauncherRequest
+    from sandbox.ipc.requests import FileChange, LauncherRequest
 
 _SHELLS = ("bash", "sh", "dash", "zsh")
 KILL_SECONDS = 5  # for a launcher to confirm a kill, before it counts as hung
@@ -40,6 +40,7 @@ class ActiveLauncher:
         self.running = 0  # commands and file operations under way
         self.started = 0
         self.leftovers = False  # a command that has ended may have left a process behind
+        self._writing: set[int] = set()  # tags that the launcher itself bears; killed, it would tear a file
         self._witness = 0  # one such process, which spares a search while it lives
 
     def next_tag(self) -> int:
@@ -76,13 +77,20 @@ class ActiveLauncher:
         if not pids:
             self.signal(tag, _signal.SIGINT)
 
+    def write(self, changes: "list[FileChange]", exact: bool, tag: int) -> None:
+        self._writing.add(tag)
+        try:
+            self.launcher.ask(("write", changes, exact, tag))
+        finally:
+            self._writing.discard(tag)
+
     def stop_all(self) -> None:
-        tags.kill(self.tag, tags.LAUNCHER)
+        tags.kill(self.tag, tags.LAUNCHER, self._writing)
         self._ask(("stop_all",))
 
     def close(self) -> None:
         if self.running or self.leftovers:
-            tags.kill(self.tag, tags.LAUNCHER)
+            tags.kill(self.tag, tags.LAUNCHER, self._writing)
         self.launcher.close()
 
     def _ask(self, request: "LauncherRequest") -> int:

@@ -10,6 +10,7 @@ from sandbox.backends.base import Launcher
 from sandbox.git import defaults, repository
 from sandbox.ipc.requests import FileChange
 from sandbox.kernel.tags import UNTAGGED
+from sandbox.launcher.file_access import ANYTHING
 from sandbox.network.environment import proxy_environment
 from sandbox.network.shared import Callbacks
 from sandbox.remotes import routing
@@ -75,11 +76,12 @@ def _set_for_git(variables: dict[str, str], key: str, value: str) -> None:
 def _put(launcher: Launcher, name: str, data: bytes, program: bool = False) -> str | None:
     """A file in the private temp folder. It is a convenience, so a full folder is no error."""
     path = f"{launcher.temp}/.sandbox/{zlib.crc32(data):08x}-{name}"
-    changes: list[FileChange] = [(path, data, None, "/bin/sh" if program else None)]
-    try:
-        launcher.ask(("write", changes, False, UNTAGGED))
-    except FileExistsError:
-        pass  # Its name holds its checksum, so an earlier launcher wrote the same.
-    except OSError:
-        return None
-    return path
+    # It may be new, or an earlier launcher's, or changed by a command since. No link is followed.
+    for expected in (None, data, ANYTHING):
+        changes: list[FileChange] = [(path, data, expected, "/bin/sh" if program else None)]
+        try:
+            launcher.ask(("write", changes, True, UNTAGGED))
+        except OSError:
+            continue  # It holds something else, or cannot be written at all.
+        return path
+    return None

@@ -10,8 +10,42 @@ from importlib.machinery import ModuleSpec, PathFinder
 
 from policies.permissions import Permissions
 
-# What we load late, beside the standard library. That itself looks for `org`, which only Jython has.
-_LIBRARIES = frozenset({"h11", "landlock", "org", "psutil", "pyseccomp"})
+# Our packages and what they depend on. All that one of these imports is guarded too, found or not, and joins
+# them. The standard library itself looks for `org`, which only Jython has.
+GUARDED = {
+    *(
+        "agent",
+        "sandbox",
+        "policies",
+        "org",
+        "acp",
+        "anyio",
+        "cryptography",
+        "genai_prices",
+        "h11",
+        "httpcore",
+    ),
+    *("httpx", "httpx2", "jsonschema", "jwt", "landlock", "markdown_it", "mcp", "pathspec", "prompt_toolkit"),
+    *(
+        "psutil",
+        "pyseccomp",
+        "referencing",
+        "rich",
+        "tomlkit",
+        "tree_sitter",
+        "tree_sitter_bash",
+        "typer",
+        "yaml",
+    ),
+}
+
+
+def _importer() -> str:
+    """The top package of the code whose import is under way."""
+    frame = sys._getframe(2)
+    while frame.f_back and "importlib" in str(frame.f_globals.get("__name__")):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 class _Finder:
@@ -19,9 +53,12 @@ class _Finder:
         self.policies: dict[tuple[str, ...], Permissions] = {}  # kept: a planted file outlasts its sandbox
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        ours = name in sys.stdlib_module_names or name in _LIBRARIES or name.startswith("_sysconfigdata")
-        if path is not None or not ours:
+        if path is not None:
             return None
+        if not (name in sys.stdlib_module_names or name.startswith("_sysconfigdata")):
+            if name not in GUARDED and _importer() not in GUARDED:
+                return None
+            GUARDED.add(name)
         spec = PathFinder.find_spec(name)
         if spec is None or not self._writable(spec):
             return spec

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
-from policies.permissions import Enforced, Permissions
+from policies.permissions import Enforced, Permissions, PolicyError
 from sandbox.backends import registry
 from sandbox.backends.base import Backend, Setup, Unconfined
 from sandbox.common import threads
@@ -74,9 +74,9 @@ class Pool:
         report: Callable[[Denial, int | None], None],
         notice: Callable[[str], None],
         group: Group,
-        ask_change: Callable[[ProtectedChange], bool] | None = None,
-        history: "History | None" = None,
-        network: Callbacks = Callbacks(),  # noqa: B008 - it is frozen
+        ask_change: Callable[[ProtectedChange], bool] | None,
+        history: "History | None",
+        network: Callbacks,
     ) -> None:
         """`report` takes a denial, and the tag of the command that it belongs to if that is known."""
         self.permissions, self._callbacks = permissions, network
@@ -249,15 +249,15 @@ class Pool:
         for active in self.launchers:
             if active.launcher.broker is link:
                 active.outdated = True
-                self._notice(f"The sandbox stopped its commands, because {why}.")
                 tags.kill(active.tag, tags.LAUNCHER)
+                self._notice(f"The sandbox stopped its commands, because {why}.")
 
     def _fail(self, why: str) -> None:
         log(f"commands are stopped: {why}")
         if not self._closed.is_set():
             self.failure = why
-            self._notice(f"The sandbox stopped its commands, because {why}.")
             self.stop_all()
+            self._notice(f"The sandbox stopped its commands, because {why}.")
 
     def _connect(self, port: int) -> "socket":
         try:
@@ -319,6 +319,7 @@ class Pool:
     def _refresh(self) -> None:
         """Where the host has undone a protection, restores it for the processes that are still running."""
         changed = self.shared and self.shared.refresh(self.backend.brokered(self.permissions))
+        stopped = False
         for active in self.launchers:
             home = active.launcher.home
             if not any([home and home.settings.changed(), active.launcher.stale(), changed]):
@@ -326,11 +327,17 @@ class Pool:
             active.outdated = True
             if active.busy() and not self._repair(active):
                 active.stop_all()
-                self._notice("A file must now be hidden or protected, so the running commands were stopped.")
+                stopped = True
+        if stopped:
+            self._notice("A file must now be hidden or protected, so the running commands were stopped.")
 
     def _repair(self, active: ActiveLauncher) -> bool:
-        with self._expanded(active.asked) as enforced:
-            return active.launcher.repair(enforced)
+        try:
+            with self._expanded(active.asked) as enforced:
+                return active.launcher.repair(enforced)
+        except (OSError, SandboxError, PolicyError) as error:
+            log("a launcher could not be repaired", error=error)
+            return False
 
     def _catch_up(self) -> None:
         with self._lock:

@@ -16,7 +16,7 @@ _SAME_ENCODING = sys.getfilesystemencoding() == "utf-8"
 PIPE_SIZE = 1 << 16  # Linux's default
 
 
-def neutral(text: str) -> str:
+def launcher_text(text: str) -> str:
     """The launcher always speaks UTF-8. This gives it the bytes that we mean under any other locale."""
     return text if _SAME_ENCODING else os.fsencode(text).decode(errors="surrogateescape")
 

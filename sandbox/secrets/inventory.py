@@ -31,11 +31,16 @@ class Found(NamedTuple):
     pin: int | None  # a descriptor that only names it
     stand_in: bytes | None
 
+    @property
+    def source(self) -> str:
+        """A path that leads to this very file, whatever a command renames meanwhile."""
+        return self.file if self.pin is None else f"/proc/self/fd/{self.pin}"
+
     def location(self) -> str | None:
         """Where the file is now. None if it was removed, or given another name, as only the user can do."""
         if self.pin is None:
             return None
-        now = os.readlink(f"/proc/self/fd/{self.pin}")
+        now = os.readlink(self.source)
         return now if os.path.basename(now) == os.path.basename(self.file) else None
 
 
@@ -75,13 +80,13 @@ class Secrets:
             # A secret stays one when a command moves its folder, or writes to it under a grant.
             if found.inode in inodes:
                 self.origins.distrust(path)
-            ours = path in by_commands or open_files.get(path, (None,))[0] == found.inode
-            ours &= not was_secret and found.inode not in inodes
+            by_command = path in by_commands or open_files.get(path, (None,))[0] == found.inode
+            by_command &= not was_secret and found.inode not in inodes
             examined.add(found.inode)
-            if ours and is_open(path, to_write=True):
+            if by_command and is_open(path, to_write=True):
                 self.being_written[path] = found.inode, kind
-            elif (secret := self._examine(path, kind, found)) and ours:
-                self.origins.note_written(path)
+            elif (secret := self._examine(path, kind, found)) and by_command:
+                self.origins.note_written(path, found.source if found.file == path else None)
             elif secret:
                 suspects[path] = kind, found._replace(stand_in=secret.stand_in)
                 continue
@@ -127,16 +132,16 @@ class Secrets:
             self._unpin({pin})
             return None
         self._monitor.add(path, status, folder=False)
-        file = files.real(path) if is_link else path
+        # From the pin, as a link on the way may lead elsewhere by now.
+        file = files.real(path) if pin is None else os.readlink(f"/proc/self/fd/{pin}")
         if is_link:
             self._monitor.add(file, behind, folder=False)
         return Found(file, behind.st_ino, pin, None), behind.st_size
 
     def _examine(self, path: str, kind: Kind, found: Found) -> stand_ins.Secret | None:
-        source = path if found.pin is None else f"/proc/self/fd/{found.pin}"
         if path in self.included and self._permissions.blocks_read(path) == NOT_READABLE:
-            return stand_ins.for_closed_include(source)
-        secret = stand_ins.examine(source, ".env" if kind == "env" else path, kind)
+            return stand_ins.for_closed_include(found.source)
+        secret = stand_ins.examine(found.source, ".env" if kind == "env" else path, kind)
         return stand_ins.Secret(None) if secret and found.pin is None else secret
 
     def _admit(self, suspects: Mapping[str, tuple[Kind, Found]], first_scan: bool) -> None:
@@ -145,7 +150,11 @@ class Secrets:
             names, trusting = {path, found.file}, first_scan or kind != "env"
             if kind == "env" and found.file in tracked:
                 self.origins.distrust_if_filled_in(found.file, tracked[found.file], found.stand_in or b"")
-            if not any(self.origins.is_known(name, tracked.get(name), trusting=trusting) for name in names):
+            sources = {path: None, found.file: found.source}
+            if not any(
+                self.origins.holds_nothing_new(name, source, tracked.get(name), trusting=trusting)
+                for name, source in sources.items()
+            ):
                 self.found[path] = found
                 for name in names:
                     self.origins.distrust(name)

@@ -39,7 +39,7 @@ class Listings:
         if (names := self._old.get(key)) is None:
             names = "//".join(map("/".join, notable(folder)))
             self._read += 1
-        if files.settled(status):
+        if files.stable_stamp(status):
             self._new += key, names
         closer, _, plain = names.partition("//")
         return closer.split("/") if closer else [], plain.split("/") if plain else []

@@ -52,7 +52,7 @@ class Monitor:
                 self._polled[path] = None
             else:
                 self._swept.append(path)
-        self._stamps[path] = files.settled(status), folder
+        self._stamps[path] = files.stable_stamp(status), folder
 
     def postpone(self) -> None:
         """All was just looked at, so inotify can wait a little longer."""
@@ -125,7 +125,7 @@ class Monitor:
             yield Change(path)
             return
         if files.stamp(status) != seen:
-            self._stamps[path] = files.settled(status), folder
+            self._stamps[path] = files.stable_stamp(status), folder
             yield Change(path, listing=folder)
 
     def _events(self) -> Iterator[Change]:

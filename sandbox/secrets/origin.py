@@ -22,8 +22,9 @@ class Origins:
         self.linked: set[str] = set()
         self._tracked: set[str] = set()  # since before any of our commands could write their index
 
-    def note_written(self, path: str) -> None:
-        if fact := _content_fact(path):
+    def note_written(self, path: str, source: str | None) -> None:
+        """`source` leads to the file that was examined. It is None for a link, whose text then counts."""
+        if fact := _content_fact(path, source):
             self.records.add(self._workspace_of(path), [fact])
 
     def distrust(self, path: str) -> None:
@@ -68,16 +69,18 @@ class Origins:
             for name, object_id in gitindex.find(git, repository.common_folder(git), wanted).items()
         }
 
-    def is_known(self, path: str, object_id: bytes | None, *, trusting: bool) -> bool:
+    def holds_nothing_new(
+        self, path: str, source: str | None, object_id: bytes | None, *, trusting: bool
+    ) -> bool:
         """`trusting`: the index's word is enough for a name that is not distrusted."""
         if object_id is None:
-            return self._was_written(path)
+            return self._was_written(path, source)
         distrusted = (self.records.has(path, f"doubted {step}") for step in files.lineage(path))
         if path in self._tracked or (trusting and not any(distrusted)):
             self._tracked.add(path)
             return True
-        data = None if os.path.islink(path) else files.read(path)
-        return (data is not None and gitindex.holds(object_id, data)) or self._was_written(path)
+        data = files.read(source) if source else None
+        return (data is not None and gitindex.holds(object_id, data)) or self._was_written(path, source)
 
     def distrust_if_filled_in(self, path: str, object_id: bytes, stand_in: bytes) -> None:
         """A tracked `.env` may hold secrets that git does not: the user's own, or decrypted by a filter."""
@@ -93,19 +96,19 @@ class Origins:
         if not blob or not masked.issubset(blob.data.splitlines()):
             self.distrust(path)
 
-    def _was_written(self, path: str) -> bool:
+    def _was_written(self, path: str, source: str | None) -> bool:
         recorded = (fact for step in files.lineage(path) for fact in self.records.facts(step))
         if not any(fact.startswith("written ") for fact in recorded):
             return False  # the usual answer, without loading hashlib
-        fact = _content_fact(path)
+        fact = _content_fact(path, source)
         return fact is not None and self.records.has(path, fact)
 
 
-def _content_fact(path: str) -> str | None:
+def _content_fact(path: str, source: str | None) -> str | None:
     import hashlib
 
     try:
-        content = files.content(path, os.lstat(path))
+        content = files.read(source) if source else os.readlink(path)
     except OSError:
         return None
     if content is None:

@@ -167,7 +167,7 @@ class SecretScanner:
         self._walk()
         for path, before in self._settings.items():
             if os.access(path, os.R_OK) and (status := files.look(path)) and files.stamp(status) != before:
-                self._settings[path], self._candidates[path] = files.settled(status), "settings"
+                self._settings[path], self._candidates[path] = files.stable_stamp(status), "settings"
         self._changed |= self._secrets.follow_moves()
         while self._staged:
             self._secrets.origins.distrust_new_names(self._staged.pop())

@@ -1,15 +1,18 @@
 """Looks into one file, and says what commands get in its place."""
 
 import os
+import re
 from typing import NamedTuple
 
 from policies.detection import TOKEN_PREFIXES, is_random, may_hold_secret
 from policies.tables.secret_files import Kind
+from policies.tables.secret_stores import holds_credential
 from sandbox.common import files
 from sandbox.git import gitconfig
 
 MAX_BYTES = 1 << 18  # a larger `.env` is closed, and any other larger file is not looked into
 _SIGNS = ("PRIVATE KEY", *TOKEN_PREFIXES)
+_CERTIFICATE = r"-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----"
 _LOCAL_HOSTS = ("@localhost", "@127.0.0.1", "@[::1]")
 # What is kept of an included file that commands could not read otherwise. A repository can name any file.
 _GIT_SECTIONS = ("user", "author", "committer", "core", "init", "remote", "branch", "url", "http", "safe")
@@ -23,11 +26,16 @@ def examine(path: str, name: str, kind: Kind) -> Secret | None:
     """None if the file holds no secret. `name` picks its syntax."""
     data = None if kind == "key" else files.read(path, MAX_BYTES)
     if data is None:
-        return Secret(None) if kind in ("env", "key") else None
+        # A command could make an unreadable one readable.
+        return (
+            Secret(None) if kind in ("env", "key") or (kind == "settings" and not _is_large(path)) else None
+        )
     text = os.fsdecode(data).replace("\0", "")  # so that UTF-16 shows its words too
     if kind == "settings" and _is_bare_key(text.strip()):
         return Secret(None)
-    kind = "other" if kind == "settings" and "-----BEGIN CERTIFICATE" in text else kind
+    if kind == "settings" and "-----BEGIN CERTIFICATE" in text:
+        rest = re.sub(_CERTIFICATE, "", text)  # Its lines look random, and are public.
+        kind = "settings" if holds_credential(rest) else "other"
     if kind == "settings" and not may_hold_secret(text) and "pgpass" not in name:
         return None
     if kind == "other" and not any(map(text.__contains__, _SIGNS)) and not ("://" in text and "@" in text):
@@ -60,6 +68,13 @@ def write_through(path: str, shown: bytes, edited: bytes) -> bool:
         file.write(result)
         file.truncate()
     return True
+
+
+def _is_large(path: str) -> bool:
+    try:
+        return os.stat(path).st_size > MAX_BYTES
+    except OSError:
+        return False
 
 
 def _is_bare_key(text: str) -> bool:

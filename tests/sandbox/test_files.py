@@ -3,6 +3,7 @@ import errno
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -132,3 +133,13 @@ Sandbox(Permissions.workspace_write(".")).write_files([FileWrite(str(n), b"x", N
         eventually((workspace / "0").exists)
         caller.kill()
     eventually((workspace / "499").exists)
+
+
+def test_stopping_all_commands_does_not_tear_a_set_of_writes(start, workspace):
+    box = start()
+    with ThreadPoolExecutor() as pool:
+        writing = pool.submit(box.write_files, [FileWrite(str(n), b"x", None) for n in range(1000)])
+        eventually((workspace / "0").exists)
+        box.stop_all()
+        writing.result()
+    assert (workspace / "999").exists()

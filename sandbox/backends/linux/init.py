@@ -36,7 +36,7 @@ def write_setting(path: str, value: object, *, optional: bool = False) -> None:
             raise
 
 
-def main(mounter: _socket.socket, abi: int, own_users: bool) -> NoReturn:
+def main(mounter: _socket.socket, abi: int, has_user_namespace: bool) -> NoReturn:
     try:
         _prepare(abi)
         child_changed = serve.wake_on_child()
@@ -52,7 +52,7 @@ def main(mounter: _socket.socket, abi: int, own_users: bool) -> NoReturn:
             if mounter.fileno() in ready:
                 (processes, plan), fds = protocol.receive_request(mounter)
                 _limit_pids(processes, len(launchers) + 1)
-                launchers.add(_fork_launcher(plan, fds, processes if own_users else None))
+                launchers.add(_fork_launcher(plan, fds, processes if has_user_namespace else None))
     except EOFError:
         _await_launchers(launchers, child_changed)
     except OSError as error:

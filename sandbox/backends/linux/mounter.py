@@ -37,7 +37,7 @@ _stand_ins: dict[str, int] = {}  # a number for each path that has had one
 
 def main(control: _socket.socket, abi_cap: int | None) -> NoReturn:
     abi = landlock.kernel_abi(abi_cap)
-    own_users = _enter_namespaces()
+    has_user_namespace = _enter_namespaces()
     proc = os.open("/proc/self", os.O_PATH)
     _enter_staging_root()
     ours, theirs = _socket.socketpair()
@@ -45,7 +45,7 @@ def main(control: _socket.socket, abi_cap: int | None) -> NoReturn:
         ours.close()
         control.close()
         os.close(proc)
-        init.main(theirs, abi, own_users)
+        init.main(theirs, abi, has_user_namespace)
     theirs.close()
     discarded: list[str] = []
     try:
@@ -67,16 +67,16 @@ def main(control: _socket.socket, abi_cap: int | None) -> NoReturn:
 def _enter_namespaces() -> bool:
     """True if that took a user namespace. Root does without one, to keep its access to other users' files."""
     uid, gid = os.geteuid(), os.getegid()
-    own_users = uid != 0 or capabilities() & _NEEDED != _NEEDED
-    call("unshare", init.NEWNS | _NEWIPC | _NEWPID | _NEWNET | (_NEWUSER if own_users else 0))
-    if own_users:
+    has_user_namespace = uid != 0 or capabilities() & _NEEDED != _NEEDED
+    call("unshare", init.NEWNS | _NEWIPC | _NEWPID | _NEWNET | (_NEWUSER if has_user_namespace else 0))
+    if has_user_namespace:
         init.write_setting("/proc/self/setgroups", "deny")
         init.write_setting("/proc/self/uid_map", f"{uid} {uid} 1")
         init.write_setting("/proc/self/gid_map", f"{gid} {gid} 1")
     probe = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
     fcntl.ioctl(probe.fileno(), _SIOCSIFFLAGS, _struct.pack("16sH22x", b"lo", _IFF_UP))
     probe.close()
-    return own_users
+    return has_user_namespace
 
 
 def _enter_staging_root() -> None:
@@ -129,7 +129,7 @@ class _Mounter:
 
     def overlay(self, cache: str, upper: str, work: str) -> None:
         """Once for each cache and private home: all their launchers see the same overlay."""
-        target = shared("cache", upper)
+        target = staging_path("cache", upper)
         os.makedirs(target, exist_ok=True)
         with Opened(HOST + cache) as lower, Opened(HOST + upper) as top, Opened(HOST + work) as scratch:
             _remove_volatile_mark(scratch)
@@ -178,7 +178,7 @@ class _Mounter:
         for path in self.placeholders.difference(*(paths for _, paths in self.views.values())):
             self.placeholders.remove(path)
             folder, name = os.path.split(path)
-            leftover = f"{shared('private', folder)}/{name}"
+            leftover = f"{staging_path('private', folder)}/{name}"
             try:
                 (os.rmdir if os.path.isdir(leftover) else os.unlink)(leftover)
             except OSError:
@@ -196,20 +196,26 @@ def _remove_volatile_mark(work: str) -> None:
             os.rmdir(f"{work}/work/{folder}")
 
 
-def shared(kind: str, path: str) -> str:
+def staging_path(kind: str, path: str) -> str:
     return f"{SHARED}/{kind}{path}"
 
 
 def _stand_in(path: str) -> str:
     """One file serves every view. It has a number, as its path may name a folder later."""
-    return shared("stand-in", f"-{_stand_ins.setdefault(path, len(_stand_ins))}")
+    return staging_path("stand-in", f"-{_stand_ins.setdefault(path, len(_stand_ins))}")
 
 
 def _source(path: str, kind: MountKind, real: str) -> str:
     """Where in the staging root a mount comes from."""
     if kind == "stand-in":
         return _stand_in(path)
-    if kind == "private" and not os.path.isdir(shared(kind, path)):
-        os.makedirs(shared(kind, path))
-        os.chmod(shared(kind, path), 0o1777)
-    return shared(kind, real) if kind in ("private", "cache") else "/proc" if kind == "proc" else HOST + real
+    if kind == "private" and not os.path.isdir(staging_path(kind, path)):
+        os.makedirs(staging_path(kind, path))
+        os.chmod(staging_path(kind, path), 0o1777)
+    return (
+        staging_path(kind, real)
+        if kind in ("private", "cache")
+        else "/proc"
+        if kind == "proc"
+        else HOST + real
+    )

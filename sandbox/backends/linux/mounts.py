@@ -49,13 +49,17 @@ def make_plan(permissions: Permissions, home: PrivateHome, *, landlock: bool) ->
     temp = next(iter(private))
     home_path = permissions.home if home.mounted else f"{temp}/.home"
     # Where all else is absent, these lead to what is not.
-    tops = _host_folders(permissions, private) | (private_home.ways(permissions) if home.mounted else set())
+    host_entries = _host_folders(permissions, private) | (
+        private_home.workspace_ancestors(permissions) if home.mounted else set()
+    )
     if not landlock:
-        tops |= {
+        host_entries |= {
             top.path for top in entries("/") if not top.is_symlink() and permissions.blocks_read(top.path)
         }
     permissions = hiding_link_targets(permissions)
-    snapshot = mount_layout.Snapshot([*_boundaries(permissions, (*private, home_path, *tops)), *tops])
+    snapshot = mount_layout.Snapshot(
+        [*_boundaries(permissions, (*private, home_path, *host_entries)), *host_entries]
+    )
 
     mounts: dict[str, MountKind] = {
         "/": mount_layout.access(permissions, "/"),
@@ -69,7 +73,7 @@ def make_plan(permissions: Permissions, home: PrivateHome, *, landlock: bool) ->
     for path in mount_layout.in_order({*snapshot.existing, *dict(permissions.stand_ins)} - mounts.keys()):
         kind, outer = mount_layout.access(permissions, path), mounts[mount_layout.enclosing(path, mounts)]
         closed = permissions.blocks_read(path)
-        if path in tops and closed:
+        if path in host_entries and closed:
             # Landlock's rule for a private folder covers it too, so mounts must close it.
             kind = "parent" if os.path.isdir(path) else "hide"
         elif kind == "hide" and outer == "dev":

@@ -81,8 +81,10 @@ def test_the_table_has_the_numbers_that_libseccomp_knows(machine, monkeypatch):
 
     monkeypatch.setattr(os, "uname", lambda: types.SimpleNamespace(machine=machine))
     numbers = runpy.run_path(syscall_table.__file__)["ALL"]
-    for name in (handlers.FILES | handlers.SOCKETS | handlers.PROCESSES).keys() | numbers.keys():
-        assert name in handlers.FILES | handlers.SOCKETS | handlers.PROCESSES
+    for name in (
+        handlers.FILES | handlers.SOCKETS | handlers.SYSTEM_V | handlers.PROCESSES
+    ).keys() | numbers.keys():
+        assert name in handlers.FILES | handlers.SOCKETS | handlers.SYSTEM_V | handlers.PROCESSES
         if name != "fchmodat2":  # too new for some
             number = pyseccomp.resolve_syscall(getattr(pyseccomp.Arch, machine.upper()), name)
             assert numbers.get(name) == (number if number >= 0 else None), name

@@ -320,3 +320,38 @@ def test_a_tracked_env_file_is_hidden_once_it_has_a_secret_that_git_lacks(when, 
     sh("sed -i s/TOKEN=/TOKEN=mine/ .env; sed -i s/PORT=1/PORT=2/ .env.test")
     session = session or start()
     assert session.hides(".env") and not session.hides(".env.test")
+
+
+CERTIFICATE = (
+    "-----BEGIN CERTIFICATE-----\n  MIIBszCCAVmgAwIBAgIUQk9vY2VydGlmaWNhdGUx\n  -----END CERTIFICATE-----"
+)
+
+
+@pytest.mark.parametrize(("more", "masked"), [("password: hunter2x", True), ("port: 5432", False)])
+def test_a_certificate_does_not_excuse_the_rest_of_a_settings_file(workspace, start, more, masked):
+    (workspace / "secrets.yml").write_text(f"ca: |\n  {CERTIFICATE}\n{more}\n")
+    stand_in = start().stand_in("secrets.yml")
+    assert (stand_in is not None and b"hunter2x" not in stand_in) == masked
+
+
+def test_a_settings_file_that_cannot_be_read_is_closed(workspace, start, monkeypatch):
+    (workspace / ".npmrc").write_text("fund=false\n")
+    assert not start().hides(".npmrc")
+    monkeypatch.setattr(inventory.files, "read", lambda *_: None)
+    assert start().hides(".npmrc")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux pins a file")
+def test_a_swap_while_a_commands_file_is_examined_does_not_vouch_for_the_users(
+    workspace, sh, start, monkeypatch
+):
+    sh("echo TOKEN=users-own-1a > .env; mkdir a")
+    session, examine = start(), inventory.stand_ins.examine
+
+    def swapping(*arguments):
+        sh("[ -L a ] || { mv a b; ln -s . a; }")
+        return examine(*arguments)
+
+    monkeypatch.setattr(inventory.stand_ins, "examine", swapping)
+    session.command("echo TOKEN=made-up-2b > a/.env", "a/.env")
+    assert (workspace / "a").is_symlink() and start().hides(".env")
