@@ -110,6 +110,38 @@ class TestClientsThatIgnoreTheProxy:
         box = sandbox(allow_hosts=[named_site.address], ask_host=lambda host, port: port == named_site.port)
         assert works(box, direct(named_site.named)) == "hello"
 
+    @pytest.mark.parametrize(("answer", "said"), [(True, b"b'HTTP'\n"), (False, b"b''\n")])
+    def test_a_signal_during_the_question_neither_loses_nor_skips_it(self, sandbox, named_site, answer, said):
+        answers = queue.SimpleQueue()
+        box = sandbox(allow_hosts=[named_site.address], ask_host=lambda *_: answers.get())
+        script = f"""
+            import signal
+            signal.signal(signal.SIGALRM, lambda *_: None)
+            signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
+            client = socket.create_connection(("app.example.com", {named_site.port}))
+            print("connected", flush=True)
+            client.send(b"GET / HTTP/1.0\\r\\n\\r\\n")
+            input()
+            try:
+                print(client.recv(4))
+            except ConnectionResetError:
+                print(b"")
+        """
+        read_until(process := box.spawn(probe(script), stdin=PIPE), b"connected\n")
+        assert named_site.connections == 0
+        answers.put(answer)
+        assert (finish(process).stdout, named_site.connections) == (said, int(answer))
+
+    def test_an_address_needs_its_own_grant(self, box, site, monkeypatch):
+        if box.enforcement.backend == "landlock":
+            pytest.skip("this aims at an address that only the sandbox's own network may have")
+        real = socket.getaddrinfo  # Whatever the gateway dials is the site.
+        monkeypatch.setattr(socket, "getaddrinfo", lambda _, *args, **kw: real(site.host, *args, **kw))
+        grant = Grant("host", f"198.19.0.9:{site.port}")
+        script = direct(f"http://{grant.target}")
+        assert [denial.grant for denial in refused(box, script).denials] == [grant]
+        assert works(box, script, grants=[grant, Grant("host", site.address)]) == "hello"
+
     def test_a_closed_port_of_an_allowed_host_refuses_and_is_no_denial(self, sandbox, named_site):
         box = sandbox(allow_hosts=["app.example.com", named_site.host])
         result = refused(box, probe(f"socket.create_connection(('app.example.com', {free_port()}))"))
