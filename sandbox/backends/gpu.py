@@ -4,8 +4,7 @@ import os
 import stat
 
 from policies.paths import entries
-from policies.permissions import Permissions
-from sandbox.values import SandboxError
+from policies.permissions import Permissions, PolicyError
 
 # How their paths begin: NVIDIA's, AMD's compute node, every vendor's render nodes, and WSL2's.
 # Not /dev/dri/card* or nvidia-modeset, which drive the screen.
@@ -23,5 +22,5 @@ def devices(permissions: Permissions) -> list[str]:
         if stat.S_ISCHR(entry.stat(follow_symlinks=False).st_mode) and entry.path not in permissions.hidden
     )
     if not found:
-        raise SandboxError("--share gpu found no GPU's device in /dev. Load its driver, or do without it")
+        raise PolicyError("--share gpu found no GPU's device in /dev. Load its driver, or do without it.")
     return found

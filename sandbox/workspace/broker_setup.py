@@ -47,7 +47,7 @@ def confining(
     """
     files = guards_files(permissions)
     closes_sockets = abi < UNIX_SOCKETS_ABI and "host-sockets" not in permissions.waived
-    broker = files or closes_sockets or not permissions.waived & {"protected-paths", "host-sockets"}
+    broker = closes_sockets or "protected-paths" not in permissions.waived
     # To bind or connect a socket, the broker borrows it, or else has made it.
     sockets = closes_sockets or (broker and not (may_borrow and abi))
     plan = make_plan(

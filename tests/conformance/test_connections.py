@@ -9,8 +9,8 @@ import urllib.request
 
 import pytest
 
-from policies import Grant, Permissions
-from sandbox import PIPE, SandboxError
+from policies import Grant, Permissions, PolicyError
+from sandbox import PIPE
 from sandbox.backends import gpu
 from tests.conformance.steps import (
     PATIENCE,
@@ -276,5 +276,5 @@ class TestServices:
 
     def test_a_gpu_that_is_not_there_is_an_error(self, box, monkeypatch):
         monkeypatch.setattr(gpu, "PREFIXES", ())
-        with pytest.raises(SandboxError, match="no GPU"):
+        with pytest.raises(PolicyError, match="no GPU"):
             box.run("true", grants=[Grant("share", "gpu")])
