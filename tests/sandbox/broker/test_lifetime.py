@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from sandbox import SandboxError
+from sandbox.explain.blocked_connections import listening_ports
 from tests.conformance.steps import cases, eventually, probe, read_until, refused, works
 
 LIBC = """
@@ -145,8 +146,7 @@ def test_the_proxy_serves_no_program_of_the_host(box):
         f"s = socket.create_connection(('127.0.0.1', {port})); s.send(b'\\5\\1\\0'); print(len(s.recv(2)))"
     )
     assert works(box, probe(greet)) == "2"
-    with socket.create_connection(("127.0.0.1", port), 30) as outsider:
-        assert outsider.recv(2) == b""
+    assert port not in listening_ports()
 
 
 def test_a_server_on_every_address_is_tied_to_the_loopback_device(box):
