@@ -125,7 +125,7 @@ def test_a_kill_loses_nothing_repeats_nothing_and_leaves_nothing(
             assert not moment or model.reached.wait(60), process.communicate()[1]
             time.sleep(chance.uniform(0, 0.02 if moment else 0.2))  # moment 0 is during start-up
             seen = family(process)
-            word = {"helper": "sandbox.launcher", "mcp": "listChanged"}.get(victim)
+            word = {"helper": "sandbox.ipc", "mcp": "listChanged"}.get(victim)
             targets = [child for child, line in seen.items() if word in line] if word else [process]
             try:
                 if targets and process.poll() is None:
