@@ -2,7 +2,6 @@
 
 import errno
 import os
-import stat
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -12,18 +11,17 @@ from policies.paths import StrPath
 from policies.permissions import Enforcement, Grant, Permissions
 from policies.protections import PROTECTIONS
 from sandbox.backends import registry
-from sandbox.ipc.requests import LauncherRequest
 from sandbox.journal.journal import NO_RECORD
 from sandbox.launcher.file_access import ANYTHING
 from sandbox.network.lazy_keyring import LazyKeyring
 from sandbox.network.shared import Callbacks
 from sandbox.process import Process, Sink
 from sandbox.remotes import Owner, routing
-from sandbox.runtime import command_grants, limits
+from sandbox.runtime import command_grants, file_operations, limits
 from sandbox.runtime.active_launcher import KILL_SECONDS
 from sandbox.runtime.pool import Group, Lease, Pool
 from sandbox.runtime.results import outcome
-from sandbox.runtime.streams import Streams, launcher_text
+from sandbox.runtime.streams import Streams
 from sandbox.values import (
     DEVNULL,
     PIPE,
@@ -45,7 +43,6 @@ if TYPE_CHECKING:
 
 Args = str | Sequence[StrPath]
 MAX_OUTPUT = 16 << 20  # bytes kept of each stream of a command, and read of a file
-MAX_LISTING = 64 << 20  # bytes of names in one folder
 
 
 class Sandbox:
@@ -208,7 +205,8 @@ class Sandbox:
             raise ValueError("args is empty: give a program to run")
         folder, own = self._absolute(cwd or ""), tuple(grants)
         text = command if isinstance(command, str) else " ".join(command)
-        pool, lease = self._acquire(own)
+        pool = self._started()
+        lease = pool.acquire(command_grants.adding(own))
         process = self._running[lease.tag] = Process(command, folder, pool, lease, max_output, self.redact)
         process.tee, ends = tee, None
         try:
@@ -231,33 +229,15 @@ class Sandbox:
         self, path: StrPath, *, limit: int = MAX_OUTPUT, truncate: bool = False, grants: Iterable[Grant] = ()
     ) -> bytes:
         """A regular file, as a command would read it. Raises OSError, past `limit` too unless `truncate`."""
-        fd = self._descriptor(("open", launcher_text(self._absolute(path))), grants)
-        try:
-            pieces, left = [], limit
-            while left > 0 and (piece := os.read(fd, min(left, 1 << 20))):
-                pieces.append(piece)
-                left -= len(piece)
-            if not truncate and left <= 0 and os.read(fd, 1):
-                problem = f"The file is over {limit} bytes. Raise `limit`, or pass truncate=True"
-                raise OSError(errno.EFBIG, problem, os.fspath(path))
-            return b"".join(pieces)
-        finally:
-            os.close(fd)
+        return file_operations.read(self._started(), self._absolute(path), limit, truncate, grants)
 
     def create_temp_file(self, name: str) -> int:
         """A descriptor that writes a new file in `enforcement.temp`. Raises OSError."""
-        return self._descriptor(("create", launcher_text(f"{self.enforcement.temp}/{name}")), ())
+        return file_operations.create(self._started(), f"{self.enforcement.temp}/{name}")
 
     def list_dir(self, path: StrPath) -> list[str]:
         """The names in a folder, sorted. Raises OSError."""
-        pool, lease = self._acquire(())
-        try:
-            names = lease.active.launcher.ask(
-                ("list", launcher_text(self._absolute(path))), limit=MAX_LISTING
-            )[1]
-        finally:
-            pool.release(lease)
-        return sorted(os.fsdecode(name) for name in names.split(b"\0") if name and b"/" not in name)
+        return file_operations.list_names(self._started(), self._absolute(path))
 
     def write_file(self, path: StrPath, data: bytes | str, *, grants: Iterable[Grant] = ()) -> None:
         """Like `Path.write_bytes`: creates the file, or replaces whatever it holds. It makes folders too."""
@@ -284,18 +264,7 @@ class Sandbox:
         """
         pool = self._started()
         writes = self._writes(pool, changes, grants)
-        lease = pool.acquire(writes.widen)
-        try:
-            self._announce(pool, lease, "(a patch)")
-            if pool.shared and pool.backend.brokered(lease.permissions):
-                pool.shared.judge_writes(writes.resolved, lease.permissions, lease.tag, approved)
-            request = [
-                (launcher_text(path), data, expect, mode_from and launcher_text(mode_from))
-                for path, data, expect, mode_from in writes.changes
-            ]
-            lease.active.write(request, writes.exact, lease.tag)
-        finally:
-            pool.release(lease)
+        file_operations.write(pool, writes, approved, lambda lease: self._announce(pool, lease, "(a patch)"))
 
     def roll_back(self, process: Process) -> list[str]:
         """Kills a command and puts back what it changed in this turn. Returns what it could not put back.
@@ -345,24 +314,6 @@ class Sandbox:
             self._history,
             self._network,
         )
-
-    def _acquire(self, grants: Iterable[Grant]) -> tuple[Pool, Lease]:
-        pool = self._started()
-        own = tuple(grants)
-        return pool, pool.acquire(
-            (lambda enforced: command_grants.for_command(enforced, own)) if own else None
-        )
-
-    def _descriptor(self, request: LauncherRequest, grants: Iterable[Grant]) -> int:
-        pool, lease = self._acquire(grants)
-        try:
-            fd = lease.active.launcher.ask_for_fd(request)
-        finally:
-            pool.release(lease)
-        if not stat.S_ISREG(os.fstat(fd).st_mode):
-            os.close(fd)
-            raise OSError(errno.EINVAL, "Not a regular file", request[-1])
-        return fd
 
     def _writes(
         self, pool: Pool, changes: Sequence[FileWrite], grants: Iterable[Grant]

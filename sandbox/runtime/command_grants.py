@@ -15,6 +15,11 @@ def with_grants(permissions: Permissions, grants: Sequence[Grant]) -> Permission
     return permissions.with_grants(grants)
 
 
+def adding(grants: Sequence[Grant]) -> Callable[[Permissions], Permissions] | None:
+    """For `Pool.acquire`."""
+    return (lambda enforced: for_command(enforced, grants)) if grants else None
+
+
 def for_command(permissions: Permissions, grants: Sequence[Grant]) -> Permissions:
     wanted = with_grants(permissions, grants)
     for path in set(wanted.writable) - set(permissions.writable):

@@ -45,7 +45,10 @@ def confining(
 
     `may_borrow`: the broker may call `pidfd_getfd`, which container engines refuse.
     """
-    files = guards_files(permissions)
+    # Also with nothing to write, a stand-in needs the broker to look at each `open`.
+    files = guards_files(permissions) or bool(
+        permissions.stand_ins and "protected-paths" not in permissions.waived
+    )
     closes_sockets = abi < UNIX_SOCKETS_ABI and "host-sockets" not in permissions.waived
     broker = closes_sockets or "protected-paths" not in permissions.waived
     # To bind or connect a socket, the broker borrows it, or else has made it.

@@ -197,9 +197,10 @@ def test_a_login_in_mid_session_is_masked_even_when_all_is_readable(home, sandbo
     assert MASK in seen and SECRET not in seen
 
 
-def test_saving_by_rename_does_not_unmask_a_secret_for_a_running_command(workspace, sandbox):
+@pytest.mark.parametrize("mode", [Permissions.workspace_write, Permissions.read_only])
+def test_saving_by_rename_does_not_unmask_a_secret_for_a_running_command(workspace, sandbox, mode):
     write(workspace, {".env": f"API_KEY={SECRET}\n"})
-    process = sandbox().spawn("until test -e stop; do cat .env; done")
+    process = sandbox(mode=mode).spawn("until test -e stop; do cat .env; done")
     seen = read_until(process, MASK.encode())
     save = f"echo API_KEY={SECRET} > ../saved; mv ../saved .env"
     host(f"for n in 1 2 3 4 5; do {save}; sleep 0.05; done; touch stop", workspace)

@@ -28,6 +28,7 @@ from sandbox.workspace.broker_setup import confining, guards_files, waived_with_
 
 _PACKAGE, _HOME, _SOCKET = "/.agent/sandbox", "/.agent/home", "/.agent/control"  # inside
 _POLICIES = "/.agent/policies"  # the broker imports it from beside our own package
+_ENGINES_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  # for an image that sets none
 _START_SECONDS, _STOP_SECONDS = 60, 5
 
 
@@ -155,7 +156,7 @@ class DockerBackend(Backend):
             binds += mounts.accounts(*arguments.user(self.engine), home.path or permissions.home, folder)
         # The host's PATH means nothing in there, but for a project's own folders, such as .venv/bin.
         path = [entry for entry in os.environ.get("PATH", "").split(":") if depth(entry, plan.kinds)]
-        path += self._image.environment.get("PATH", os.defpath).split(":")
+        path += self._image.environment.get("PATH", _ENGINES_PATH).split(":")
         environment = {"LANG": "C.UTF-8", **self._image.environment, **dict(permissions.environment.set)}
         environment |= {"PATH": ":".join(unique(path)), "HOME": home.path or permissions.home}
         if arguments.user(self.engine)[0] == 0:
