@@ -69,9 +69,9 @@ class Command:
         return self._report(code, ending)
 
     def grants_that_would_help(self) -> tuple[Grant, ...]:
-        """Not for a change that the broker judged: the user has answered that already."""
+        """Not for a change that the broker judged, nor for git's remotes: the user has answered already."""
         unasked = (denial for denial in self.denials if not denial.rule.startswith(f"{PROTECTED}: "))
-        return tuple(dict.fromkeys(denial.grant for denial in unasked if denial.grant))
+        return tuple(dict.fromkeys(d.grant for d in unasked if d.grant and d.kind != "git"))
 
     def _collect(self, seconds: float) -> int | None:
         result = self.process.collect(seconds, on_output=self._stream)

@@ -3,17 +3,21 @@
 It is copied there as one file, and is not trusted.
 """
 
+import io
 import json
 import os
 import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 URL = "http://git.sandbox.invalid"
 PORT = int(os.environ.get("SANDBOX_PROXY_PORT", "0"))
 TOKEN = f"Sandbox-Token: {os.environ.get('SANDBOX_TOKEN')}"
+COMMANDS = io.FileIO(0, closefd=False)  # git's; unbuffered, as other data follows them
 
 
 def call(path: str, about: str = "{}", body: bytes = b"") -> socket.socket:
@@ -89,53 +93,91 @@ def expected_updates(remote: str, words: list[str]) -> list[str]:
     return updates
 
 
-def works_without_the_user(name: str, url: str, pushing: bool) -> bool:
-    done = subprocess.run(
-        ["git", "-c", "core.askPass=", "remote-https", name, url],
-        input=b"list for-push\n\n" if pushing else b"list\n\n",
-        env=os.environ | {"GIT_TERMINAL_PROMPT": "0"},
-        capture_output=True,
-        check=False,
-    )
-    return done.returncode == 0
-
-
 def remote(name: str, url: str) -> None:
     words = push_arguments()
     about = json.dumps({"url": url, "expected": expected_updates(name, words) if words is not None else []})
-    route = rest(call("route", about))
-    if route == b"host allowed" and works_without_the_user(name, url, words is not None):
-        become("git", "remote-https", name, url)
-    if route == b"not relayed":  # a folder, say, beside a push address that is relayed
+    route = rest(call("route", about)).decode()
+    if route == "not relayed":  # a folder, say, beside a push address that is relayed
         scheme, separator, _ = url.partition("://")
         if separator and scheme != "file":
             become("git", f"remote-{scheme}", name, url)
         folder = url.removeprefix("file://").replace("%", "%%").replace(" ", "% ")
         become("git", "remote-ext", name, f"git %s {folder}")
-    if url.startswith("https://"):
-        proxy, header = f"http.proxy=http://127.0.0.1:{PORT}", f"http.extraHeader=Git-Remote: {about}"
-        os.environ["SANDBOX_TOKEN_HEADER"] = TOKEN  # not on a command line, which other users can read
-        token = "--config-env=http.extraHeader=SANDBOX_TOKEN_HEADER"
-        become("git", "-c", proxy, "-c", header, token, "remote-http", URL, URL)
-    with open(0, "rb", buffering=0, closefd=False) as commands:
-        while (line := commands.readline().decode().strip()) == "capabilities":
-            os.write(1, b"connect\n\n")
+    if not url.startswith("https://"):
+        return over_ssh(about)
+    os.environ["SANDBOX_TOKEN_HEADER"] = TOKEN  # not on a command line, which other users can read
+    relayed = [
+        "git",
+        "-c",
+        f"http.proxy=http://127.0.0.1:{PORT}",
+        "-c",
+        f"http.extraHeader=Git-Remote: {about}",
+    ]
+    relayed += ["--config-env=http.extraHeader=SANDBOX_TOKEN_HEADER", "remote-http", URL, URL]
+    if route == "relayed":
+        become(*relayed)
+    return direct_or_relayed(["git", "-c", "core.askPass=", "remote-https", name, url], relayed, route)
+
+
+def direct_or_relayed(direct: list[str], relayed: list[str], route: str) -> None:
+    """Goes directly if that works without the user's login. Git says late which service it wants."""
+    helper, said = start(direct), []
+    while (line := COMMANDS.readline()).startswith((b"capabilities", b"option ")):
+        said.append(line)
+        answer = exchange(helper, line)
+        while line.startswith(b"capabilities") and not answer.endswith(b"\n\n") and helper.poll() is None:
+            answer += exchange(helper, b"")
+        os.write(1, answer)
+    pushing = line == b"list for-push\n"
+    trial, quiet = b"list for-push\n\n" if pushing else b"list\n\n", os.environ | {"GIT_TERMINAL_PROMPT": "0"}
+    if (pushing and route != "try both") or subprocess.run(
+        direct, input=trial, env=quiet, capture_output=True, check=False
+    ).returncode:
+        helper.communicate(b"\n")
+        helper = start(relayed)
+        for option in said[1:]:
+            exchange(helper, option)
+    assert helper.stdin and helper.stdout
+    helper.stdin.write(line)
+    relay(helper.stdout.fileno(), helper.stdin.fileno(), helper.stdin.close)
+    os._exit(helper.wait())
+
+
+def start(argv: list[str]) -> "subprocess.Popen[bytes]":
+    return subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+
+
+def exchange(helper: "subprocess.Popen[bytes]", line: bytes) -> bytes:
+    assert helper.stdin and helper.stdout
+    helper.stdin.write(line)
+    return helper.stdout.readline()
+
+
+def over_ssh(about: str) -> None:
+    while (line := COMMANDS.readline().decode().strip()) == "capabilities":
+        os.write(1, b"connect\n\n")
     if line.startswith("connect "):
         connection = call(f"ssh/{line.removeprefix('connect ')}", about)
         os.write(1, b"\n")
-        threading.Thread(target=upload, args=(connection,), daemon=True).start()
-        while data := connection.recv(1 << 16):
-            sys.stdout.buffer.write(data)
-            sys.stdout.buffer.flush()
+        relay(connection.fileno(), connection.fileno(), lambda: connection.shutdown(socket.SHUT_WR))
 
 
-def upload(connection: socket.socket) -> None:
-    try:
-        while data := os.read(0, 1 << 16):
-            connection.sendall(data)
-        connection.shutdown(socket.SHUT_WR)
-    except OSError:  # the other direction ends too, and git reports it
-        pass
+def relay(source: int, sink: int, end_input: Callable[[], None]) -> None:
+    """Joins git to the other end, until that has said all."""
+
+    def upload() -> None:
+        with suppress(OSError):  # the other direction ends too, and git reports it
+            copy(0, sink)
+            end_input()
+
+    threading.Thread(target=upload, daemon=True).start()
+    copy(source, 1)
+
+
+def copy(source: int, sink: int) -> None:
+    while data := os.read(source, 1 << 16):
+        while data:
+            data = data[os.write(sink, data) :]
 
 
 def signer(words: list[str]) -> None:

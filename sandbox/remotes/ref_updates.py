@@ -13,6 +13,7 @@ from sandbox.git.objects import Store
 
 FLUSH = b"0000"
 MAX_LINES = 1000  # updates, shallow commits and options in one push
+MAX_COMMITS = 10_000  # searched for the old value of a ref; beyond them its update counts as forced
 _MAX_PACKET = 65520
 _ID = "(?:[0-9a-f]{40}|[0-9a-f]{64})"
 _UPDATE = re.compile(rf"({_ID}) ({_ID}) (refs/.{{1,1000}})")
@@ -100,7 +101,7 @@ def _effect(update: Update, store: Store) -> Effect:
     if update.ref.startswith("refs/tags/"):
         return "force"  # as git has it: a tag that exists is not meant to move
     queue, seen = deque([new]), {new}
-    while queue and old not in seen:
+    while queue and old not in seen and len(seen) <= MAX_COMMITS:
         tree, parents = store.links(queue.popleft())
         unseen = [parent for parent in parents if tree and parent not in seen]
         seen.update(unseen)

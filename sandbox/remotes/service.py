@@ -66,9 +66,12 @@ class _Connection:
         if address := remotes.parse_address(_about(request)[0]):
             network = self._access.network
             host, port = hosts.normalize(address.host), address.port or 443
-            reached = hosts.allows(network, host, port) or hosts.credentials(network, host, port)
-            granted = remotes.covered(Grant("remote", address.text), network.git)
-            route = b"host allowed" if address.scheme == "https" and reached and not granted else b"relayed"
+            held, route = hosts.credentials(network, host, port), b"relayed"
+            if not remotes.covered(Grant("remote", address.text), network.git):
+                if hosts.allows(network, host, port) or any(each.has_secret for each in held):
+                    route = b"try both"
+                elif held:  # a preset, which only reads
+                    route = b"try fetching"
         finish(client.stream, _OK + route)
 
     def _sign(self, client: Peer, request: h11.Request) -> None:

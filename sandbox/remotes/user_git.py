@@ -14,9 +14,12 @@ from typing import IO
 
 from policies import PolicyError, remotes
 from policies.helpers import Helper, helper_command
-from policies.paths import trail
+from policies.mentions import roots
+from policies.paths import depth, trail
 from policies.permissions import Grant, Permissions
 from policies.remotes import Address
+from policies.tables.protected import protected_entry
+from policies.tables.toolchains import is_untrusted
 from sandbox.git import gitconfig, repository
 
 TIMEOUT = 60.0  # seconds: enough to touch a security key, or to answer a keychain's dialog
@@ -59,8 +62,11 @@ class UserGit:
         return found
 
     def _trusts(self, file: str, key: str) -> bool:
-        if not all(map(self.permissions.blocks_write, trail(file))):
-            return False
+        permissions, untrusted = self.permissions, roots(self.permissions)
+        for step in trail(file):
+            guarded = protected_entry(step) and not depth(step, permissions.unprotected)  # as .git/config is
+            if is_untrusted(step, permissions.home, untrusted) and not guarded:
+                return False
         # As git itself, which runs nothing that a stranger's repository names.
         return not key.endswith(gitconfig.PROGRAM_ENDINGS) or os.stat(file).st_uid in (0, os.getuid())
 
@@ -100,7 +106,7 @@ class UserGit:
         """Refuses shell text, or a settings file, that names a path or program that commands could write."""
         words = _WORD.findall(os.path.expandvars(script))
         helper_command(["/bin/sh", "-c", " ".join(words)], self.permissions, os.environ)
-        for word in map(os.path.expanduser, words):
+        for word in map(os.path.expanduser, dict.fromkeys(words)):
             if not word.startswith(".") and shutil.which(word, path=self.environment["PATH"]):
                 helper_command([word], self.permissions, os.environ)
 

@@ -47,6 +47,13 @@ def test_a_push_takes_one_question_and_is_recorded(driver, forge):
 
 
 @pytest.mark.slow
+def test_a_no_is_not_asked_again_under_on_failure(driver, forge):
+    driver.open(approval_policy="on-failure")
+    (output,) = driver.turn(push("HEAD:fix"), answers=[None])
+    assert "The user refused" in output and len(driver.questions) == 1 and not forge.requests
+
+
+@pytest.mark.slow
 def test_unattended_runs_push_their_branch_and_keep_its_address(driver, forge, workspace):
     options = {"command": "exec", "sandbox_mode": "workspace-write"}
     session = driver.open(allow_push=["origin:fix"], **options)

@@ -2,16 +2,19 @@
 
 import base64
 import os
+import socket
 import subprocess
 
 import pytest
 
 from policies import Grant, PolicyError
+from sandbox.network.connection import Link
 from sandbox.remotes import user_git
 from tests.conformance.steps import BACKEND, attempt, host, works
 from tests.support.boxes import eventually, running
 from tests.support.forge import PASSWORD, Forge
 from tests.support.needs import need
+from tests.support.servers import Server
 
 COMMIT = "git commit -q --allow-empty -m"
 pytestmark = pytest.mark.toolchain
@@ -182,6 +185,55 @@ def test_a_public_repository_on_an_allowed_host_needs_no_question(forge, sandbox
     assert not user.asked and not any("Authorization" in request for request in forge.requests)
     works(box, "GIT_SSL_CAINFO=ca.pem git push -q origin HEAD:fix")
     assert user.take() == (["push branch fix (not forced)"], 1)
+
+
+@once
+def test_a_token_given_as_a_credential_pushes_directly(forge, sandbox, user, monkeypatch):
+    monkeypatch.setenv("FORGE_TOKEN", PASSWORD)
+    monkeypatch.setenv("SSL_CERT_FILE", str(forge.certificate))
+    box = sandbox(ask_git=user, credentials=[f"FORGE_TOKEN={forge.host}"])
+    helper = "credential.helper='!echo username=me; echo password=$FORGE_TOKEN; :'"
+    reset = f"credential.https://{forge.host}.helper="
+    works(box, f"git -c {reset} -c {helper} push -q origin HEAD:fix")
+    assert "fix" in forge.refs() and not user.asked and not box.used
+
+
+@once
+def test_the_users_proxy_is_used_and_the_certificate_is_checked(
+    forge, sandbox, repository, stack, monkeypatch
+):
+    def tunnel(client):
+        asked.append(client.recv(4096).split()[1])
+        link = Link(client)
+        with link.attach(socket.create_connection(forge.host.split(":"))):
+            client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            link.relay()
+
+    asked = []
+    monkeypatch.setenv("https_proxy", stack.enter_context(Server(tunnel)).url)
+    for name in ("forge", "other"):
+        host(f"git remote add {name} https://me:{PASSWORD}@{name}.invalid/shop.git", repository)
+    box = sandbox(allow_remotes=["forge", "other"])
+    assert "Hostname mismatch" in attempt(box, "git fetch other").stderr and not forge.requests
+    works(box, "git fetch -q forge")
+    assert set(asked) == {b"forge.invalid:443", b"other.invalid:443"}
+
+
+@once
+def test_only_the_sandboxs_own_client_is_served(forge, sandbox):
+    box = sandbox(allow_remotes=["origin"])
+    about = f"""-H 'Git-Remote: {{"url": "{forge.url}", "expected": []}}'"""
+    curl = f"{need('curl')} -s {about} http://git.sandbox.invalid"
+    token = "-H \"Sandbox-Token: $(grep -ohm1 'TOKEN=[0-9a-f]*' $TMPDIR/.sandbox/*client | cut -c7-)\""
+    assert "Only this sandbox" in works(box, f"{curl}/info/refs?service=git-upload-pack")
+    assert "only git's fetch and push" in works(box, f"{curl}/../api/user {token}") and not forge.requests
+    assert "refs/heads/main" in works(box, f"{curl}/info/refs?service=git-upload-pack {token}")
+
+
+@once
+def test_a_push_address_that_is_a_folder_still_works(forge, sandbox, repository):
+    host("git init -q --bare 'a mirror'; git remote set-url --push origin \"$PWD/a mirror\"", repository)
+    works(sandbox(), "git push -q origin main; git -C 'a mirror' rev-parse --verify main")
 
 
 @once

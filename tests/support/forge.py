@@ -38,13 +38,14 @@ class Forge(contextlib.ExitStack):
         key, certificate = self.folder / "key.pem", self.folder / "certificate.pem"
         run(
             *(need("openssl"), "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"),
-            *("-nodes", "-subj", "/CN=forge", "-addext", "subjectAltName=IP:127.0.0.2"),
+            *("-nodes", "-subj", "/CN=forge", "-addext", "subjectAltName=IP:127.0.0.2,DNS:forge.invalid"),
             *("-keyout", key, "-out", certificate),
         )
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(certificate, key)
         server = self.enter_context(ThreadingHTTPServer(("127.0.0.2", 0), _SmartHttp))
         server.socket, server.forge = context.wrap_socket(server.socket, server_side=True), self
+        server.handle_error = lambda *_: None  # clients close once they have what they need
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         self.callback(server.shutdown)
         self.host, self.certificate, self.public = f"127.0.0.2:{server.server_port}", certificate, False

@@ -26,7 +26,11 @@ from tests.support.servers import Site
 PRETENDING = "tests.support.darwin" in sys.modules
 LINUX_ONLY = ("broker", "kernel", "backends.linux", "backends.landlock", "backends.docker")
 # Tests of other parts, which pass without a kernel that confines.
-BORROWED = ("tests/agent/test_subagents.py::test_they_run_side_by_side_and_only_their_answers_come_back",)
+BORROWED = (
+    "tests/agent/test_git_remotes.py::test_a_push_takes_one_question_and_is_recorded",
+    "tests/agent/test_credentials.py::test_a_grant_only_reads_in_plan_mode_and_ends_when_revoked",
+    "tests/agent/test_subagents.py::test_they_run_side_by_side_and_only_their_answers_come_back",
+)
 
 
 def allows(operation, path, **facts):
