@@ -123,6 +123,7 @@ class Backend:
 
     name: str
     shares_loopback = False  # servers inside are on the host's loopback already: `--publish` needs no relay
+    opens_sockets = False  # it lets commands connect to the granted unix sockets, with no broker
     separate_loopbacks = False  # each launcher has its own, and needs its own listeners
 
     def missing(self, permissions: Permissions) -> Mapping[str, str]:

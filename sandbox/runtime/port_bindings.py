@@ -35,8 +35,9 @@ class PortBindings:
             self._brokers = [*(other for other in self._brokers if not other.closed), broker]
             self._route()
             return PROXY_PORT
-        if network.sockets or (network.forwards and self._backend.shares_loopback):
-            flag = "--allow-socket" if network.sockets else "--forward"
+        sockets = network.sockets and not self._backend.opens_sockets
+        if sockets or (network.forwards and self._backend.shares_loopback):
+            flag = "--allow-socket" if sockets else "--forward"
             raise SandboxError(f"{flag} needs a broker, and none runs here. Do without it.")
         for port in _ports(network):
             self._listen(launcher, port)

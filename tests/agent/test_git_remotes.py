@@ -34,7 +34,8 @@ def test_a_push_takes_one_question_and_is_recorded(driver, forge):
     assert [output.startswith("Exit code: 0") for output in outputs] == [True, True, False]
     first, forced = driver.questions
     assert first.subject == f"git push to {forge.url}\npush branch fix (not forced)"
-    assert first.opens == (f"push to {forge.url} refs/heads/fix",) and "git push" in first.command
+    assert first.opens == (f"push to {forge.url} refs/heads/fix",)
+    assert ("git push" in first.command) == driver.session.policy.enforcement.brokered
     assert "FORCE branch fix" in forced.subject and forced.scopes == ("once",)
     assert any(f"Git may `push to {forge.url} refs/heads/fix`" in text for text in driver.texts())
 

@@ -67,6 +67,7 @@ def wrap(permissions: Permissions, temp: str, proxy_port: int, private: Sequence
 class SeatbeltBackend(Backend):
     name = "seatbelt"
     shares_loopback = True
+    opens_sockets = True
 
     def __init__(self, setup: Setup) -> None:
         if not os.path.exists(SANDBOX_EXEC):

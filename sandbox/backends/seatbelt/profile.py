@@ -194,6 +194,8 @@ class _Rules:
         for port in ports:  # outbound with a `local` filter would open every host
             yield f'(allow network-inbound (local ip "localhost:{port}"))'
             yield f'(allow network-outbound (remote ip "localhost:{port}"))'
+        for path in map(kernel_path, p.network.sockets):
+            yield f"(allow network-outbound (remote unix-socket (literal {self.name(path)})))"
         # The host listens in the workspace too (git's file monitor does), but never in the private folder.
         for folder in (temp, *(p.writable if "host-sockets" in p.waived else ())):
             yield f"(allow network-bind network-inbound (local unix-socket (subpath {self.name(folder)})))"

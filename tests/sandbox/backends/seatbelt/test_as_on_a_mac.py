@@ -109,6 +109,13 @@ class TestAsOnAMac:
             assert not box.run(f"{script}; false", grants=[Grant("port", "3000")]).denials
             assert allows("network-inbound", "localhost:3000", side="local")
 
+    def test_a_socket_grant_opens_that_socket_alone(self, workspace, outside):
+        with Sandbox(Permissions.read_only(workspace)) as box:
+            assert not allows("network-outbound", outside / "s", side="remote")
+            box.update(box.permissions.with_grants([Grant("socket", f"{outside}/s")]))
+            assert allows("network-outbound", outside / "s", side="remote")
+            assert not allows("network-outbound", outside / "other", side="remote")
+
     def test_the_docker_backend_says_what_to_do_instead(self, workspace):
         with pytest.raises(SandboxError, match="run the whole agent in a container"):
             Sandbox(Permissions.read_only(workspace), backend="docker").start()
