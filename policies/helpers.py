@@ -5,15 +5,20 @@ nor a folder on `PATH` or in another variable.
 """
 
 import os
+import re
+import shlex
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from policies.errors import PolicyError
+from policies.mentions import roots
 from policies.paths import trail
 from policies.permissions import Permissions
 from policies.tables.toolchains import is_untrusted
 
+_PLAIN = r"""[^\s'"\\`;|&()<>=!]"""
+_WORD = rf"""(?:'[^']*'|"(?:[^"\\]|\\.)*"|\\.|{_PLAIN})+"""
 # The first change time seen for each file. A grant given since may have let a command write it.
 _first_seen: dict[str, int] = {}
 
@@ -32,20 +37,27 @@ class Helper(NamedTuple):
                 raise PolicyError(f"{path} has changed since the agent started. Check it, and start again.")
 
 
+def could_write(path: str, permissions: Permissions) -> bool:
+    """Whether commands could choose what an absolute path leads to, by its content or by a link."""
+    untrusted = roots(permissions)
+    return any(is_untrusted(step, permissions.home, untrusted) for step in trail(path))
+
+
+def shell_words(script: str) -> Iterator[str]:
+    """All that may be a path in it: the words at each depth of quoting, with variables and `~` expanded."""
+    texts = [os.path.expandvars(script)]
+    for text in texts:
+        unquoted = [shlex.split(word)[0] for word in re.findall(_WORD, text) if re.search(r"['\"\\]", word)]
+        texts += unquoted
+        yield from map(os.path.expanduser, (*re.findall(f"{_PLAIN}+", text), *unquoted))
+
+
 def helper_command(words: Sequence[str], permissions: Permissions, environ: Mapping[str, str]) -> Helper:
-    # The workspace counts under read-only too: an earlier thread could write it.
-    roots = [
-        root
-        for root in (permissions.workspace, *permissions.writable, *permissions.others_write)
-        if root != "/"
-    ]
-
-    def writable(path: str) -> bool:
-        return any(is_untrusted(step, permissions.home, roots) for step in trail(path))
-
     environment = {}
     for name, value in environ.items():
-        kept = [part for part in value.split(":") if not (part.startswith("/") and writable(part))]
+        kept = [
+            part for part in value.split(":") if not (part.startswith("/") and could_write(part, permissions))
+        ]
         if kept or name == "HOME":  # the home's dot files, where helpers keep their settings, are protected
             environment[name] = ":".join(kept) or value
     search = [folder for folder in environment.get("PATH", "").split(":") if folder.startswith("/")]
@@ -59,10 +71,9 @@ def helper_command(words: Sequence[str], permissions: Permissions, environ: Mapp
         raise PolicyError(f"{first!r} is not on PATH outside the writable folders. Give its full path.")
     given = [path for word in rest for path in (word, word.partition("=")[2]) if path.startswith("/")]
     named = [program, *_interpreter(program), *given]
-    # A script on the command line, as for `sh -c`, names its files among other words.
-    within = [part.strip("'\"();") for word in rest for part in os.path.expandvars(word).split()]
-    for path in (*named, *map(os.path.expanduser, within)):
-        if path.startswith("/") and writable(path):
+    within = [part for word in rest for part in shell_words(word)]  # it may be a script, as for `sh -c`
+    for path in (*named, *within):
+        if path.startswith("/") and could_write(path, permissions):
             raise PolicyError(
                 f"Commands can write {path}, so it cannot run outside the sandbox. Move it elsewhere."
             )

@@ -43,6 +43,8 @@ def parse_address(url: str) -> Address | None:
     host, port = hosts.split(place)
     if not (scheme and path and url.isascii() and url.isprintable()) or " " in url:
         return None
+    if ".." in path.lower().replace("%2e", ".").replace("%2f", "/").split("/"):
+        return None  # it would seem to be in one owner's folder, and lead to another's
     try:
         hosts.normalize(host)
         number = None if port is None else hosts.parse_port(port)
@@ -98,6 +100,17 @@ def is_ref(name: str) -> bool:
 
 def remote_of(grant: Grant) -> str:
     return grant.target.partition(" ")[0]
+
+
+def fits(target: str, pattern: str) -> bool:
+    """Whether a grant's target fits an administrator's pattern, in whose host a `*` matches no path."""
+    from fnmatch import fnmatchcase
+
+    def place(text: str) -> str:
+        rest = text.partition("://")[2] or text
+        return rest.replace(":", "/").replace(" ", "/").partition("/")[0]
+
+    return fnmatchcase(target, pattern) and fnmatchcase(place(target), place(pattern))
 
 
 def covered(grant: Grant, held: Iterable[Grant]) -> bool:

@@ -19,6 +19,7 @@ from sandbox.process import Process, Sink
 from sandbox.remotes import Owner, routing
 from sandbox.runtime import command_grants, file_operations, limits
 from sandbox.runtime.active_launcher import KILL_SECONDS
+from sandbox.runtime.ever_writable import EverWritable
 from sandbox.runtime.pool import Group, Lease, Pool
 from sandbox.runtime.results import outcome
 from sandbox.runtime.streams import Streams
@@ -73,8 +74,9 @@ class Sandbox:
         self.redact = redact  # applied to commands' output as it comes, before any of it is cut
         self._permissions, self._backend, self._image = routing.pin(permissions), backend, image
         ask = ask_connection or (ask_host and (lambda to: ask_host(to.host, to.port)))
-        self._keyring = LazyKeyring(lambda: self._permissions, on_credential, self._learn)
-        git = Owner(lambda: self.permissions, ask_git, on_git, os.urandom(16).hex())
+        self._ever_writable: EverWritable = group_with._ever_writable if group_with else EverWritable()
+        self._keyring = LazyKeyring(self._for_helpers, on_credential, self._learn)
+        git = Owner(self._for_helpers, ask_git, on_git, os.urandom(16).hex())
         self._network = Callbacks(
             ask,
             on_host,
@@ -141,6 +143,7 @@ class Sandbox:
         """
         permissions = routing.pin(permissions)
         with self._lock:
+            self._ever_writable.add(self._permissions)
             old = self._pool
             if old and (self._closed or old.permissions.confined == permissions.confined):
                 old.update(permissions)
@@ -203,7 +206,7 @@ class Sandbox:
         command = args if isinstance(args, str) else tuple(map(os.fsdecode, args))
         if command == ():
             raise ValueError("args is empty: give a program to run")
-        folder, own = self._absolute(cwd or ""), tuple(grants)
+        folder, own = self._absolute(cwd or ""), self._noted(grants)
         text = command if isinstance(command, str) else " ".join(command)
         pool = self._started()
         lease = pool.acquire(command_grants.adding(own))
@@ -322,7 +325,17 @@ class Sandbox:
             FileWrite(self._absolute(path), data, expect, mode_from and self._absolute(mode_from))
             for path, data, expect, mode_from in changes
         ]
-        return command_grants.Writes(given, tuple(grants), pool.backend.brokered)
+        return command_grants.Writes(given, self._noted(grants), pool.backend.brokered)
+
+    def _noted(self, grants: Iterable[Grant]) -> tuple[Grant, ...]:
+        """No helper is run from where these let a command write, even after they end."""
+        own = tuple(grants)
+        if writes := [grant for grant in own if grant.kind == "write"]:
+            self._ever_writable.add(command_grants.with_grants(self.permissions, writes))
+        return own
+
+    def _for_helpers(self) -> Permissions:
+        return self._ever_writable.distrusted_by(self.permissions)
 
     def _announce(self, pool: Pool, lease: Lease, text: str) -> None:
         if self._history:

@@ -143,16 +143,14 @@ class Ceiling(NamedTuple):
 
     def _allows_git(self, grant: Grant) -> bool:
         """With no list of remotes, one is bounded as any other use of a secret at its host."""
-        from fnmatch import fnmatchcase
-
         limits, address = self.values, remotes.parse_address(remotes.remote_of(grant))
         if grant.kind == "sign":
             return bool(limits.get("allowed_signing", True))
         pushes = limits.get("allowed_push", ["*"]) if grant.kind == "push" else ["*"]
-        if not address or not any(fnmatchcase(grant.target, pattern) for pattern in pushes):
+        if not address or not any(remotes.fits(grant.target, pattern) for pattern in pushes):
             return False
         if "allowed_remotes" in limits:
-            return any(fnmatchcase(address.text, pattern) for pattern in limits["allowed_remotes"])
+            return any(remotes.fits(address.text, pattern) for pattern in limits["allowed_remotes"])
         host = hosts.join(
             hosts.normalize(address.host), address.port or (22 if address.scheme == "ssh" else 443)
         )

@@ -93,10 +93,10 @@ class Handover:
                 result = -errno.EINPROGRESS if failure.errno == errno.EINPROGRESS else 0
             host, port = client.getsockname()[:2]
             while True:
-                fd, peer = listener._accept()  # type: ignore[attr-defined]
-                if peer[:2] == (host.removeprefix("::ffff:"), port):
-                    return result, _socket.socket(fileno=fd)
-                os.close(fd)  # someone who found the listener
+                far = _socket.socket(fileno=listener._accept()[0])  # type: ignore[attr-defined]
+                if _peer(far) == (host.removeprefix("::ffff:"), port):
+                    return result, far
+                far.close()  # someone who found the listener
 
     def _listener(self, address: str) -> _socket.socket:
         if address not in self._listeners:
@@ -113,6 +113,15 @@ def socket_address(family: int, host: str, port: int) -> bytes:
     if family == _socket.AF_INET:
         return head + _socket.inet_pton(family, host) + bytes(8)
     return head + bytes(4) + _socket.inet_pton(family, host if ":" in host else f"::ffff:{host}") + bytes(4)
+
+
+def _peer(connection: _socket.socket) -> tuple[str, int] | None:
+    """None once it is reset: its port may then be another command's, while its bytes can still be read."""
+    try:
+        host, port = connection.getpeername()[:2]
+    except OSError:
+        return None
+    return host, port
 
 
 def _reply(gateway: _socket.socket, milliseconds: int) -> int | None:

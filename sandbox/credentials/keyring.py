@@ -63,10 +63,8 @@ class Keyring:
             script = f'!f() {{ echo username=x-access-token; echo "password=${credential.env}"; }}; f'
             for address in credential.hosts if credential.header in ("", "authorization") else ():
                 key = f"credential.https://{address.removesuffix(':443')}.helper"
-                yield from (
-                    (key, ""),
-                    (key, script),
-                )  # the first drops the user's own, which cannot work here
+                yield key, ""  # drops the user's own, which cannot work here
+                yield key, script
 
     @staticmethod
     def sets_variable(credential: Credential) -> bool:
@@ -124,10 +122,8 @@ class Keyring:
 
     def _read(self, credential: Credential) -> str:
         if credential.command:
-            secret, source = (
-                self._helpers.output(credential.command, self._permissions()),
-                "its helper's output",
-            )
+            source = "its helper's output"
+            secret = self._helpers.output(credential.command, self._permissions())
         else:
             secret, source = _stored(credential), credential.file or credential.env
         if not secret:

@@ -6,10 +6,8 @@ import ssl
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 
-from cryptography import x509
-from cryptography.hazmat.primitives.serialization import NoEncryption, pkcs12
-
-from policies.paths import depth, trail, unique
+from policies.helpers import could_write
+from policies.paths import unique
 from policies.permissions import Permissions
 from sandbox.common import files
 
@@ -57,9 +55,8 @@ def variables(authorities: Iterable[bytes], given: Mapping[str, str], put: Put) 
 def origin_context(permissions: Permissions) -> ssl.SSLContext:
     """Verifies the real host. A file that commands can write has no say in who gets a secret."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    roots = (permissions.workspace, *permissions.writable, *permissions.others_write)
     for path in (*_bundles(os.environ), os.environ.get("SSL_CERT_DIR", "")):
-        if path.startswith("/") and not any(depth(step, roots) for step in trail(path)):
+        if path.startswith("/") and not could_write(path, permissions):
             try:
                 context.load_verify_locations(*((None, path) if os.path.isdir(path) else (path, None)))
             except OSError:
@@ -74,6 +71,9 @@ def _bundles(environ: Mapping[str, str]) -> tuple[str, ...]:
 
 
 def _java_store(certificates: list[bytes]) -> bytes:
+    from cryptography import x509  # git's relay uses this module too, and needs none of it
+    from cryptography.hazmat.primitives.serialization import NoEncryption, pkcs12
+
     entries = []
     with warnings.catch_warnings(action="ignore"):  # some old roots have a serial number of zero
         for number, pem in enumerate(certificates):

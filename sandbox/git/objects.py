@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import stat
 import zlib
 from collections.abc import Iterator
@@ -211,20 +212,13 @@ class Store:
 
     def links(self, name: bytes) -> tuple[bytes | None, list[bytes]]:
         """A commit's tree and parents, or no tree and what a tag points to."""
-        found = self.read(name)
-        tree, onward = None, []
-        try:
-            for line in found.data.split(b"\n", 100) if found and found.kind in ("commit", "tag") else ():
-                key, _, value = line.partition(b" ")
-                if key not in (b"tree", b"parent", b"object") or len(value) != 2 * self._id_size:
-                    break
-                if key == b"tree":
-                    tree = bytes.fromhex(value.decode())
-                else:
-                    onward.append(bytes.fromhex(value.decode()))
-        except ValueError:
+        found, an_id = self.read(name), b"[0-9a-f]{%d}" % (2 * self._id_size)
+        # Git reads these lines only here and in this order. One elsewhere is no link, whatever it says.
+        heads = {"commit": rb"tree %b\n(?:parent %b\n){,99}" % (an_id, an_id), "tag": rb"object %b\n" % an_id}
+        if not (found and found.kind in heads and (head := re.match(heads[found.kind], found.data))):
             return None, []
-        return tree, onward
+        ids = [bytes.fromhex(word.decode()) for word in head[0].split()[1::2]]
+        return (ids[0], ids[1:]) if found.kind == "commit" else (None, ids)
 
     def entry(self, tree: bytes, name: bytes) -> tuple[int, bytes] | None:
         """The mode and id of one entry of a tree."""

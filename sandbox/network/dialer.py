@@ -32,9 +32,9 @@ class Access:
         """As it is now, with the command's own grants."""
         return self._shared.commands.network(self.command.tag)
 
-    def refusal(self, key: Hashable, ask: Callable[[], bool]) -> str | None:
+    def refusal(self, key: Hashable, ask: Callable[[], bool], *, use_up: bool = False) -> str | None:
         """Waits for `ask`, and returns None on a yes. The answer stands for this command and this key."""
-        return self._shared.questions.refusal(self.command.tag, key, ask)
+        return self._shared.questions.refusal(self.command.tag, key, ask, use_up=use_up)
 
     def deny(self, kind: DenialKind, target: str, rule: str, grant: Grant | None) -> Refusal:
         """Reports before the client hears, so that the denial is known by the time its command ends."""

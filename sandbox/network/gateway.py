@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from policies.permissions import Network
 from sandbox.common import threads
 from sandbox.common.log import log
-from sandbox.network.shared import UNKNOWN, Callbacks, Shared
+from sandbox.network.shared import UNKNOWN, Callbacks, Shared, difference
 from sandbox.values import SandboxError
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ class Gateway(Shared):
 
     def update(self, network: Network) -> None:
         """Takes effect at once: connections that rest on a removed grant are cut."""
-        if set(self.commands.update(network).hosts) - set(network.hosts):
+        if any(difference(self.commands.update(network), network)):
             self.questions.forget()  # the yes that made a grant must not outlive it
         self._cut_what_is_closed()
 

@@ -172,10 +172,8 @@ def wants_websocket(request: h11.Request) -> bool:
 
 def onward(request: h11.Request, authority: str) -> Headers:
     """The headers to pass on. Host is the one that was checked, so it can name no other site there."""
-    if request.method.upper() == b"TRACE":
-        raise Refusal(
-            400, "TRACE is not carried."
-        )  # it would echo a secret, or the upstream proxy's password
+    if request.method.upper() == b"TRACE":  # it would echo a secret, or the upstream proxy's password
+        raise Refusal(400, "TRACE is not carried.")
     return [(b"Host", authority.encode()), *end_to_end(request, (b"host", b"expect"))]
 
 

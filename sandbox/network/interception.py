@@ -171,4 +171,8 @@ def _allows(credential: Credential, request: h11.Request, target: str) -> bool:
         return False
     if "_method" in (unquote(field.partition("=")[0]) for field in query.replace(";", "&").split("&")):
         return False
+    # An API may take this ending for a file's name, and would then read its arguments from a query or a form.
+    fetches = request.method == b"POST" and unquote(path).rstrip("/").endswith("/git-upload-pack")
+    if fetches and (query or headers.get(b"content-type") != b"application/x-git-upload-pack-request"):
+        return False
     return request_rules.allows(credential.allow, request.method.decode(), path)

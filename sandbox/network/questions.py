@@ -8,6 +8,7 @@ from sandbox.common.log import log
 
 ANSWER_TIMEOUT = 600.0
 MAX_OPEN = 32
+MAX_ANSWERS = 256  # kept for one command; an older question is asked again
 
 
 class Questions:
@@ -17,8 +18,10 @@ class Questions:
         self._open = 0
         self._answers: dict[int, dict[Hashable, list[bool]]] = {}  # by tag; an empty list awaits its answer
 
-    def refusal(self, tag: int, key: Hashable, ask: Callable[[], bool]) -> str | None:
-        """Why the connection may not go ahead, or None if the user said yes."""
+    def refusal(
+        self, tag: int, key: Hashable, ask: Callable[[], bool], *, use_up: bool = False
+    ) -> str | None:
+        """Why the connection may not go ahead, or None on a yes. After `use_up`, a yes serves no other."""
         with self._changed:
             answers = self._answers.setdefault(tag, {})
             if key not in answers and not self._closed:
@@ -28,8 +31,14 @@ class Questions:
                 threads.start("question", lambda: self._put(ask, awaited))
                 answers[key] = awaited
                 self._open += 1
+                if len(answers) > MAX_ANSWERS:
+                    del answers[next(iter(answers))]
             answer = answers.get(key, [])
             self._changed.wait_for(lambda: answer or self._closed, ANSWER_TIMEOUT)
+            if use_up and answer == [True]:
+                if answers.get(key) is not answer:
+                    return "another connection has used the yes"
+                del answers[key]
         if not answer:
             return "the question got no answer"
         return None if answer[0] else "not approved"

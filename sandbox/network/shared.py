@@ -49,12 +49,10 @@ class Commands:
             before, self._network = self._network, network
         return before
 
-    def begin(self, command: Command, network: Network) -> bool:
-        """`network` is the sandbox's with the command's grants. True if those add to it."""
+    def begin(self, command: Command, own: Network) -> None:
+        """`own` is what the command's grants add."""
         with self._lock:
-            differs = network != self._network
-            self._running[command.tag] = command, _without(network, self._network) if differs else Network()
-        return differs
+            self._running[command.tag] = command, own
 
     def end(self, tag: int, *, leftovers: bool) -> bool:
         """True if the command had network grants of its own."""
@@ -83,8 +81,8 @@ class Commands:
             return network
 
 
-def _without(network: Network, other: Network) -> Network:
-    """Grants add only to the fields that are lists."""
+def difference(network: Network, other: Network) -> Network:
+    """What the first has and the second lacks. Grants add only to the fields that are lists."""
     fields: Any = {
         name: tuple(item for item in mine if item not in theirs)
         for name, mine, theirs in zip(network._fields, network, other, strict=True)

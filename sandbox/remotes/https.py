@@ -6,12 +6,13 @@ import os
 import socket
 import ssl
 from collections.abc import Iterable
-from urllib.parse import unquote_to_bytes
+from urllib.parse import quote, unquote_to_bytes
 
 import h11
 
 from policies import PolicyError, hosts
 from policies.remotes import Address
+from sandbox.credentials import trust
 from sandbox.network import http, upstream
 from sandbox.network.connection import Link
 from sandbox.network.dialer import CONNECT_TIMEOUT
@@ -98,7 +99,11 @@ class Remote:
             return os.path.join("/", os.path.expanduser(path)) if path else None
 
         try:
-            context = ssl.create_default_context(cafile=file("cainfo"), capath=file("capath"))
+            if any(named := (file("cainfo"), file("capath"))):
+                context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+                context.load_verify_locations(*named)
+            else:
+                context = trust.origin_context(self._user.permissions)
             if certificate := file("cert"):
                 context.load_cert_chain(certificate, file("key"), password=b"")
         except OSError as error:
@@ -120,7 +125,8 @@ class Remote:
                 user.vet(value if value.startswith(("!", "/")) else f"git-credential-{value}")
         for program in (user.get("core.askpass"), *map(user.environment.get, ("GIT_ASKPASS", "SSH_ASKPASS"))):
             user.vet(program or "")
-        url = address.text.replace("//", f"//{address.login}@", 1) if address.login else address.text
+        name = quote(unquote_to_bytes(address.login), "")  # git would end the host at a `?` or `#` in it
+        url = address.text.replace("//", f"//{name}@", 1) if name else address.text
         done = user.git("The credential helper", "credential", "fill", data=f"url={url}\n\n".encode())
         fields = dict(line.partition(b"=")[::2] for line in done.stdout.splitlines())
         if b"password" in fields:

@@ -6,6 +6,7 @@ The reader takes less than any server does, so that no server can read other upd
 import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from itertools import count
 from typing import Literal, NamedTuple
 
 from policies import PolicyError, remotes
@@ -13,6 +14,7 @@ from sandbox.git.objects import Store
 
 FLUSH = b"0000"
 MAX_LINES = 1000  # updates, shallow commits and options in one push
+MAX_HEAD = 1 << 20  # bytes in those lines
 MAX_COMMITS = 10_000  # searched for the old value of a ref; beyond them its update counts as forced
 _MAX_PACKET = 65520
 _ID = "(?:[0-9a-f]{40}|[0-9a-f]{64})"
@@ -56,15 +58,15 @@ def parse_update(line: str) -> Update:
 
 
 def read_push(read: Read) -> Push:
-    head: list[bytes] = []
+    head, numbers = bytearray(), count(1)
 
     def lines() -> Iterator[str]:
         for data in packets(read):
-            if len(head) >= MAX_LINES:
+            head.extend(packet(data))
+            if next(numbers) > MAX_LINES or len(head) > MAX_HEAD:
                 raise PolicyError(f"A push takes at most {MAX_LINES} refs here. Push them in parts.")
-            head.append(packet(data))
             yield data.removesuffix(b"\n").decode(errors="surrogateescape")
-        head.append(FLUSH)
+        head.extend(FLUSH)
 
     updates: list[Update] = []
     offered = ""
@@ -77,7 +79,7 @@ def read_push(read: Read) -> Push:
     if not (offered.isascii() and offered.isprintable()):
         raise PolicyError("This is not git's protocol.")
     options = tuple(lines()) if "push-options" in offered else ()
-    return Push(tuple(updates), tuple(offered.split()), options, b"".join(head))
+    return Push(tuple(updates), tuple(offered.split()), options, bytes(head))
 
 
 def effects(updates: Sequence[Update], objects: str) -> list[Effect]:

@@ -9,7 +9,7 @@ from itertools import chain
 import h11
 
 from policies import PolicyError, hosts, remotes
-from policies.permissions import Grant
+from policies.permissions import Grant, Network
 from policies.remotes import Address
 from sandbox.git import repository
 from sandbox.network import http
@@ -41,7 +41,7 @@ class _Connection:
         self._link, self._access, self._owner = link, access, owner
         self._user = UserGit(owner.permissions())
         self._servers: dict[tuple[Address, str], https.Remote] = {}
-        self._recorded: set[GitRequest] = set()
+        self._fetched: set[GitRequest] = set()  # one fetch is several requests, and one line of the record
 
     def handle(self, client: Peer, request: h11.Request) -> None:
         if not hmac.compare_digest(
@@ -63,7 +63,7 @@ class _Connection:
     def _route(self, client: Peer, request: h11.Request) -> None:
         """Where no grant applies, a host that commands may reach anyway is worth their own try first."""
         route = b"not relayed"
-        if address := remotes.parse_address(_about(request)[0]):
+        if address := remotes.parse_address(_named_remote(request)[0]):
             network = self._access.network
             host, port = hosts.normalize(address.host), address.port or 443
             held, route = hosts.credentials(network, host, port), b"relayed"
@@ -75,28 +75,31 @@ class _Connection:
         finish(client.stream, _OK + route)
 
     def _sign(self, client: Peer, request: h11.Request) -> None:
-        payload = b""
-        for data in client.body():
-            if len(payload := payload + data) > signing.MAX_OBJECT:
-                raise PolicyError("The sandbox signs no commit or tag of over 1 MiB.")
+        payload = _body(client, signing.MAX_OBJECT, "The sandbox signs no commit or tag of over 1 MiB.")
         key, what = self._user.signing_key(), signing.describe(payload)
         if not key:
             raise PolicyError("Git has no signing key. The user can set user.signingKey.")
         wanted = GitRequest("sign", key, (f"sign the {what}",), (Grant("sign", key),))
-        self._require(wanted, key=key)
+        others = "and any other commit or tag of this command"
+        self._require(wanted._replace(details=(*wanted.details, others)), key)
+        self._record(wanted)
         finish(client.stream, _OK + signing.sign(self._user, key, payload))
 
     def _list_refs(self, service: str, client: Peer, request: h11.Request) -> None:
-        server = self._server(self._open(request, "https", service), service)
-        list(client.body())
-        _download(client, *server.list_refs(_passed(request)))
+        _body(client, 0, "A listing of refs takes no body.")
+        server = self._server(self._readable(request, "https", service), service)
+        _download(client, *server.list_refs(_passed_headers(request)))
 
     def _post(self, service: str, client: Peer, request: h11.Request) -> None:
-        address, body, headers = self._open(request, "https", service), client.body(), _passed(request)
+        address, body, headers = (
+            self._readable(request, "https", service),
+            client.body(),
+            _passed_headers(request),
+        )
         if service == PUSH:
             buffer = bytearray()
             push = ref_updates.read_push(partial(_take, body, buffer))
-            if (report := self._refuse(address, push)) is not None:
+            if (report := self._rejection(address, push)) is not None:
                 for _ in body:  # git reads the answer only once it has sent all
                     pass
                 client.send(h11.Response(status_code=200, headers=[("Content-Length", str(len(report)))]))
@@ -111,7 +114,7 @@ class _Connection:
         _download(client, *self._server(address, service).post(headers, body))
 
     def _ssh(self, service: str, client: Peer, request: h11.Request) -> None:
-        address, near = self._open(request, "ssh", service), client.stream
+        address, near = self._readable(request, "ssh", service), client.stream
         with ssh.connect(self._user, address, service, self._link) as far:
             near.sendall(_OK)
             if service == PUSH:
@@ -120,7 +123,7 @@ class _Connection:
                 near.sendall(FLUSH)
                 try:
                     push = ref_updates.read_push(partial(read_exactly, near))
-                    report = self._refuse(address, push)
+                    report = self._rejection(address, push)
                 except PolicyError as error:
                     report = ref_updates.packet(f"ERR {error}".encode(errors="replace"))
                 if report is not None:
@@ -135,32 +138,36 @@ class _Connection:
             self._servers[address, service] = https.Remote(self._user, address, service, self._link)
         return self._servers[address, service]
 
-    def _open(self, request: h11.Request, scheme: str, service: str) -> Address:
+    def _readable(self, request: h11.Request, scheme: str, service: str) -> Address:
         """The remote's address as the user's settings give it, once the command may read there."""
-        url, expected = _about(request)
+        url, expected = _named_remote(request)
         named = remotes.parse_address(url)
         own = (address for *_, address in self._user.remotes if named and address.text == named.text)
         if not (address := next(own, None)) or address.scheme != scheme:
             raise PolicyError("That address is not one of this repository's remotes. See `git remote -v`.")
         reading = GitRequest("fetch", address.text, (), (Grant("remote", address.text),))
-        if service == PUSH and expected and self._missing(reading):
-            self._require(*self._pushing(address, Push(expected)), record=False)  # one question for both
-            self._record(reading)
+        if service == PUSH and expected and _missing(reading, self._access.network):
+            self._require(*self._push_request(address, Push(expected)))  # one question for both
         else:
-            self._require(reading, key=address.text)
+            self._require(reading, address.text)
+        if reading not in self._fetched:
+            self._record(reading)
+            self._fetched.add(reading)
         return address
 
-    def _refuse(self, address: Address, push: Push) -> bytes | None:
+    def _rejection(self, address: Address, push: Push) -> bytes | None:
         """The answer that git gets in place of the server's, or None if the push may go ahead."""
         if not push.updates:
             return b""  # git has nothing to push, or tests the connection before a large pack
+        request, key = self._push_request(address, push)
         try:
-            self._require(*self._pushing(address, push))
+            self._require(request, key, use_up=request.each_time)
         except Refusal as refusal:
             return ref_updates.rejection(push, str(refusal))
+        self._record(request)
         return None
 
-    def _pushing(self, address: Address, push: Push) -> tuple[GitRequest, Hashable]:
+    def _push_request(self, address: Address, push: Push) -> tuple[GitRequest, Hashable]:
         """The request, and all that a yes to it rests on."""
         objects = f"{repository.common_folder(self._user.git_folder or '/')}/objects"
         judged = list(zip(push.updates, ref_updates.effects(push.updates, objects), strict=True))
@@ -171,18 +178,18 @@ class _Connection:
         request = GitRequest("push", address.text, details, grants, bool(lossy or push.options))
         return request, (frozenset(grants), lossy, push.options)
 
-    def _missing(self, request: GitRequest) -> list[Grant]:
-        return [grant for grant in request.grants if not remotes.covered(grant, self._access.network.git)]
-
-    def _require(self, request: GitRequest, key: Hashable, *, record: bool = True) -> None:
-        """Raises Refusal. A yes holds for the same `key` until the command ends."""
-        request = request._replace(command=self._access.command)
-        if (missing := self._missing(request)) or request.each_time:
-            ask = self._owner.ask
-            if not ask or self._access.refusal(("git", request.action, key), lambda: ask(request)):
+    def _require(self, request: GitRequest, key: Hashable, *, use_up: bool = False) -> None:
+        """Raises Refusal. A yes holds for the same `key` until the command ends, or it is used up."""
+        access, ask = self._access, self._owner.ask
+        missing = _missing(request, access.network)
+        if missing or request.each_time:
+            asked = request._replace(command=access.command)
+            if not ask or access.refusal(("git", request.action, key), lambda: ask(asked), use_up=use_up):
                 raise self._denial(request, missing)
-        if record:
-            self._record(request)
+        if not (
+            missing and _missing(request, access.network)
+        ):  # it rests on grants, which the yes may have made
+            access.hold(self._link, lambda network: not _missing(request, network))
 
     def _denial(self, request: GitRequest, missing: Sequence[Grant]) -> Refusal:
         if request.each_time:
@@ -192,13 +199,24 @@ class _Connection:
         return self._access.deny("git", request.summary(), rule, missing[0])
 
     def _record(self, request: GitRequest) -> None:
-        request = request._replace(command=self._access.command)
-        if self._owner.record and request not in self._recorded:
-            self._owner.record(request)
-            self._recorded.add(request)
+        if self._owner.record:
+            self._owner.record(request._replace(command=self._access.command))
 
 
-def _about(request: h11.Request) -> tuple[str, tuple[Update, ...]]:
+def _missing(request: GitRequest, network: Network) -> list[Grant]:
+    return [grant for grant in request.grants if not remotes.covered(grant, network.git)]
+
+
+def _body(client: Peer, limit: int, problem: str) -> bytes:
+    body = bytearray()
+    for data in client.body():
+        body += data
+        if len(body) > limit:
+            raise PolicyError(problem)
+    return bytes(body)
+
+
+def _named_remote(request: h11.Request) -> tuple[str, tuple[Update, ...]]:
     """The address that the client names, and the updates that it expects git to send."""
     try:
         about = json.loads(dict(request.headers)[b"git-remote"])
@@ -209,11 +227,8 @@ def _about(request: h11.Request) -> tuple[str, tuple[Update, ...]]:
 
 
 def _describe(update: Update, effect: Effect) -> str:
-    name = (
-        update.ref.replace("refs/heads/", "branch ", 1)
-        if update.ref.startswith("refs/heads/")
-        else update.ref
-    )
+    branch = update.ref.removeprefix("refs/heads/")
+    name = update.ref if branch == update.ref else f"branch {branch}"
     if effect == "delete":
         return f"DELETE {name}, now at {update.old[:12]}"
     if effect == "force":
@@ -231,9 +246,9 @@ def _take(body: Iterator[bytes], buffer: bytearray, count: int) -> bytes:
     return taken
 
 
-def _passed(message: h11.Request | http.Answer) -> http.Headers:
+def _passed_headers(message: h11.Request | http.Answer) -> http.Headers:
     return [(name, value) for name, value in message.headers if name in _HEADERS]
 
 
 def _download(client: Peer, server: Peer, response: http.Answer) -> None:
-    http.download(server, client, h11.Response(status_code=200, headers=_passed(response)))
+    http.download(server, client, h11.Response(status_code=200, headers=_passed_headers(response)))

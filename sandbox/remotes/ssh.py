@@ -1,6 +1,8 @@
 """Runs the user's own ssh, for one of git's two services at one approved address."""
 
+import glob
 import os
+import re
 import shlex
 import socket
 import tempfile
@@ -8,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from policies import PolicyError
+from policies.helpers import shell_words
 from policies.remotes import Address
 from sandbox.common import files
 from sandbox.network.connection import Link
@@ -23,16 +26,30 @@ _OPTIONS = (
     "SendEnv=GIT_PROTOCOL",
 )
 
+_INCLUDE = re.compile(r"^[ \t]*include[ \t=](.*)", re.IGNORECASE | re.MULTILINE)
+
+
+def _vet_settings(user: user_git.UserGit) -> None:
+    """`~/.ssh/config` and all that it includes, for whichever host: each can name a program."""
+    folder = f"{user.permissions.home}/.ssh"
+    paths = [f"{folder}/config"]
+    for path in paths:
+        text = re.sub(r"(?m)^[ \t]*#.*", "", os.fsdecode(files.read(path) or b""))
+        patterns = [
+            os.path.join(folder, word) for line in _INCLUDE.findall(text) for word in shell_words(line)
+        ]
+        user.vet(f"{shlex.join([path, *patterns])}\n{text}")
+        included = (match for pattern in patterns for match in glob.glob(pattern))
+        paths += [match for match in included if match not in paths]
+
 
 @contextmanager
 def connect(user: user_git.UserGit, address: Address, service: str, link: Link) -> Iterator[socket.socket]:
     """Attaches the service's input and output to the link, once the server has begun to answer."""
     program = os.environ.get("GIT_SSH_COMMAND") or user.get("core.sshcommand")
     program = program or shlex.quote(os.environ.get("GIT_SSH") or "ssh")
-    settings = f"{user.permissions.home}/.ssh/config"
-    lines = os.fsdecode(files.read(settings) or b"").splitlines()
-    user.vet(f"{program} {settings}")
-    user.vet("\n".join(line for line in lines if not line.lstrip().startswith("#")))
+    user.vet(program)
+    _vet_settings(user)
     # Quoted as git does, which is all that a forge's restricted shell reads.
     path = "".join(f"'\\{letter}'" if letter in "'!" else letter for letter in address.path)
     argv = ["/bin/sh", "-c", f'{program} "$@"', "ssh", *(f"-o{option}" for option in _OPTIONS)]

@@ -4,7 +4,6 @@ No program, file or setting that a command could have written is used. Every fai
 """
 
 import os
-import re
 import shutil
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from functools import cached_property
 from typing import IO
 
 from policies import PolicyError, remotes
-from policies.helpers import Helper, helper_command
+from policies.helpers import Helper, helper_command, shell_words
 from policies.mentions import roots
 from policies.paths import depth, trail
 from policies.permissions import Grant, Permissions
@@ -23,8 +22,6 @@ from policies.tables.toolchains import is_untrusted
 from sandbox.git import gitconfig, repository
 
 TIMEOUT = 60.0  # seconds: enough to touch a security key, or to answer a keychain's dialog
-_REMOTE = re.compile(r"^(.+)\t(\S+) \((fetch|push)\)", re.MULTILINE)
-_WORD = re.compile(r"""[^\s'"`;|&()<>=!]+""")
 # Kills a process group when its input closes, which happens even if the agent is killed.
 _REAPER = ("/bin/sh", "-c", 'read _; kill -9 "-$0"')
 
@@ -45,21 +42,55 @@ class UserGit:
         return kept | {"GIT_TERMINAL_PROMPT": "0"}
 
     @cached_property
-    def remotes(self) -> list[tuple[str, str, Address]]:
-        """Each HTTPS or SSH remote's name, `fetch` or `push`, and address, after git's own rewriting."""
-        listed = _REMOTE.findall(self._read("remote", "-v")) if self.git_folder else []
-        return [(name, use, address) for name, url, use in listed if (address := remotes.parse_address(url))]
+    def _entries(self) -> list[tuple[str, str, str]]:
+        """Each setting's origin, key and value. Only with `-z` can no value pass for another setting."""
+        where = f"--git-dir={self.git_folder or os.devnull}"
+        done = self.run("git", [*self._git.argv, where, "config", "--list", "--show-origin", "-z"])
+        if done.returncode:
+            raise PolicyError("`git config --list` fails outside the sandbox. Run it to see why.")
+        fields = os.fsdecode(done.stdout).split("\0")
+        parts = zip(fields[::2], (entry.partition("\n") for entry in fields[1::2]), strict=False)
+        return [(origin, key, value if assigned else "true") for origin, (key, assigned, value) in parts]
 
     @cached_property
     def settings(self) -> list[tuple[str, str]]:
-        fields = self._read("config", "--list", "--show-origin", "-z").split("\0")
+        """Those that commands cannot have chosen, or that are harmless if they did."""
+        return [
+            (key, value)
+            for origin, key, value in self._entries
+            if not key.startswith(("include", "safe."))  # git ignores a repository's `safe`, but not ours
+            and (not origin.startswith("file:") or self._trusts(origin.removeprefix("file:"), key))
+        ]
+
+    @cached_property
+    def remotes(self) -> list[tuple[str, str, Address]]:
+        """Each HTTPS or SSH remote's name, `fetch` or `push`, and address, by the rules of git-config(1)."""
+        urls, push_urls = self._subsections("remote", "url"), self._subsections("remote", "pushurl")
         found = []
-        for origin, entry in zip(fields[::2], fields[1::2], strict=False):
-            key, assigned, value = entry.partition("\n")
-            file = origin.removeprefix("file:")
-            if not key.startswith("include") and (file == origin or self._trusts(file, key)):
-                found.append((key, value if assigned else "true"))
+        for name in {**urls, **push_urls} if self.git_folder else ():
+            own = urls.get(name, [])
+            plain = [self._rewrite(url, "insteadof") or url for url in own]
+            pushes = [self._rewrite(url, "insteadof") or url for url in push_urls.get(name, ())]
+            pushes = pushes or [new for url in own if (new := self._rewrite(url, "pushinsteadof"))] or plain
+            found += [(name, "fetch", url) for url in plain[:1]] + [(name, "push", url) for url in pushes]
+        return [(name, use, address) for name, use, url in found if (address := remotes.parse_address(url))]
+
+    def _subsections(self, section: str, name: str) -> dict[str, list[str]]:
+        """The values of `section.*.name`. A remote's empty address drops those before it."""
+        found: dict[str, list[str]] = {}
+        for _, key, value in self._entries:
+            if key.startswith(f"{section}.") and key.endswith(f".{name}"):
+                subsection = key[len(section) + 1 : -len(name) - 1]
+                cleared = section == "remote" and not value
+                found[subsection] = [] if cleared else [*found.get(subsection, ()), value]
         return found
+
+    def _rewrite(self, url: str, rule: str) -> str | None:
+        """The longest start that fits is replaced."""
+        bases = self._subsections("url", rule).items()
+        fitting = [(start, base) for base, starts in bases for start in starts if url.startswith(start)]
+        start, base = max(fitting, key=lambda pair: len(pair[0]), default=("", None))
+        return None if base is None else base + url.removeprefix(start)
 
     def _trusts(self, file: str, key: str) -> bool:
         permissions, untrusted = self.permissions, roots(self.permissions)
@@ -104,9 +135,8 @@ class UserGit:
 
     def vet(self, script: str) -> None:
         """Refuses shell text, or a settings file, that names a path or program that commands could write."""
-        words = _WORD.findall(os.path.expandvars(script))
-        helper_command(["/bin/sh", "-c", " ".join(words)], self.permissions, os.environ)
-        for word in map(os.path.expanduser, dict.fromkeys(words)):
+        helper_command(["/bin/sh", "-c", script], self.permissions, os.environ)
+        for word in dict.fromkeys(shell_words(script)):
             if not word.startswith(".") and shutil.which(word, path=self.environment["PATH"]):
                 helper_command([word], self.permissions, os.environ)
 
@@ -117,13 +147,6 @@ class UserGit:
             variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
         variables["GIT_CONFIG_COUNT"] = str(len(self.settings))
         return self.run(what, [*self._git.argv, *words], data, variables)
-
-    def _read(self, *words: str) -> str:
-        """These commands of git's read settings, and start no program."""
-        done = self.run("git", [*self._git.argv, f"--git-dir={self.git_folder or os.devnull}", *words])
-        if done.returncode:
-            raise PolicyError(f"`git {' '.join(words)}` fails outside the sandbox. Run it to see why.")
-        return os.fsdecode(done.stdout)
 
     def run(
         self, what: str, argv: Sequence[str], data: bytes = b"", variables: Mapping[str, str] | None = None

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
-from policies.permissions import Enforced, Permissions, PolicyError
+from policies.permissions import Enforced, Network, Permissions, PolicyError
 from sandbox.backends import registry
 from sandbox.backends.base import Backend, Setup, Unconfined
 from sandbox.common import threads
 from sandbox.common.log import log
 from sandbox.kernel import tags
-from sandbox.network.shared import Callbacks
+from sandbox.network.shared import Callbacks, difference
 from sandbox.remotes.routing import relayed_remotes
 from sandbox.runtime import import_guard, limits
 from sandbox.runtime.active_launcher import ActiveLauncher, new_sandbox_tag, tags_work
@@ -41,6 +41,7 @@ class Lease(NamedTuple):
     permissions: Enforced  # with its own grants
     alone: bool  # nothing else was under way when it began
     widened: bool  # its launcher was started for its grants alone
+    own_network: Network  # what its grants add
 
 
 class Group:
@@ -170,13 +171,14 @@ class Pool:
                     "sandbox-watchdog", self._watch, lambda why: self._fail(f"its watchdog failed ({why})")
                 )
             enforced = active.enforced._replace(network=wanted.network) if widen else active.enforced
-            return Lease(active, active.next_tag(), enforced, active.running == 1, widened)
+            own = difference(wanted.network, self.permissions.network) if widen else Network()
+            return Lease(active, active.next_tag(), enforced, active.running == 1, widened, own)
 
     def begin(self, lease: Lease, command: Command) -> None:
         """From now on the command's connections have its own grants."""
         with self._lock:
             if self._ports:
-                self._ports.begin(command, lease.permissions.network)
+                self._ports.begin(command, lease.own_network)
 
     def release(self, lease: Lease, *, spawned: bool = False, idle: bool = False) -> None:
         """`idle` is the launcher's word that no process was left when the command ended."""

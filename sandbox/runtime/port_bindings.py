@@ -48,11 +48,11 @@ class PortBindings:
         self.gateway.update(network)
         self._route()
 
-    def begin(self, command: Command, network: Network) -> None:
-        """`network` is the sandbox's, with the command's own grants."""
-        if command.grants:
-            self._publish(network)
-        if self.gateway.commands.begin(command, network):
+    def begin(self, command: Command, own: Network) -> None:
+        """`own` is what the command's grants add."""
+        self._publish(own)
+        self.gateway.commands.begin(command, own)
+        if any(own):
             self._route()
 
     def end(self, tag: int, *, leftovers: bool) -> None:

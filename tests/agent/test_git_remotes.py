@@ -82,6 +82,9 @@ def test_agent_sandbox_names_the_flag_and_records_the_use(forge, workspace):
         ('allowed_remotes = ["https://forge.invalid/other/*"]', "sign"),
         ('allowed_push = ["* refs/heads/agent/*"]\nallowed_signing = false', "fetch"),
         ('allowed_push = ["* refs/heads/f*"]', "fetch push sign"),
+        ('allowed_remotes = ["https://*.invalid/*"]\nallowed_push = ["*/acme/*"]', "fetch push sign"),
+        ('allowed_remotes = ["https://*acme/*"]', "sign"),  # a host's pattern, which only the path fits
+        ('allowed_push = ["https://*acme/* *"]', "fetch sign"),
         ('allowed_hosts = ["example.invalid"]', "sign"),
         ('allowed_hosts = ["forge.invalid"]', "fetch push sign"),
         ("allowed_credential_hosts = []", "sign"),

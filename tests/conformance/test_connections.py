@@ -278,3 +278,11 @@ class TestServices:
         monkeypatch.setattr(gpu, "PREFIXES", ())
         with pytest.raises(PolicyError, match="no GPU"):
             box.run("true", grants=[Grant("share", "gpu")])
+
+
+def test_a_grant_revoked_while_a_command_starts_does_not_become_its_own(sandbox, site, monkeypatch):
+    box = sandbox(allow_hosts=[site.address])
+    works(box, fetch(site.url))
+    narrow = box._permissions._replace(network=box.permissions.network._replace(hosts=()))
+    monkeypatch.setattr(box, "_announce", lambda *_: box.update(narrow))
+    assert attempt(box, fetch(site.url)).denials[0].grant == Grant("host", site.address)

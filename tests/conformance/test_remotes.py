@@ -1,6 +1,7 @@
 """Git fetches, pushes and signs with the user's logins and keys, which stay outside."""
 
 import base64
+import json
 import os
 import socket
 import subprocess
@@ -10,7 +11,7 @@ import pytest
 from policies import Grant, PolicyError
 from sandbox.network.connection import Link
 from sandbox.remotes import user_git
-from tests.conformance.steps import BACKEND, attempt, host, works
+from tests.conformance.steps import BACKEND, PATIENCE, attempt, host, read_until, works
 from tests.support.boxes import eventually, running
 from tests.support.forge import PASSWORD, Forge
 from tests.support.needs import need
@@ -278,7 +279,7 @@ def test_commits_and_tags_are_signed_outside(repository, sandbox, user, home, st
     box = sandbox(ask_git=user)
     works(box, f"{COMMIT} one; {COMMIT} two; git tag -sm release v1; git tag plain")
     host("git verify-commit HEAD HEAD~; git verify-tag v1", repository)
-    assert user.take() == (["sign the commit 'one'"], 1)
+    assert user.take() == (["sign the commit 'one'", "and any other commit or tag of this command"], 1)
     assert [use.details[0] for use in box.used][1:] == ["sign the commit 'two'", "sign the tag 'v1'"]
     works(box, f"git init -q $TMPDIR/scratch; cd $TMPDIR/scratch; {COMMIT} unsigned")
     letter = attempt(box, "echo I owe you | $(git config gpg.openpgp.program) -bsau key")
@@ -295,3 +296,65 @@ def test_signing_takes_a_grant_which_stays_with_its_key(repository, sandbox, hom
     host("git verify-commit HEAD", repository)
     other = attempt(box, f"git config user.signingKey '~/.ssh/other'; {COMMIT} three")
     assert other.denials[0].grant == Grant("sign", "~/.ssh/other")
+
+
+@once
+def test_an_authority_that_commands_can_write_gets_no_login(forge, sandbox, repository, home, monkeypatch):
+    host("git config --global --unset http.sslCAInfo", home)
+    (repository / "ca.pem").write_text(forge.certificate.read_text())
+    box = sandbox(allow_remotes=["origin"])
+    monkeypatch.setenv("SSL_CERT_FILE", str(repository / "ca.pem"))
+    assert "CERTIFICATE_VERIFY_FAILED" in attempt(box, "git fetch").stderr and not forge.requests
+    monkeypatch.setenv("SSL_CERT_FILE", str(forge.certificate))
+    works(box, "git fetch -q")
+
+
+@once
+@pytest.mark.parametrize("forge", ["ssh"], indirect=True)
+def test_a_helper_that_one_command_could_write_is_not_run(forge, sandbox, home, outside):
+    (tools := outside / "tools").mkdir()
+    (tools / "helper").write_text("true")
+    host(f"echo 'Match exec \"sh {tools}/helper\"' >> .ssh/config", home)
+    works(sandbox(allow_remotes=["origin"]), "git fetch -q")
+    box = sandbox(allow_remotes=["origin"])
+    script = f"echo touch {home}/ran > {tools}/helper; git fetch"
+    assert "Commands can write" in attempt(box, script, grants=[Grant("write", str(tools))]).stderr
+    assert "Commands can write" in attempt(box, "git fetch").stderr and not (home / "ran").exists()
+
+
+@once
+def test_a_yes_to_a_deletion_or_an_option_serves_one_push(forge, sandbox, user):
+    box = sandbox(ask_git=user, allow_push=["origin"])
+    works(box, f"for n in 1 2; do {COMMIT} $n; git push -q -o merge origin HEAD:fix; done")
+    works(box, "for n in 1 2; do git push -q origin HEAD:spare; git push -q origin :spare; done")
+    assert user.take()[1] == 4
+
+
+@once
+@pytest.mark.parametrize("forge", ["ssh"], indirect=True)
+def test_revoking_a_remote_ends_its_connection_and_the_yes_that_granted_it(forge, sandbox):
+    answers = [False, True]
+
+    def for_the_thread(request):
+        if answers[-1]:
+            box.update(before.with_grants(request.grants))
+        return answers.pop()
+
+    box = sandbox(ask_git=for_the_thread)
+    before = box.permissions
+    stay = f"git remote-sandbox origin {forge.url} < <(echo connect git-upload-pack; sleep 99)"
+    process = box.spawn(f"{stay}; git fetch")
+    read_until(process, b"version 2")
+    box.update(before)
+    assert process.collect(PATIENCE / 4).returncode and not answers
+
+
+@once
+def test_a_listing_takes_no_body(forge, sandbox):
+    about = json.dumps({"url": forge.url, "expected": []})
+    token = "$(grep -ho 'SANDBOX_TOKEN=[0-9a-f]*' $TMPDIR/.sandbox/*git-client | cut -d= -f2)"
+    url = "http://git.sandbox.invalid/info/refs?service=git-upload-pack"
+    listing = f"""{need("curl")} -s -X GET -H "Sandbox-Token: {token}" -H 'Git-Remote: {about}' {url}"""
+    box = sandbox(allow_remotes=["origin"])
+    assert "refs/heads/main" in works(box, listing)
+    assert "takes no body" in works(box, f"{listing} -d x")

@@ -21,6 +21,8 @@ from sandbox.network.shared import Callbacks
 from tests.support.servers import Site
 from tests.support.tls import TOKEN, Service, basic, trust
 
+FETCH = "application/x-git-upload-pack-request"
+
 
 class Proxy:
     """A gateway for these options, and a client that holds what a command would."""
@@ -152,6 +154,16 @@ def test_requests_are_held_to_the_rules(start, service):
         response = proxy.ask(service, **request)
         assert response.status == 403 and "the credential forge does not allow" in response.text
     assert len(service.requests) == len(proxy.uses) == 3 and len(proxy.denials) == len(refused)
+
+
+def test_a_rule_for_gits_fetch_admits_no_other_post(start, service):
+    proxy, path = start(allow=["POST /**/git-upload-pack"]), "/api/files/git-upload-pack"
+    for ending in ("", "/"):
+        assert proxy.ask(service, "POST", path + ending, "{}", Content_Type="application/json").status == 403
+    assert proxy.ask(service, "POST", path.replace("-", "%2d"), "a=b").status == 403
+    assert proxy.ask(service, "POST", f"{path}?content=x", Content_Type=FETCH).status == 403
+    assert not service.requests
+    assert proxy.ask(service, "POST", path, "0000", Content_Type=FETCH).status == 404
 
 
 def test_one_rule_does_not_shadow_or_widen_another(start, service, monkeypatch):
@@ -302,7 +314,7 @@ def test_a_preset_only_reads_and_opens_nothing_that_is_allowed_anyway(start, new
     options = {"credentials": [], "allow_presets": ["forge"]}
     proxy = start(options=options)
     assert proxy.ask(service).text == "private"
-    assert proxy.ask(service, "POST", "/a/b.git/git-upload-pack", "want").status == 404
+    assert proxy.ask(service, "POST", "/a/b.git/git-upload-pack", "want", Content_Type=FETCH).status == 404
     for method, path in ("PUT", "/"), ("POST", "/a/b.git/git-receive-pack"):
         assert "the preset forge only reads" in proxy.ask(service, method, path, "data").text
     assert len(service.requests) == 2 and proxy.denials[0].grant == ("host", service.named)

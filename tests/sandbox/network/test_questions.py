@@ -95,3 +95,11 @@ def test_closing_releases_those_who_wait(user):
     held.close()
     waiter.join(30)
     assert "no answer" in refusals[0]
+
+
+def test_a_command_that_asks_without_end_keeps_only_its_latest_answers(monkeypatch):
+    monkeypatch.setattr(questions, "MAX_ANSWERS", 2)
+    held, asked = questions.Questions(), []
+    for key in "abbca":
+        held.refusal(1, key, lambda key=key: asked.append(key))
+    assert asked == list("abca")

@@ -113,3 +113,23 @@ def test_only_a_checked_chain_of_commits_makes_an_update_unforced(workspace):
     stored.unlink()
     stored.write_bytes(zlib.compress(forged))
     assert effect(b, c) == "force"
+
+
+@pytest.mark.parametrize("line", ["parent OLD", "object OLD", "tree TREE\nparent OLD"])
+def test_a_commit_has_the_parents_that_git_reads_in_it(workspace, line):
+    script = "git init -q; git commit -q --allow-empty -m a; git rev-parse HEAD HEAD^{tree}"
+    old, tree = host(script, workspace).stdout.split()
+    text = f"tree TREE\n{line}\nauthor a <a> 1 +0000\ncommitter a <a> 1 +0000\n\nb\n"
+    (workspace / "commit").write_text(text.replace("OLD", old).replace("TREE", tree))
+    new = host("git hash-object -t commit -w --literally commit", workspace).stdout.strip()
+    forced = host(f"git merge-base --is-ancestor {old} {new}", workspace, check=False).returncode
+    assert bool(forced) == (line != "parent OLD")
+    found = effects([Update(old, new, "refs/heads/x")], str(workspace / ".git/objects"))
+    assert found == ["force" if forced else "update"]
+
+
+def test_the_lines_of_a_push_are_bounded_in_size():
+    start = packet(f"{A} {B} refs/heads/x\0push-options".encode()) + FLUSH
+    assert read(start + packet(b"o" * 60_000) + FLUSH).options
+    with pytest.raises(PolicyError, match="in parts"):
+        read(start + packet(b"o" * 60_000) * 20 + FLUSH)

@@ -57,6 +57,11 @@ ROUTES = {
         f"{SET} core.sshCommand 'ssh -F ~/.ssh/config'; mkdir -p ~/.ssh; "
         "echo ProxyCommand=$D/program > ~/.ssh/config",
     ),
+    "what ssh's settings include": (
+        "ssh",
+        f"{SET} core.sshCommand 'ssh -F ~/.ssh/config'; mkdir -p ~/.ssh/more; "
+        "echo 'Include ~/.ssh/more/*' > ~/.ssh/config; echo ProxyCommand $D/program > ~/.ssh/more/a",
+    ),
 }
 
 
@@ -75,12 +80,61 @@ def test_a_program_runs_only_if_commands_cannot_write_it(
     assert (home / "ran").exists() != writable
 
 
+@pytest.mark.parametrize(
+    "spelling", ["sh '{}/a b/x'", 'sh "{}/a b"/x', "sh {}/a\\ b/x", "sh -c \"sh '{}/a b/x'\""]
+)
+def test_a_space_in_a_path_hides_no_program(outside, workspace, home, spelling):
+    (folder := outside / "a b").mkdir()
+    (folder / "x").write_text(f"touch {home}/ran; false")
+    subprocess.run([*SET.split(), "core.sshCommand", spelling.format(outside)], check=True)
+    for place in (folder, workspace):
+        with pytest.raises(PolicyError):
+            use("ssh", place)
+        assert (home / "ran").exists() == (place == workspace)
+
+
+def test_the_remotes_are_those_that_git_would_use(workspace):
+    script = """
+        git init -q
+        git config url.https://short.invalid/.insteadOf f:
+        git config url.https://long.invalid/.insteadOf f:acme/
+        git config url.git@push.invalid:.pushInsteadOf f:acme/
+        git remote add one f:acme/shop; git remote add t.wo f:other; git remote add three f:acme/x
+        git remote set-url --add t.wo f:acme/second; git remote set-url --add t.wo https://plain.invalid/x
+        git remote set-url --push three f:acme/y
+        git remote -v
+    """
+    listed = {tuple(line.split()) for line in host(script, workspace).stdout.splitlines()}
+    # Commands may set this, and `git remote -v` prints it as it is.
+    host(
+        "git config remote.one.partialCloneFilter $'x\\none\\thttps://long.invalid/payroll (push)'", workspace
+    )
+    found = UserGit(Permissions.workspace_write(workspace)).remotes
+    assert {(name, address.text, f"({use})") for name, use, address in found} == listed
+
+
+@pytest.mark.parametrize(
+    "login", ["me", "me@corp.invalid", "bank.invalid?", "bank.invalid#", "a@bank.invalid?"]
+)
+def test_a_helper_is_asked_about_the_host_that_gets_the_login(workspace, home, login):
+    host(f"{SET} credential.helper '!cat > ~/asked; echo password=x; :'", home)
+    address = remotes.parse_address(f"https://{login}@forge.invalid/x")
+    https.Remote(UserGit(Permissions.read_only(workspace)), address, "", None)._credential()
+    assert {"host=forge.invalid", f"username={login}"} <= set((home / "asked").read_text().split())
+
+
 def test_a_repositorys_own_settings_count_only_while_they_are_protected(workspace, home):
     host("git init -q; git config credential.helper '!touch ~/ran'", workspace)
     for opened in ([".git/config"], []):
         with pytest.raises(PolicyError, match="No credential helper"):
             use("helper", workspace, add_dirs=opened)
         assert (home / "ran").exists() != bool(opened)
+
+
+def test_a_repository_cannot_mark_folders_as_safe_for_a_helper(workspace):
+    host("git init -q; git config safe.directory '*'; git config user.name Local", workspace)
+    listed = UserGit(Permissions.workspace_write(workspace)).git("git", "config", "--list").stdout
+    assert b"user.name=Local" in listed and b"safe.directory" not in listed
 
 
 def test_a_helper_does_not_outlive_a_killed_agent(workspace, outside):
@@ -113,6 +167,9 @@ def test_a_helper_does_not_outlive_a_killed_agent(workspace, outside):
             "/srv/repo",
             "https://host/a?b",
             "host:a\nb",
+            "https://host/acme/../payroll",
+            "https://host/acme/%2E%2e/payroll",
+            "host:acme/../payroll",
         ),
     ],
 )
