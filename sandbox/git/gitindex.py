@@ -7,6 +7,7 @@ from policies.tables.secret_stores import is_env_file
 from sandbox.common import files
 
 MAX_BYTES = 1 << 29  # about five million entries
+SUBMODULE = 0o160000  # the file type of a submodule's entry
 _MAX_NAME = 4096
 
 
@@ -41,23 +42,38 @@ def _current(
     data = files.read(f"{git_folder}/index", MAX_BYTES) or b""
     if not any(name.startswith("sharedindex.") for name in os.listdir(git_folder)):
         if worth_parsing(data):
-            yield from ((data, at, name) for at, name, _ in _entries(data, id_size))
+            yield from ((data, at, name) for at, name, _ in entries(data, id_size))
         return
-    own = list(_entries(data, id_size))
-    end = own[-1][2] if own else 12
-    while end < len(data) - id_size and data[end : end + 4] != b"link":
-        end += 8 + int.from_bytes(data[end + 4 : end + 8])
+    own = list(entries(data, id_size))
+    end = find_extension(data, own[-1][2] if own else 12, id_size, [b"link"])
     changes = iter(own)
     if data[end : end + 4] == b"link":
         link = data[end + 8 : end + 8 + int.from_bytes(data[end + 4 : end + 8])]
         shared = files.read(f"{git_folder}/sharedindex.{link[:id_size].hex()}", MAX_BYTES) or b""
         deleted, rest = _bitmap(link[id_size:], len(shared) // 40)
         replaced, _ = _bitmap(rest, len(shared) // 40)
-        for number, (at, name, _) in enumerate(_entries(shared, id_size)):
+        for number, (at, name, _) in enumerate(entries(shared, id_size)):
             replacement = next(changes, None) if number in replaced else None
             if number not in deleted:
                 yield (data, replacement[0], name) if replacement else (shared, at, name)
     yield from ((data, at, name) for at, name, _ in changes)
+
+
+def find_extension(data: bytes, at: int, id_size: int, names: Collection[bytes]) -> int:
+    """The offset of the first extension from `at` with one of these names, or else the end of the last."""
+    while at < len(data) - id_size and data[at : at + 4] not in names:
+        at += 8 + int.from_bytes(data[at + 4 : at + 8])
+    return at
+
+
+def varint(data: bytes, at: int) -> tuple[int, int]:
+    """A number as indexes, packs and reftables encode it, and its end. Raises ValueError or IndexError."""
+    value = -1
+    for end in range(at, at + 10):
+        value = (value + 1) << 7 | data[end] & 0x7F
+        if data[end] < 0x80:
+            return value, end + 1
+    raise ValueError("a number is too long")
 
 
 def _bitmap(data: bytes, limit: int) -> tuple[set[int], bytes]:
@@ -111,13 +127,8 @@ def _may_hold_env_files(data: bytes) -> bool:
     return any(is_env_file(".env" + os.fsdecode(rest[:_MAX_NAME].partition(b"\0")[0])) for rest in after_env)
 
 
-def entries(data: bytes, id_size: int) -> Iterator[tuple[int, bytes]]:
-    """The offset and name of each entry. Raises ValueError or IndexError where the file is cut short."""
-    return ((at, name) for at, name, _ in _entries(data, id_size))
-
-
-def _entries(data: bytes, id_size: int) -> Iterator[tuple[int, bytes, int]]:
-    """The same, with where each entry ends."""
+def entries(data: bytes, id_size: int) -> Iterator[tuple[int, bytes, int]]:
+    """Each entry's offset, name and end. Raises ValueError or IndexError where the file is cut short."""
     if not data.startswith(b"DIRC"):
         return
     compressed = data[7] == 4
@@ -125,12 +136,9 @@ def _entries(data: bytes, id_size: int) -> Iterator[tuple[int, bytes, int]]:
     for _ in range(int.from_bytes(data[8:12])):
         start = at + flags + (4 if data[at + flags] & 0x40 else 2)
         if compressed:
-            drop = data[start] & 0x7F
-            while data[start] & 0x80 and drop < _MAX_NAME:
-                start += 1
-                drop = (drop + 1) << 7 | data[start] & 0x7F
-            end = data.index(0, start + 1)
-            name = name[: min(len(name) - drop, _MAX_NAME)] + data[start + 1 : end]
+            drop, start = varint(data, start)
+            end = data.index(0, start)
+            name = name[: min(len(name) - drop, _MAX_NAME)] + data[start:end]
         else:
             end = data.index(0, start)
             name = data[start:end]

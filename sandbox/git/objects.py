@@ -10,6 +10,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from sandbox.common import files
+from sandbox.git.gitindex import varint
 
 MAX_OBJECT = 1 << 24  # bytes; a tree of 300,000 entries fits
 MAX_WORK = 1 << 29  # bytes that one store inflates or copies, after which it finds nothing more
@@ -37,16 +38,6 @@ class _Pack(NamedTuple):
 def object_id(kind: str, data: bytes, id_size: int) -> bytes:
     digest = hashlib.sha256 if id_size == 32 else hashlib.sha1
     return digest(b"%b %d\0%b" % (kind.encode(), len(data), data)).digest()
-
-
-def varint(data: bytes, at: int) -> tuple[int, int]:
-    """Git's offset encoding, and where it ends. Raises ValueError or IndexError."""
-    value = -1
-    for end in range(at, at + 10):
-        value = (value + 1) << 7 | data[end] & 0x7F
-        if data[end] < 0x80:
-            return value, end + 1
-    raise ValueError("a number is too long")
 
 
 class Store:
@@ -225,15 +216,26 @@ class Store:
         found = self.read(tree)
         if not found or found.kind != "tree" or (last := found.data.rfind(b" %b\0" % name)) < 0:
             return None
-        at, data = 0, found.data
         try:
             self.spend(2 * last)
-            while at <= last:  # entry by entry, as the same bytes could lie within another name or an id
-                end = data.index(0, at) + 1
-                mode, _, entry = data[at : end - 1].partition(b" ")
-                at = end + self._id_size
-                if entry == name:
-                    return int(mode, 8), data[end:at]
         except ValueError:
-            pass  # A damaged tree has no entry, so nothing in it counts as the user's.
-        return None
+            return None
+        # It must be parsed, as the same bytes could lie within another name or an id.
+        entries = _tree_entries(found.data[: last + len(name) + 2 + self._id_size], self._id_size)
+        return next((entry for its_name, entry in entries if its_name == name), None)
+
+    def entries(self, tree: bytes) -> dict[bytes, tuple[int, bytes]]:
+        """The mode and id of each entry of a tree, by name."""
+        found = self.read(tree)
+        return dict(_tree_entries(found.data, self._id_size)) if found and found.kind == "tree" else {}
+
+
+def _tree_entries(data: bytes, id_size: int) -> Iterator[tuple[bytes, tuple[int, bytes]]]:
+    at = 0
+    try:
+        while (end := data.index(0, at) + 1) + id_size <= len(data):
+            mode, _, name = data[at : end - 1].partition(b" ")
+            at = end + id_size
+            yield name, (int(mode, 8), data[end:at])
+    except ValueError:
+        return  # This is the end, or the tree is damaged from here on.

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from sandbox.common import files
+from sandbox.git.gitindex import varint
 
 MAX_BYTES = 1 << 25  # of one file; packed-refs reaches it at about 400,000 refs
 _MAX_WORKTREES = 100
@@ -46,8 +47,6 @@ def parse(path: str, data: bytes, id_size: int) -> Iterator[tuple[str, bytes]]:
 
 def _reftable(data: bytes, id_size: int) -> Iterator[tuple[str, bytes]]:
     """The ref blocks, which come first (git's Documentation/technical/reftable)."""
-    from sandbox.git.objects import varint
-
     start, at = 0, 24 if data[4] == 1 else 28  # the first block includes the file's header
     while data[at] == ord("r"):
         end = start + int.from_bytes(data[at + 1 : at + 4])

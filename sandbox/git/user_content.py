@@ -21,7 +21,6 @@ MAX_COMMITS = 20_000  # looked at for one answer, nearest to a ref first; beyond
 MAX_NOTED_REFS = 500  # loose ones read at the start; the rest count for as long as no command changes them
 MAX_REFS = 20_000  # loose ones read later
 _MAX_REMEMBERED = 200_000  # commits, and entries of trees
-SUBMODULE = 0o160000
 
 Changed = Callable[[str], bool]
 
@@ -83,14 +82,14 @@ class UserContent:
         return found
 
     def staged_type(self, name: str) -> int | None:
-        """The file type that the noted index has there: as in `st_mode`, or SUBMODULE."""
+        """The file type that the noted index has there: as in `st_mode`, or `gitindex.SUBMODULE`."""
         return next((kind for kind, _ in self._staged(os.fsencode(name), [b""])), None)
 
     def _staged(self, path: bytes, blobs: list[bytes]) -> Iterator[tuple[int, bytes]]:
         """The file type and id of `path`, in each index whose bytes hold one of `blobs`."""
         for data in self._indexes:
             try:
-                for at, name in (
+                for at, name, _ in (
                     gitindex.entries(data, self._id_size) if any(b in data for b in blobs) else ()
                 ):
                     if name == path:

@@ -20,12 +20,22 @@ def is_git_state(path: str) -> bool:
     return bool(found) and (name.endswith(("/HEAD", "/index", "/packed-refs")) or "/refs/" in name)
 
 
+def packed_refs_of(path: str) -> list[str]:
+    """The `packed-refs` that may hold the ref at `path`. A submodule's name can contain `refs` too."""
+    found: list[str] = []
+    at = path.find(".git/")
+    while at >= 0 and (at := path.find("/refs/", at + 1)) >= 0:
+        found.append(f"{path[:at]}/packed-refs")
+    return found
+
+
 class Backups:
     """Each method returns a record's content."""
 
     def __init__(self, segment: Segment, roots: dict[str, int], limit: int) -> None:
         self.segment, self._roots, self._room = segment, roots, limit
-        self._large: dict[int, tuple[int, str, bool]] = {}  # by inode: ctime, latest copy, and if the first
+        # By path and inode: the ctime at the latest copy, that copy, and whether it is the first.
+        self._large: dict[tuple[str, int], tuple[int, str, bool]] = {}
 
     def going(self, parent: int, name: str, place: str, status: os.stat_result) -> str:
         """What is about to lose its name."""
@@ -34,17 +44,17 @@ class Backups:
         if not stat.S_ISREG(status.st_mode):
             return NONE
         alone = status.st_nlink == 1 or place.endswith(GIT_REPLACES)  # else it could change by another name
-        return (alone and self._link(place, status)) or self._copy(status, name, READ_FILE, parent)
+        return (alone and self._link(place, status)) or self.copy(parent, name, status)
 
     def copy(self, parent: int, name: str, status: os.stat_result) -> str:
         return self._copy(status, name, READ_FILE, parent)
 
-    def changing(self, fd: int, status: os.stat_result) -> str:
+    def changing(self, fd: int, place: str, status: os.stat_result) -> str:
         """Of a large file, such as a database, a turn keeps only the first copy and the latest."""
         path = f"/proc/self/fd/{fd}"
         if status.st_size <= CHUNK:
             return self._copy(status, path, os.O_RDONLY, None)
-        changed, content, first = self._large.get(status.st_ino, (0, "", False))
+        changed, content, first = self._large.get((place, status.st_ino), (0, "", False))
         if changed == status.st_ctime_ns and os.access(content, os.F_OK, dir_fd=self.segment.folder):
             return content
         if content and not first:
@@ -52,7 +62,7 @@ class Backups:
         # Within one tick of the clock, a file can change again and keep its ctime.
         changed = status.st_ctime_ns if status.st_ctime_ns < self.segment.now() else 0
         fresh = self._copy(status, path, os.O_RDONLY, None)
-        self._large[status.st_ino] = changed, fresh, not content
+        self._large[place, status.st_ino] = changed, fresh, not content
         return fresh
 
     def git_state(self, place: str, status: os.stat_result) -> str:
@@ -67,7 +77,7 @@ class Backups:
                     return LOST
                 if status.st_size <= INLINE and b"\0" not in (data := source.read(INLINE)):
                     return "=" + data.decode("utf-8", "surrogateescape")
-                return self.segment.copy(source.fileno())
+                return self._copy_open(source.fileno(), status)
         except OSError:
             return LOST
 
@@ -78,12 +88,17 @@ class Backups:
         return None
 
     def _copy(self, status: os.stat_result, path: str, flags: int, parent: int | None) -> str:
-        if (size := status.st_blocks * 512) > self._room:
-            raise OSError(errno.EDQUOT, "")
         source = os.open(path, flags, dir_fd=parent)
         try:
-            content = self.segment.copy(source)
+            return self._copy_open(source, status)
         finally:
             os.close(source)
+
+    def _copy_open(self, source: int, status: os.stat_result) -> str:
+        """Every copy counts against the limit. That of a small file has no holes."""
+        size = max(status.st_blocks * 512, status.st_size if status.st_size <= CHUNK else 0)
+        if size > self._room:
+            raise OSError(errno.EDQUOT, "")
+        content = self.segment.copy(source)
         self._room -= size
         return content

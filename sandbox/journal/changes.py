@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from sandbox.journal.descriptors import Folders
+from sandbox.journal.descriptors import Folders, read_whole
 from sandbox.journal.records import LOST, NONE, stamp_of
-from sandbox.journal.segment import CHUNK, READ_FILE
+from sandbox.journal.segment import READ_FILE, data_ranges
 
 
 class State(NamedTuple):
@@ -38,6 +38,13 @@ class State(NamedTuple):
             yield fd
         finally:
             os.close(fd)
+
+    def read(self) -> bytes:
+        """The kept content: a file's bytes, or a symlink's target."""
+        if self.content[0] == "=":
+            return self.content[1:].encode("utf-8", "surrogateescape")
+        with self.open() as fd:
+            return read_whole(fd)
 
 
 class Change(NamedTuple):
@@ -101,7 +108,8 @@ def has_content(folders: Folders, at: str, now: os.stat_result, before: State) -
     if now.st_size != os.lstat(before.content).st_size or not now.st_mode & 0o400:
         return False
     with folders.open(at) as one, before.open() as other:
-        return all(os.read(one, CHUNK) == os.read(other, CHUNK) for _ in range(0, now.st_size, CHUNK))
+        ranges = sorted({*data_ranges(one, now.st_size), *data_ranges(other, now.st_size)})
+        return all(os.pread(one, length, at) == os.pread(other, length, at) for at, length in ranges)
 
 
 def is_void(change: Change, folders: Folders, aliases: Mapping[str, str]) -> bool:

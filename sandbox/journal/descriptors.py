@@ -6,30 +6,29 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from sandbox.journal.segment import READ_FILE, READ_FOLDER
+from sandbox.journal.segment import PIN_FOLDER, READ_FILE, READ_FOLDER
 
-_PASS_THROUGH = READ_FOLDER | getattr(os, "O_PATH", 0)
+MAX_READ = 1 << 29  # bytes. A command can make a sparse file of any size at no cost.
 
 
 class Folders:
-    """Keeps the way to the last folder open, since paths come sorted."""
+    """Keeps the last folder open, since paths come sorted."""
 
     def __init__(self) -> None:
-        self._names: list[str] = []
-        self._fds = [os.open("/", _PASS_THROUGH)]
+        self._names: list[str] = []  # the path of `_fd`
+        self._fd = os.open("/", PIN_FOLDER)
 
     def parent_of(self, path: str) -> tuple[int, str]:
         """The folder that holds a resolved path, open until the next call, and the path's name in it."""
         *names, last = path.split("/")[1:]
-        if names != self._names:
-            shared = 0
-            while shared < min(len(names), len(self._names)) and names[shared] == self._names[shared]:
-                shared += 1
-            self.forget(shared)
-            for name in names[shared:]:
-                self._fds.append(os.open(name, _PASS_THROUGH, dir_fd=self._fds[-1]))
-                self._names.append(name)
-        return self._fds[-1], last or "."
+        if ".." in names or last == "..":
+            raise OSError(errno.EINVAL, "Not a resolved path")
+        if names[: len(self._names)] != self._names:
+            self.forget()
+        for name in names[len(self._names) :]:
+            self._enter(name)
+            self._names.append(name)
+        return self._fd, last or "."
 
     def status(self, path: str) -> os.stat_result | None:
         """None if nothing is there."""
@@ -52,9 +51,9 @@ class Folders:
         finally:
             os.close(fd)
 
-    def read(self, path: str) -> bytes:
-        with self.open(path) as fd, open(fd, "rb", closefd=False) as file:
-            return file.read()
+    def read(self, path: str, limit: int = MAX_READ) -> bytes:
+        with self.open(path) as fd:
+            return read_whole(fd, limit)
 
     def readlink(self, path: str) -> str:
         folder, name = self.parent_of(path)
@@ -77,15 +76,25 @@ class Folders:
                     if stat.S_ISDIR(status.st_mode) and not skip(inner):
                         waiting.append(inner)
 
-    def forget(self, depth: int = 0) -> None:
+    def forget(self) -> None:
         """Call when a folder has been moved or removed."""
-        while len(self._names) > depth:
-            self._names.pop()
-            os.close(self._fds.pop())
+        self._enter("/")
+        self._names = []
 
     def close(self) -> None:
-        self.forget()
-        os.close(self._fds.pop())
+        os.close(self._fd)
+
+    def _enter(self, name: str) -> None:
+        outer, self._fd = self._fd, os.open(name, PIN_FOLDER, dir_fd=self._fd)
+        os.close(outer)
+
+
+def read_whole(fd: int, limit: int = MAX_READ) -> bytes:
+    """Raises OSError with EFBIG beyond the limit."""
+    if (size := os.fstat(fd).st_size) > limit:
+        raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
+    with open(fd, "rb", closefd=False) as file:
+        return file.read(size)
 
 
 def set_mode(folder: int, name: str, mode: int) -> None:

@@ -1,5 +1,6 @@
 """What turns changed, as a patch or as a list of paths."""
 
+import errno
 import os
 import re
 import stat
@@ -10,7 +11,7 @@ from typing import NamedTuple
 from policies.paths import beneath
 from policies.permissions import HIDDEN
 from sandbox.journal.changes import Changes, State, is_folder, is_void
-from sandbox.journal.descriptors import Folders
+from sandbox.journal.descriptors import MAX_READ, Folders
 from sandbox.journal.gitignore import Shown
 from sandbox.journal.records import NONE, stamp_of
 from sandbox.journal.results import shown
@@ -35,29 +36,35 @@ def paths(history: Turns, whole: bool) -> list[str]:
 
 
 def diff(history: Turns, whole: bool, tell: Callable[[str], None]) -> bytes:
-    def side(source: State | str | None) -> Side | None:
-        if isinstance(source, str):
-            now = folders.status(source)
-            if not now or not (stat.S_ISREG(now.st_mode) or stat.S_ISLNK(now.st_mode)):
-                return None
-            link = stat.S_ISLNK(now.st_mode)
-            return Side(now.st_mode, os.fsencode(folders.readlink(source)) if link else folders.read(source))
-        if source is None or source.content[0] == "=":
-            return source and Side(source.mode, os.fsencode(source.content[1:]))
-        with source.open() as fd, open(fd, "rb", closefd=False) as file:
-            return Side(source.mode, file.read())
-
     pieces: list[bytes] = []
     with closing(Folders()) as folders:
         git = Shown(history.permissions.workspace, folders)
         for path, old, new in _differences(history, whole, folders, git, tell):
-            if old and old.content == NONE:  # only its mode or its place has changed
-                before = side(old.seen)
-                before = before and before._replace(mode=old.mode)
+            name = shown(path, git.top)
+            try:
+                sides = old and _old_side(old, folders), _present_side(path, folders) if new else None
+            except OSError as error:
+                if error.errno != errno.EFBIG:
+                    raise
+                # `git apply` skips what precedes the first file.
+                pieces.insert(0, f"Left out, as it is over {MAX_READ >> 20} MiB: {name!a}\n".encode())
             else:
-                before = side(old)
-            pieces += render(os.fsencode(shown(path, git.top)), before, side(path) if new else None)
+                pieces += render(os.fsencode(name), *sides)
     return b"".join(pieces)
+
+
+def _old_side(old: State, folders: Folders) -> Side | None:
+    if old.content != NONE:
+        return Side(old.mode, old.read())
+    now = _present_side(old.seen, folders)  # Only its mode or its place has changed.
+    return now and now._replace(mode=old.mode)
+
+
+def _present_side(path: str, folders: Folders) -> Side | None:
+    now = folders.status(path)
+    if now and stat.S_ISLNK(now.st_mode):
+        return Side(now.st_mode, os.fsencode(folders.readlink(path)))
+    return Side(now.st_mode, folders.read(path)) if now and stat.S_ISREG(now.st_mode) else None
 
 
 def _differences(
@@ -77,9 +84,8 @@ def _differences(
         new: set[str] = set()
         listed = list(_files(changes, folders))
         moved = {name for path, _, at in listed if at and at != path for name in (path, at)}
-        secrets = Records(permissions.agent_home).distrusted_among(
-            moved
-        )  # They went along with their folder.
+        # A secret file moves along with its folder, and must not show under either name.
+        secrets = Records(permissions.agent_home).distrusted_among(moved)
         for path, state, at in (entry for entry in listed if entry[0] not in secrets):
             if state:
                 old[path] = state

@@ -1,19 +1,19 @@
 """What git would say of a path, worked out from its files. Git itself is never run."""
 
+import glob
 import os
+import re
 from bisect import bisect_left
+from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple
 
 from policies.paths import beneath
 from sandbox.common import files
 from sandbox.git import gitindex, repository
 from sandbox.journal.descriptors import Folders
 
-if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
-
-MAX_STARS = 5  # matching backtracks once a star, and the sandbox can write the patterns
+MAX_PATTERN = 1000  # characters. Longer ones are skipped, as compiling one can take quadratic time.
 MAX_SEARCHES = 50  # of an index's bytes, after which parsing it is cheaper
 
 
@@ -32,7 +32,7 @@ class Index:
     def _paths(self) -> list[bytes]:
         size = gitindex.id_size(repository.common_folder(self._git)) if self._git else 0
         try:
-            return [name for _, name in gitindex.entries(self._data, size)]
+            return [name for _, name, _ in gitindex.entries(self._data, size)]
         except (ValueError, IndexError):
             return []  # It is cut short, so nothing counts as tracked.
 
@@ -51,29 +51,56 @@ class Index:
         )
 
 
-class Ignores:
-    """The `.gitignore` of one folder, and those of the folders above it."""
+class Pattern(NamedTuple):
+    """One line of a `.gitignore`.
 
-    def __init__(self, folder: str, text: bytes, outer: "Ignores | None") -> None:
-        self._folder, self._text, self._outer = folder.rstrip("/") + "/", text, outer
+    Commands write these, so names are matched by `fnmatch`, which never backtracks. The libraries for this
+    format make a regular expression of the line, and `*a*a*a*a*b` then takes minutes for one long name.
+    """
 
-    @cached_property
-    def _patterns(self) -> "GitIgnoreSpec":
-        from pathspec import GitIgnoreSpec
+    folder: str  # that holds the file, with a last slash
+    parts: list[str]  # one for each name of a path, or `**` for any number
+    anchored: bool  # else it matches the last name alone
+    folders_only: bool
+    negated: bool
 
-        usable: list[Any] = []
-        for line in self._text.decode("utf-8-sig", "surrogateescape").splitlines():
-            try:
-                if line.replace("**", "*").count("*") <= MAX_STARS:
-                    usable += GitIgnoreSpec.from_lines([line]).patterns
-            except ValueError:
-                continue  # git skips a malformed pattern too
-        return GitIgnoreSpec(usable)
+    def matches(self, path: str, is_folder: bool) -> bool:
+        if self.folders_only and not is_folder:
+            return False
+        if not self.anchored:
+            return fnmatchcase(path.rpartition("/")[2], self.parts[0])
+        names = path.removeprefix(self.folder).split("/")
+        counts = [0]  # each number of names that the parts so far can match
+        for part in self.parts:
+            if part == "**" and counts:
+                counts = list(range(counts[0], len(names) + 1))
+            else:
+                counts = [n + 1 for n in counts if n < len(names) and fnmatchcase(names[n], part)]
+        return len(names) in counts
 
-    def match(self, path: str) -> bool:
-        """A folder's path ends in a slash."""
-        verdict = self._patterns.check_file(path.removeprefix(self._folder)).include
-        return verdict if verdict is not None else bool(self._outer and self._outer.match(path))
+
+def _parse(folder: str, line: str) -> Pattern:
+    text = line.rstrip(" ")
+    if text.endswith("\\") and text != line:
+        text += " "  # An escaped space stays.
+    folders_only, negated = text.endswith("/"), text.startswith("!")
+    text = text.removeprefix("!").removesuffix("/").replace("[^", "[!")
+    anchored = "/" in text
+    text = re.sub(r"\\(.)", lambda escaped: glob.escape(escaped[1]), text.removeprefix("/"))
+    if text.endswith("/**"):
+        text += "/*"  # all that is inside, and not the folder itself
+    return Pattern(folder, text.split("/"), anchored, folders_only, negated)
+
+
+class _Rules(NamedTuple):
+    """What applies in one folder."""
+
+    patterns: tuple[Pattern, ...]  # the last that matches decides
+    tracked: Index
+    ignored_root: str | None = None  # the outermost ignored folder that this one is, or lies in
+
+    def ignores(self, path: str, is_folder: bool) -> bool:
+        return next((not p.negated for p in reversed(self.patterns) if p.matches(path, is_folder)), False)
 
 
 class Shown:
@@ -82,11 +109,10 @@ class Shown:
     def __init__(self, workspace: str, folders: Folders) -> None:
         self._workspace, self._folders = workspace, folders
         self.top = repository.top_of(workspace) or workspace
-        # For each folder: the rules in it, the index, and the ignored folder that it lies in.
-        self._rules: dict[str, tuple[Ignores | None, Index, str | None]] = {}
-        self._rules[self.top] = self._with_ignores(self.top, None), Index(self.top), None
-        if self._rules_in(workspace)[2]:  # as in a repository of dotfiles, which it is no part of
-            self._rules[workspace] = self._with_ignores(workspace, None), self._rules[self.top][1], None
+        index = Index(self.top)
+        self._rules = {self.top: _Rules(self._patterns_in(self.top), index)}
+        if self._rules_in(workspace).ignored_root:  # as in a repository of dotfiles, which it is no part of
+            self._rules[workspace] = _Rules(self._patterns_in(workspace), index)
 
     def hidden_by(self, path: str, *, is_folder: bool = False) -> str | None:
         """The outermost ignored path that covers it, or itself if it is outside. None if git shows it."""
@@ -94,30 +120,42 @@ class Shown:
             return path
         if path == self._workspace:
             return None
-        ignores, index, top = self._rules_in(os.path.dirname(path))
-        if top and not index.tracks(top):
-            return top
-        ignored = top or (ignores and ignores.match(path + "/" * is_folder))
-        return (top or path) if ignored and not index.tracks(path) else None
+        rules = self._rules_in(os.path.dirname(path))
+        root = rules.ignored_root
+        if root and not rules.tracked.tracks(root):
+            return root
+        ignored = root or rules.ignores(path, is_folder)
+        return (root or path) if ignored and not rules.tracked.tracks(path) else None
 
     def tracks(self, path: str) -> bool:
-        return self._rules_in(os.path.dirname(path))[1].tracks(path)
+        return self._rules_in(os.path.dirname(path)).tracked.tracks(path)
 
-    def _rules_in(self, folder: str) -> tuple[Ignores | None, Index, str | None]:
-        if folder not in self._rules:
-            ignores, index, top = self._rules_in(os.path.dirname(folder))
-            top = top or (folder if ignores and ignores.match(f"{folder}/") else None)
-            if not top and self._read(f"{folder}/.git/HEAD"):
-                ignores, index = None, Index(folder)
-            self._rules[folder] = ignores if top else self._with_ignores(folder, ignores), index, top
-        return self._rules[folder]
+    def _rules_in(self, folder: str) -> _Rules:
+        unknown = []
+        while folder not in self._rules and folder != "/":
+            unknown.append(folder)
+            folder = os.path.dirname(folder)
+        rules = self._rules[folder]
+        for folder in reversed(unknown):
+            if rules.ignored_root or rules.ignores(folder, True):
+                rules = rules._replace(ignored_root=rules.ignored_root or folder)
+            elif self._read(f"{folder}/.git/HEAD"):  # a repository of its own
+                rules = _Rules(self._patterns_in(folder), Index(folder))
+            else:
+                rules = rules._replace(patterns=rules.patterns + self._patterns_in(folder))
+            self._rules[folder] = rules
+        return rules
 
-    def _with_ignores(self, folder: str, outer: Ignores | None) -> Ignores | None:
-        text = self._read(f"{folder.rstrip('/')}/.gitignore")
-        return Ignores(folder, text, outer) if text else outer
+    def _patterns_in(self, folder: str) -> tuple[Pattern, ...]:
+        folder = folder.rstrip("/") + "/"
+        text = self._read(f"{folder}.gitignore").decode("utf-8-sig", "surrogateescape")
+        lines = text.replace("\r\n", "\n").split("\n")
+        return tuple(
+            _parse(folder, line) for line in lines if 0 < len(line) <= MAX_PATTERN and line[0] != "#"
+        )
 
     def _read(self, path: str) -> bytes:
         try:
-            return self._folders.read(path)
+            return self._folders.read(path, files.SMALL)
         except OSError:
             return b""

@@ -14,7 +14,7 @@ import time
 from sandbox.common.open_files import is_open
 from sandbox.journal import records as r
 from sandbox.journal import segment as segments
-from sandbox.journal.backups import Backups, is_git_state
+from sandbox.journal.backups import Backups, is_git_state, packed_refs_of
 from sandbox.journal.rebuilt import Rebuilt
 from sandbox.journal.records import (
     EVERYTHING,
@@ -88,7 +88,7 @@ class Recorder:
             return
         if not self._only_named(entry, place):
             status = os.fstat(fd)
-            content = self._keep(place, entry.backups.changing, fd, status)
+            content = self._keep(place, entry.backups.changing, fd, place, status)
             self._log(entry, place, _record(r.WRITE, tag, place, status, content))
             entry.unstamped[place] = status.st_ino
             self._owners[place] = entry
@@ -137,7 +137,9 @@ class Recorder:
         if not status or (os.path.samestat(status, target) if target else exchange):
             return  # it will fail, or do nothing
         if stat.S_ISDIR(status.st_mode) or (target and stat.S_ISDIR(target.st_mode)):
-            self._before_folder_moves(place, new_place)
+            self._before_folder_moves(
+                {place: new_place, new_place: place} if exchange else {place: new_place}
+            )
         own, moved, content = self._owners.get(place) is entry, NONE, NONE
         # Git renames each file into place when it is complete, so this is how the command leaves it.
         final = own and self._scope == EVERYTHING and is_git_state(new_place) and "/logs/" not in new_place
@@ -234,13 +236,16 @@ class Recorder:
                 backups.segment.close()
         self._backups, self._entries = None, {}
 
-    def _before_folder_moves(self, place: str, new_place: str) -> None:
+    def _before_folder_moves(self, moves: dict[str, str]) -> None:
         """Stamps what can be, while the paths still lead there. What is still being written moves along."""
         self.catch_up()
         for entry in self._entries.values():
-            for path in [path for path in entry.unstamped if path.startswith(f"{place}/")]:
-                self._owners.pop(path, None)
-                entry.unstamped[new_place + path[len(place) :]] = entry.unstamped.pop(path)
+            moved = {}
+            for old, new in moves.items():
+                for path in [path for path in entry.unstamped if path.startswith(f"{old}/")]:
+                    self._owners.pop(path, None)
+                    moved[new + path[len(old) :]] = entry.unstamped.pop(path)
+            entry.unstamped |= moved
 
     def _enter(self, tag: int) -> _Entry | None:
         self._last = None
@@ -279,8 +284,8 @@ class Recorder:
 
     def _log(self, entry: _Entry, place: str, log: bytes, content: str = NONE, count: int = 1) -> None:
         try:
-            if ".git/" in place and "/refs/" in place and "/logs/" not in place and self._scope == EVERYTHING:
-                log = self._packed_refs(entry, place.partition("/refs/")[0] + "/packed-refs") + log
+            if ".git/" in place and self._scope == EVERYTHING:
+                log = b"".join(self._packed_refs(entry, path) for path in packed_refs_of(place)) + log
             if not entry.begun:
                 log = encode(r.BEGIN, entry.tag, NONE, str(entry.segment.now())) + log
             entry.segment.append(log)

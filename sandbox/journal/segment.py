@@ -12,9 +12,10 @@ from sandbox.journal.records import LOG, is_file
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Iterable, Iterator
 
 READ_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+PIN_FOLDER = READ_FOLDER | getattr(os, "O_PATH", 0)  # needs no permission to list it
 READ_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY  # it may have become a FIFO
 NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 FICLONE = 0x40049409
@@ -123,14 +124,26 @@ def copy(source: int, target: int, size: int) -> None:
         disk = os.fstatvfs(target)
         if os.fstat(source).st_blocks * 512 + CHUNK > disk.f_bavail * disk.f_frsize:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    at = 0
-    while at < size:
+        os.ftruncate(target, size)  # It may end in a hole.
+    for at, length in data_ranges(source, size):
+        data = os.pread(source, length, at)
+        while data:
+            written = os.pwrite(target, data, at)
+            at, data = at + written, data[written:]
+
+
+def data_ranges(fd: int, size: int) -> Iterator[tuple[int, int]]:
+    """The offset and length of each piece of a file, up to CHUNK long, less the holes of a large file."""
+    start = 0
+    while start < size:
+        end = size
         try:
-            at = os.lseek(source, at, os.SEEK_DATA) if size > CHUNK else at
-        except OSError as error:
+            if size > CHUNK:
+                start = os.lseek(fd, start, os.SEEK_DATA)
+                end = min(os.lseek(fd, start, os.SEEK_HOLE), size)
+        except OSError as error:  # Any other error means that the file system does not report holes.
             if error.errno == errno.ENXIO:  # the rest is a hole
-                os.ftruncate(target, size)
                 return
-        if not (data := os.pread(source, min(CHUNK, max(size - at, 0)), at)):
-            return
-        at += os.pwrite(target, data, at)
+        for at in range(start, end, CHUNK):
+            yield at, min(CHUNK, end - at)
+        start = end

@@ -19,7 +19,7 @@ from sandbox.journal import records as r
 from sandbox.journal.recorder import Recorder
 from sandbox.journal.records import EVERYTHING
 from sandbox.journal.results import UndoError
-from sandbox.journal.segment import CHUNK, READ_FOLDER, Segment
+from sandbox.journal.segment import CHUNK, PIN_FOLDER, READ_FOLDER, Segment
 
 if TYPE_CHECKING:
     from sandbox.journal.replay import Replay
@@ -178,7 +178,7 @@ class Store:
         """Carries out a plan, and records that in a segment. Returns what failed, with the reasons."""
         from sandbox.journal.restore import Restorer
 
-        fds = [os.open(self.folder, READ_FOLDER), os.open("/", READ_FOLDER | getattr(os, "O_PATH", 0))]
+        fds = [os.open(self.folder, READ_FOLDER), os.open("/", PIN_FOLDER)]
         recorder = Recorder((EVERYTHING, UNLIMITED, [""], 0, number), fds)
         try:
             failed = Restorer(permissions, recorder, tag).apply(plan.steps)

@@ -17,7 +17,7 @@ from sandbox.journal import store as notes
 from sandbox.journal.recorder import YES
 from sandbox.journal.records import EVERYTHING, RecorderSettings
 from sandbox.journal.results import Changed, UndoError, shown
-from sandbox.journal.segment import READ_FOLDER
+from sandbox.journal.segment import PIN_FOLDER, READ_FOLDER
 from sandbox.journal.store import BROKERS_LOCK, Store
 from sandbox.values import SandboxError
 
@@ -278,7 +278,7 @@ def open_roots(writable: tuple[str, ...]) -> tuple[list[str], list[int]]:
     opened = {}
     for root in outermost(writable)[:MAX_ROOTS]:
         try:
-            opened[root] = os.open(root, READ_FOLDER | getattr(os, "O_PATH", 0))
+            opened[root] = os.open(root, PIN_FOLDER)
         except OSError:
             continue  # a file, or not there
     return list(opened), list(opened.values())

@@ -16,7 +16,7 @@ from sandbox.journal.descriptors import Folders
 from sandbox.journal.results import Confirm, Conflict, Resolve, UndoError, UndoResult, shown
 from sandbox.journal.store import REDO, TURN, UNDO, UNTITLED, Part
 from sandbox.journal.turns import Turns
-from sandbox.journal.undo_plan import NOT_KEPT, TEMPORARY, Plan, Planner, Step
+from sandbox.journal.undo_plan import NOT_KEPT, TEMPORARY, Plan, Planner, Step, lies_in
 
 SCANNED = "found by comparing two scans, so perhaps your own"
 ONLY_COPY = "perhaps the only copy of what was not kept"
@@ -197,7 +197,7 @@ def _result(blank: UndoResult, plan: Plan, failed: Mapping[str, str], workspace:
     whole = {s.path for s in plan.steps if s.state and not s.source and is_folder(s.state.stamp)}
     skipped = {shown(path, workspace): why for path, why in sorted({**plan.skipped, **failed}.items())}
     whole |= removed
-    outermost = {path for path in restored | removed if not _inside(path, whole)}
+    outermost = {path for path in restored | removed if not lies_in(path, whole)}
     # Reflogs, objects and the like are listed only where nothing else in their git folder has changed.
     named = {path.partition("/.git/")[0] for path in outermost if _is_named(path) and "/.git/" in path}
     outermost = {path for path in outermost if _is_named(path) or path.partition("/.git/")[0] not in named}
@@ -208,13 +208,6 @@ def _result(blank: UndoResult, plan: Plan, failed: Mapping[str, str], workspace:
         moved=tuple(sorted(moved)),
         skipped=tuple(skipped.items()),
     )
-
-
-def _inside(path: str, folders: Collection[str]) -> bool:
-    while folders and (path := path.rpartition("/")[0]):
-        if path in folders:
-            return True
-    return False
 
 
 def _is_named(path: str) -> bool:

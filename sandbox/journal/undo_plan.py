@@ -4,9 +4,11 @@ import os
 import re
 import stat
 from collections.abc import Callable, Collection, Mapping
+from itertools import takewhile
 from typing import NamedTuple
 
 from policies.permissions import Permissions
+from sandbox.common.files import lineage
 from sandbox.journal.changes import Change, Changes, State, alike, has_content, is_folder, mode_of
 from sandbox.journal.descriptors import Folders
 from sandbox.journal.guard import UNSAFE, Guard
@@ -52,6 +54,7 @@ class Planner:
         self._all, self._permissions, self._aliases = changes, permissions, aliases
         self._made = {c.at for c in changes.changes if c.before is None}
         self._removed = {c.path for c in changes.changes if c.at is None}
+        self._by_place = {c.at: c for c in changes.changes}
         self._arrived = self._made | {c.at for c in changes.changes if c.moved}
 
     def plan(self, keep: Collection[str] = ()) -> Plan:
@@ -60,7 +63,7 @@ class Planner:
         self._moved = {c.path: c.at for c in self._all.changes if c.moved and c.at}
         self._slots: dict[str, str | None] = {}
         try:
-            self._guard = Guard(self._permissions, self._folders, self._all.began)
+            self._guard = Guard(self._permissions, self._folders, self._all)
             self._plan = Plan([], {}, dict.fromkeys(self._all.named, REBUILT) | self._all.uncovered, {})
             for change in sorted(self._all.changes, key=lambda change: change.at or change.path):
                 try:
@@ -94,12 +97,13 @@ class Planner:
                 self._add(change, Step(path, before, write=True), change.at is None and not change.disturbed)
             return
         folder = stat.S_ISDIR(now.st_mode)
-        if folder != is_folder(before.stamp):
+        retyped = stat.S_IFMT(now.st_mode) != stat.S_IFMT(before.mode)
+        if folder != is_folder(before.stamp) or (retyped and change.moved and not before.kept):
             self._plan.skipped[path] = GONE if change.moved else TAKEN
             return
         write = not folder and not self._has_content(at, now, before, change)
-        if change.moved and not self._guard.may_move(at, path, change.since, folder):
-            if not before.kept:
+        if change.moved and not self._guard.may_move(at, path, now.st_mode, change.since, self._is_undone):
+            if not before.kept or not self._guard.may_write(change):
                 self._plan.skipped[path] = UNSAFE
                 return
             write = True  # a fresh copy, which no command holds open
@@ -146,6 +150,13 @@ class Planner:
     def _is_intact(self, change: Change, now: os.stat_result) -> bool:
         return not change.disturbed and alike(self._aliases, change.after, stamp_of(now))
 
+    def _is_undone(self, at: str) -> bool:
+        """Whether the file at `at` is replaced or removed, with no question asked."""
+        change, now = self._by_place.get(at), self._folders.status(at)
+        if not change or not now or not self._is_intact(change, now):
+            return False
+        return not change.before or (change.before.kept and self._guard.may_write(change))
+
     def _has_content(self, at: str, now: os.stat_result, before: State, change: Change) -> bool:
         if before.kept:
             return has_content(self._folders, at, now, before)
@@ -153,12 +164,11 @@ class Planner:
 
     def _slot(self, path: str) -> str | None:
         """Where a name is now, given the moves of the folders above it. None if its folder was displaced."""
-        if not (folder := path.rpartition("/")[0]):
-            return path
-        if folder not in self._slots:
-            slot = self._moved.get(folder) or self._slot(folder)
-            self._slots[folder] = None if folder in self._removed and slot in self._arrived else slot
-        return (slot := self._slots[folder]) and slot + path[len(folder) :]
+        folder = path.rpartition("/")[0]
+        for above in reversed(list(takewhile(lambda above: above not in self._slots, lineage(folder)))):
+            slot = self._moved.get(above) or self._slot(above)  # Its own folder is known by now.
+            self._slots[above] = None if above in self._removed and slot in self._arrived else slot
+        return (slot := self._slots[folder]) and slot + path[len(folder) :] if folder else path
 
     def _feasible(self, keep: Collection[str]) -> list[Step]:
         """Drops the steps that are kept, and then those whose way is blocked by what stays."""
@@ -182,7 +192,7 @@ class Planner:
             skipped |= dict.fromkeys(blocked, TAKEN)
             steps = [step for step in steps if not (step.state and step.path in blocked)]
         stuck = {c.path: c.at for c in self._all.changes if c.moved and c.at and c.path not in self._moved}
-        homeless = {step.path for step in steps if stuck and step.state and _lies_in(step.path, stuck)}
+        homeless = {step.path for step in steps if step.state and lies_in(step.path, stuck)}
         skipped |= dict.fromkeys(homeless, "its folder was not moved back")
         return [step for step in steps if not (step.state and step.path in homeless)]
 
@@ -201,18 +211,18 @@ class Planner:
         return bool(now) and not self._leaves(slot, leaving)
 
     def _leaves(self, path: str, leaving: Mapping[str, Step]) -> bool:
-        if not (step := leaving.get(path)) or step.moved:
-            return bool(step)
-        now = self._folders.status(path)
-        inside = self._folders.list(path) if now and stat.S_ISDIR(now.st_mode) else []
-        return all(self._leaves(f"{path}/{name}", leaving) for name in inside)
+        """Whether the name becomes free: it is moved away, or removed with all that it holds."""
+        waiting = [path]
+        for path in waiting:
+            if not (step := leaving.get(path)):
+                return False
+            if not step.moved and (now := self._folders.status(path)) and stat.S_ISDIR(now.st_mode):
+                waiting += [f"{path}/{name}" for name in self._folders.list(path)]
+        return True
 
 
-def _lies_in(path: str, folders: Collection[str]) -> bool:
-    while path := path.rpartition("/")[0]:
-        if path in folders:
-            return True
-    return False
+def lies_in(path: str, folders: Collection[str]) -> bool:
+    return bool(folders) and any(folder in folders for folder in lineage(path.rpartition("/")[0]))
 
 
 def reason(error: OSError) -> str:

@@ -14,7 +14,8 @@ from policies.paths import beneath, depth
 from policies.tables.protected import PACKAGE_FOLDERS
 from sandbox.common import files
 from sandbox.git import gitconfig, repository
-from sandbox.git.user_content import SUBMODULE, UserContent
+from sandbox.git.gitindex import SUBMODULE
+from sandbox.git.user_content import UserContent
 from sandbox.protection import roles
 from sandbox.protection.authors import Authors
 from sandbox.protection.protected_paths import ProtectedPaths

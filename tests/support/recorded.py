@@ -95,6 +95,12 @@ class Recorded:
             self.recorder.moving(self.tag, *at, *new, False)
             self._do(os.rename, at[2], new[2])
 
+    def exchange(self, path, other):
+        with self._at(path) as at, self._at(other) as new:
+            self.recorder.moving(self.tag, *at, *new, True)
+            for source, target in (at[2], f"{at[2]}~"), (new[2], at[2]), (f"{at[2]}~", new[2]):
+                os.rename(source, target)
+
     def chmod(self, path, mode):
         with self._at(path) as at:
             self._pinned(self.recorder.changing_mode, at[2])

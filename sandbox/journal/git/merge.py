@@ -100,7 +100,9 @@ class Repositories:
         frame = {git, f"{git}/HEAD", *(f"{common_of(git)}/{name}" for name in ("objects", "refs"))}
         for path, before, at, _, moved, *_ in changes:
             carried = before and at not in (None, path) and not moved  # along with a folder above it
-            if carried or "/reftable/" in path or (path in frame and not (before and at == path)):
+            if carried or (moved and not beneath(path, git)) or "/reftable/" in path:
+                return False
+            if path in frame and not (before and at == path):
                 return False
         try:
             return all(map(self._folders.status, frame))

@@ -3,23 +3,24 @@
 import heapq
 import os
 import re
+import stat
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 
 from sandbox.common import files
 from sandbox.git import refs
-from sandbox.git.gitindex import id_size
+from sandbox.git.gitindex import SUBMODULE, id_size
 from sandbox.git.objects import Store
 from sandbox.journal import records as r
 from sandbox.journal.changes import Changes
+from sandbox.journal.descriptors import Folders
 from sandbox.journal.git.states import Edits, Unreadable, by_folder, common_of
 from sandbox.journal.segment import Segment
 
 MAX_REFS = 100_000
-_TIME = re.compile(rb"\n(?:committer|tagger) .*> (\d+)")
-_SUBMODULE = b"160000"
+_TIME = re.compile(rb"\n(?:committer|tagger) .*> (\d{1,19})")
 
 
 class Missing(Exception):
@@ -78,7 +79,9 @@ class Objects:
         """Newest first, as `git rev-list` goes, until all that is left is within reach of a ref."""
         if self._tips is None:
             values: dict[str, bytes] = {}  # A ref's own file comes later, and overrides `packed-refs`.
-            for path in (path for path in refs.ref_files(self._common, MAX_REFS) if "/logs/" not in path):
+            for path in refs.ref_files(self._common, MAX_REFS):
+                if path == f"{self._common}/logs/refs/stash":
+                    continue  # Older entries are not refs, and may be dropped.
                 for ref, value in refs.parse(path, files.read(path, refs.MAX_BYTES) or b"", self._size):
                     values[f"{self._common}/{ref}" if ref else path] = value
             self._tips = list(values.values())
@@ -108,22 +111,13 @@ class Objects:
             if tree in bases or tree in found:
                 continue
             found.add(tree)
-            others = [self._entries(base) for base in bases]
-            for name, (mode, entry) in self._entries(tree).items():
+            others = [self.store.entries(base) for base in bases]
+            for name, (mode, entry) in self.store.entries(tree).items():
                 old = [other[name][1] for other in others if name in other]
-                if mode == b"40000":
+                if mode == stat.S_IFDIR:
                     waiting.append((entry, old))
-                elif mode != _SUBMODULE and entry not in old:
+                elif mode != SUBMODULE and entry not in old:
                     found.add(entry)
-
-    def _entries(self, tree: bytes) -> dict[bytes, tuple[bytes, bytes]]:
-        found = self.store.read(tree)
-        entries = (
-            re.findall(rb"(\d+) ([^\0]+)\0(.{%d})" % self._size, found.data, re.S)
-            if found and found.kind == "tree"
-            else []
-        )
-        return {name: (mode, entry) for mode, name, entry in entries}
 
 
 @contextmanager
@@ -178,6 +172,8 @@ def _is_self_contained(objects: str) -> bool:
     """Else a command could have us copy, and then restore, objects of a repository that it cannot read."""
     if os.path.realpath(objects) != objects or os.path.lexists(f"{objects}/info/alternates"):
         return False
-    top = list(files.listing(objects))
-    inner = (entry for folder in top for entry in files.listing(folder.path))
-    return not any(entry.is_symlink() for entries in (top, inner) for entry in entries)
+    try:
+        with closing(Folders()) as folders:
+            return not any(stat.S_ISLNK(status.st_mode) for _, status in folders.walk(objects))
+    except OSError:
+        return False  # A folder that cannot be listed could still hold a link.

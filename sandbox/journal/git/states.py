@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
-from sandbox.git.gitindex import _entries
+from sandbox.git import gitindex
 from sandbox.journal.changes import State, Versions
 from sandbox.journal.records import LOST, NONE
 
@@ -18,6 +18,8 @@ PATH = re.compile(
 )
 PACKED = "packed-refs"
 _PACKED_LINE = re.compile(rb"([0-9a-f]{40,64}) (\S+)|\^[0-9a-f]{40,64}|#.*")
+# A name in `packed-refs` becomes a path that undo writes. Git allows no part of a ref's to begin with a dot.
+_REF_NAME = re.compile(rb"refs(?:/[^./\0][^/\0]*)+")
 _NEEDED_EXTENSIONS = (b"link", b"sdir")  # of a split index, and of a sparse one
 
 
@@ -53,11 +55,8 @@ def read(content: str | None) -> bytes | None:
         return None
     if content in (NONE, LOST):
         raise Unreadable
-    if content[0] == "=":
-        return content[1:].encode("utf-8", "surrogateescape")
     try:
-        with State("", content).open() as fd, open(fd, "rb", closefd=False) as file:
-            return file.read()
+        return State("", content).read()
     except OSError:
         raise Unreadable from None
 
@@ -68,7 +67,7 @@ def packed(data: bytes | None) -> dict[str, bytes]:
     for line in (data or b"").splitlines():
         if not (found := _PACKED_LINE.fullmatch(line)):
             raise Unreadable
-        if found[2]:
+        if found[2] and _REF_NAME.fullmatch(found[2]):
             refs[found[2].decode("utf-8", "surrogateescape")] = found[1] + b"\n"
     return refs
 
@@ -79,13 +78,12 @@ def staged(data: bytes | None, id_size: int) -> Staged:
         return entries
     end = 12
     try:
-        for at, name, end in _entries(data, id_size):  # noqa: B007
+        for at, name, end in gitindex.entries(data, id_size):  # noqa: B007
             flags = at + 40 + id_size
             entries.setdefault(name, []).append(data[at : flags + (4 if data[flags] & 0x40 else 2)])
     except (ValueError, IndexError):
         raise Unreadable from None
-    while end < len(data) - id_size and data[end : end + 4] not in _NEEDED_EXTENSIONS:
-        end += 8 + int.from_bytes(data[end + 4 : end + 8])
+    end = gitindex.find_extension(data, end, id_size, _NEEDED_EXTENSIONS)
     if not data.startswith(b"DIRC") or end != len(data) - id_size:
         raise Unreadable
     return entries

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from sandbox.journal import records as r
-from sandbox.journal.backups import is_git_state
+from sandbox.journal.backups import is_git_state, packed_refs_of
 from sandbox.journal.records import NONE, encode
 from sandbox.journal.scan.snapshots import FILE, FOLDER, LEFT_OUT, LINK, Entry, Snapshots, Tree
 from sandbox.journal.store import Store
@@ -42,9 +42,8 @@ class Comparison:
                 log += self._take_away(path, old, new)
             for path, old, new in found:
                 log += self._bring(path, old, new)
-            for path in {p.partition("/refs/")[0] + "/packed-refs" for p in paths if ".git/" in p} - paths:
-                if path.endswith(".git/packed-refs") or "/modules/" in path:
-                    log += self._after(path, self._snapshots.lookup(after, path))
+            for path in {packed for changed in paths for packed in packed_refs_of(changed)} - paths:
+                log += self._after(path, self._snapshots.lookup(after, path))
             self._segment.append(b"".join(log))
 
     def stamp(self, entry: Entry) -> str:

@@ -3,6 +3,7 @@ import random
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +11,8 @@ from hypothesis import strategies as st
 
 from policies import Permissions
 from sandbox import History
+from sandbox.journal.descriptors import Folders
+from sandbox.journal.gitignore import Shown
 from sandbox.journal.unified_diff import Side, render
 from tests.support.histories import sh
 from tests.support.recorded import Recorded, tree
@@ -76,6 +79,31 @@ def test_a_diff_leaves_out_ignored_files_and_the_users_work(either, repository):
     assert either.history.changed_paths() == ["link", "n"]
     assert either.history.changed_paths(whole=True) == ["a", "link", "n"]
     apply(repository, patch, "-R")
+
+
+def test_a_path_is_ignored_exactly_if_git_ignores_it(repository):
+    names = ["x", "y", "x.o", "#c", "!n", "s ", "*"]
+    folders = ["", "d/", "d/e/", "d/e/d/", "e/"]
+    for folder in folders:
+        (repository / folder).mkdir(exist_ok=True)
+        for name in names:
+            (repository / folder / name).touch()
+    words = ["x", "d", "e", "d", "*", "**", "*.o", "?", "[xd]", "[^x]", "[!a-e]", "#c", "y  "]
+    words += [r"\#c", r"\!n", r"s\ ", r"\*"]
+
+    def line():
+        body = "/".join(chance.choices(words, k=chance.choice((1, 1, 2, 3))))
+        return chance.choice(("", "", "/", "!", "!/")) + body + chance.choice(("", "", "/", "\r")) + "\n"
+
+    paths = {folder + name for folder in folders for name in names}
+    for seed in range(int(os.environ.get("AGENT_TEST_SEEDS") or 60)):
+        chance = random.Random(seed)
+        for folder in "", "d/":
+            (repository / folder / ".gitignore").write_text("".join(line() for _ in range(4)))
+        expected = paths.intersection(sh(repository, "git ls-files -zo --exclude-standard").split("\0"))
+        with closing(Folders()) as opened:
+            rules = Shown(str(repository), opened)
+            assert (seed, {p for p in paths if not rules.hidden_by(f"{repository}/{p}")}) == (seed, expected)
 
 
 def test_in_a_subfolder_the_repositorys_ignore_files_and_index_apply(begin, repository):

@@ -145,6 +145,13 @@ def test_a_program_that_git_names_is_not_moved_back_altered(begin, repository, p
     assert [path.read_text() for path in repository.glob("tools/*")] == ["users\n"] * (not planted)
 
 
+@pytest.mark.parametrize("there", ["q", "made/p"])
+def test_a_repository_that_was_moved_and_worked_in_comes_back(work, workspace, there):
+    before = work.user(f"git init -q p; cd p; touch a b; git add .; git commit -qm 1; {STATE}")
+    work.turn(f"mkdir made; mv p {there}; cd {there}; git config user.name x; git commit --allow-empty -m 2")
+    assert (work.undo().skipped, work.user(f"cd p; {STATE}")) == ((), before)
+
+
 def test_a_git_that_is_refused_is_rolled_back_within_its_turn(work, repository):
     work.box.close()
     work.box = Sandbox(work.history.permissions, history=work.history)

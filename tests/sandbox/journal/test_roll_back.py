@@ -137,6 +137,68 @@ def test_no_repository_is_made_of_two_commands_parts(rig, planted):
     assert roll_back(journal, command, savepoint) == [f"{root}/x/HEAD"] * planted
 
 
+LARGE = "the user's" * 7000  # too large to be copied when it only moves
+
+
+@pytest.mark.parametrize("planted", [False, True])
+@pytest.mark.parametrize(
+    ("name", "moved", "aside", "plant"),
+    [
+        # In a folder that the sandbox made, commands may write an editor's files.
+        (".vscode/tasks.json", ".vscode", "made/.vscode", "echo evil >made/.vscode/tasks.json"),
+        ("p/.envrc", "p", "made/p", "echo evil >made/p/.envrc"),
+        (
+            ".git/hooks/pre-commit",
+            ".git/hooks/pre-commit",
+            ".git/hooks/x.sample",
+            "echo evil >.git/hooks/x.*",
+        ),
+        # A link gives protected names to what it leads to.
+        (".vscode", ".vscode", "aside", "ln -sf evil aside"),
+        ("p/code", "p", "node_modules/p", "ln -s evil node_modules/p/.vscode"),
+        # A repository need not be called `.git`.
+        ("bare/hooks/update", "bare/hooks", "aside", "echo evil >aside/update"),
+        ("bare/config", "bare/config", "aside", "echo evil >aside"),
+    ],
+)
+def test_what_another_command_wrote_is_not_moved_to_where_it_would_run(
+    rig, name, moved, aside, plant, planted
+):
+    root, journal, command = rig
+    lay(root, {name: LARGE, "bare/HEAD": "ref: refs/heads/main", "made/x": "", "node_modules/x": ""})
+    savepoint = command.savepoint()
+    command.move(moved, aside)
+    command.settle()
+    subprocess.run(["bash", "-ec", plant if planted else ":"], cwd=root, check=True)
+    left = roll_back(journal, command, savepoint)
+    assert (left, os.path.lexists(root / moved)) == ([f"{root}/{moved}"] * planted, not planted)
+
+
+def test_a_file_that_may_not_be_copied_back_is_not_moved_back_instead(rig):
+    root, journal, command = rig
+    lay(root, {".vscode/tasks.json": "the user's"})
+    savepoint = command.savepoint()
+    command.move(".vscode", "aside")
+    command.move("aside/tasks.json", "x")
+    command.settle()
+    lay(root, {"x": "another command's"})
+    assert (roll_back(journal, command, savepoint), os.listdir(root / ".vscode")) == (
+        [f"{root}/.vscode/tasks.json"],
+        [],
+    )
+
+
+@pytest.mark.parametrize("planted", [False, True])
+def test_content_that_was_kept_from_another_protected_name_is_checked(rig, planted):
+    root, journal, command = rig
+    lay(root, {".vscode/tasks.json": "the user's", "made/x": ""})
+    savepoint = command.savepoint()
+    command.move(".vscode", "made/.vscode")
+    lay(root, {"made/.vscode/tasks.json": "another command's"} if planted else {})
+    command.remove_tree("made/.vscode")
+    assert roll_back(journal, command, savepoint) == [f"{root}/.vscode/tasks.json"] * planted
+
+
 def test_a_kept_file_cannot_be_reopened_to_write(rig):
     root, _, command = rig
     lay(root, {"f": "old"})
