@@ -3,10 +3,10 @@
 Lock order: a subagent's `_one_at_a_time`, its parent's, `_granting`, then the sandbox's own.
 """
 
-import os
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 
 from agent.config import Settings
 from agent.config import grants as stored
@@ -14,8 +14,9 @@ from agent.events import Answer, ApprovalDecided, Ask, Decided, Emit, Notice, Qu
 from policies import ApprovalPolicy, Grant, Permissions, PolicyError, hosts
 from policies.commands.decision import Decision
 from policies.grant_effects import opened_by
-from policies.grants import make_grant, needed
+from policies.grants import is_relinked, make_grant, needed
 from policies.narrowing import writing_only_in
+from policies.paths import depth, unique
 from sandbox import Connection, GitRequest, ProtectedChange, SandboxError
 
 
@@ -46,6 +47,8 @@ class Approvals:
         self.settings = settings
         self.grants = list(grants)  # those that last for the thread
         self._stored = set(stored.load(settings.home, settings.project))  # and for the project
+        self.reviewing = False
+        self._ever_writable: tuple[str, ...] = ()  # by any command of the thread's
         self._ask = ask
         self._emit = emit
         self._enforce = enforce
@@ -53,10 +56,11 @@ class Approvals:
         self._parent: Approvals | None = None
         self._name = ""  # of the subagent that these are for
         self._one_at_a_time = threading.RLock()
-        self._granting = threading.RLock()  # for `grants`, and until the sandbox enforces them
+        self._granting = threading.RLock()  # for all that `permissions` reads, until it is enforced
         self._noting = threading.Lock()  # for `_refusals`; nothing is called under it
         self._refusals: list[tuple[int, str]] = []  # each with its command's tag, or 0
         self._asking: tuple[float, float | None] = (0.0, None)  # seconds so far; since when
+        self._ever_writable = self.permissions().writable
 
     def answer_to(self, parent: "Approvals", name: str) -> None:
         """Makes these a subagent's. Its questions join the parent's, and it never loads settings itself."""
@@ -69,29 +73,45 @@ class Approvals:
         chosen = self.settings.approval_policy
         return chosen if self._ask or chosen == "untrusted" else "never"
 
+    @property
+    def held_read_only(self) -> bool:
+        """For a plan or a review, whatever the sandbox mode."""
+        return self.settings.plan or self.reviewing
+
     def permissions(self) -> Permissions:
         """The configured value, and each of the thread's grants that the mode and the ceiling admit."""
-        grants = list(filter(self._still_holds, self.grants))
-        if not grants:
-            return self.settings.permissions
-        widened = self.settings.permissions.with_grants(grants)
-        return writing_only_in(widened, None) if self.settings.plan else widened
+        with self._granting:
+            permissions = self.settings.permissions
+            if grants := list(filter(self._still_holds, self.grants)):
+                permissions = permissions.with_grants(grants)
+            if self.held_read_only:
+                permissions = writing_only_in(permissions, None)
+            # What a command has left in a folder is still there once the folder is closed.
+            known = (permissions.workspace, *permissions.writable, *permissions.others_write)
+            closed = (path for path in self._ever_writable if path != "/" and not depth(path, known))
+            return permissions._replace(others_write=(*permissions.others_write, *closed))
 
     def revoked(self) -> set[Grant]:
         """The project's grants that this thread has had, and that are no longer stored."""
         return self._stored and self._stored - set(stored.load(self.settings.home, self.settings.project))
 
-    def adopt(self, settings: Settings) -> None:
-        """Enforces freshly loaded settings. On an error, nothing changes."""
+    def adopt(self, settings: Settings, without: Collection[Grant] = ()) -> None:
+        """Enforces freshly loaded settings, less some of the thread's grants. An error changes nothing."""
         with self._granting:
-            previous, self.settings = self.settings, settings
-            try:
-                held = set(stored.load(settings.home, settings.project))
-                self._enforce(self.permissions())
-            except (SandboxError, PolicyError):
-                self.settings = previous
-                raise
+            held = set(stored.load(settings.home, settings.project))
+            with self._changing():
+                self.settings = settings
+                self.grants = [grant for grant in self.grants if grant not in without]
             self._stored = held
+
+    def replace_settings(self, settings: Settings) -> None:
+        """Takes all but the permissions."""
+        with self._granting:
+            self.settings = settings._replace(permissions=self.settings.permissions)
+
+    def set_reviewing(self, reviewing: bool) -> None:
+        with self._changing():
+            self.reviewing = reviewing
 
     def settle(self, decision: Decision, question: Question, *, may_last: bool = True) -> tuple[Grant, ...]:
         """Returns the grants that hold for this call alone, or raises Refused."""
@@ -116,6 +136,9 @@ class Approvals:
             words = f" They said: {answer.message}" if answer.message else " Do not try it another way."
             raise Refused(f"The user refused.{words}")
         if answer.scope == "once":
+            if paths := [grant.target for grant in question.grants if grant.kind == "write"]:
+                with self._changing():
+                    self._ever_writable = unique((*self._ever_writable, *paths))
             return question.grants
         self._add_grants(question.grants, answer.scope)
         return ()
@@ -130,11 +153,6 @@ class Approvals:
         if given:
             self._add_grants(given, scope)
         return given
-
-    def forget(self, grants: Collection[Grant]) -> None:
-        """Of the thread's. They hold until permissions are next enforced."""
-        with self._granting:
-            self.grants = [grant for grant in self.grants if grant not in grants]
 
     def ask_connection(self, connection: Connection) -> bool:
         """Called by the gateway, which holds the connection, and keeps the answer for its command."""
@@ -180,7 +198,7 @@ class Approvals:
             return False
         return True
 
-    def end_command(self, tag: int = 0) -> list[str]:
+    def take_refusals(self, tag: int = 0) -> list[str]:
         """The refusals that this command met, and those that belong to no one command, for the model."""
         with self._noting:
             due = [text for owner, text in self._refusals if owner in (0, tag)]
@@ -196,6 +214,8 @@ class Approvals:
         """Why not even the user's yes would open this."""
         if self.settings.plan and _asks_to_write(question):
             return "plan mode is read-only until the user accepts a plan"
+        if self.reviewing and _asks_to_write(question):
+            return "a review is read-only"
         if self._parent and _asks_to_write(question):
             return "a subagent writes only in its own worktree"
         if self._parent and any(grant.kind == "publish" for grant in question.grants):
@@ -235,12 +255,11 @@ class Approvals:
         return answer if answer.scope in (None, *question.scopes) else Answer(None)
 
     def _still_holds(self, grant: Grant) -> bool:
-        relinked = (
-            grant.kind in ("read", "write", "socket") and os.path.realpath(grant.target) != grant.target
-        )
-        return self.may_last(grant) and not relinked and not self.settings.ceiling.refuses([grant])
+        ruled_out = grant.kind == "write" and self.settings.sandbox_mode == "read-only"
+        return not (ruled_out or is_relinked(grant) or self.settings.ceiling.refuses([grant]))
 
     def may_last(self, grant: Grant) -> bool:
+        """Whether it would be in force at once, if given for the thread."""
         if grant.kind == "push":
             return not self.settings.plan
         return grant.kind != "write" or self.settings.permissions.mode != "read-only"
@@ -249,26 +268,34 @@ class Approvals:
         lasting = question.grants and not question.unsandboxed and all(map(self.may_last, question.grants))
         return ("once", "thread", "project") if lasting else ("once",)
 
-    def _add_grants(self, grants: tuple[Grant, ...], scope: Scope) -> None:
-        """What cannot be enforced, such as a published port that is taken, is neither kept nor stored."""
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Enforces what the block changes. If that fails, as for a port that is taken, it is put back."""
         with self._granting:
-            before, self.grants = self.grants, [*self.grants, *grants]
+            before = self.settings, self.grants, self.reviewing
             try:
-                self._enforce(self.permissions())
+                yield
+                self._enforce(permissions := self.permissions())
             except (SandboxError, PolicyError):
-                self.grants = before
+                self.settings, self.grants, self.reviewing = before
                 raise
+            self._ever_writable = unique((*self._ever_writable, *permissions.writable))
+
+    def _add_grants(self, grants: tuple[Grant, ...], scope: Scope) -> None:
+        with self._granting:
+            with self._changing():
+                self.grants = [*self.grants, *grants]
             if scope == "project":
                 self._store(grants)
 
     def _store(self, grants: tuple[Grant, ...]) -> None:
         try:
             stored.add(self.settings.home, self.settings.project, grants)
-            self._stored.update(grants)
+            self._stored = {*self._stored, *grants}
             # Not the thread's too, or it would outlive `agent policy revoke`.
             widened = self.settings.permissions.with_grants(grants)
-            self.settings = self.settings._replace(permissions=widened)
-            self.forget(grants)
-            self._enforce(self.permissions())
+            with self._changing():
+                self.settings = self.settings._replace(permissions=widened)
+                self.grants = [grant for grant in self.grants if grant not in grants]
         except (OSError, PolicyError) as error:
             self._emit(Notice(f"The grant was not stored, so it lasts for this thread only: {error}"))

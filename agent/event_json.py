@@ -35,6 +35,7 @@ RECORDED = PUBLISHED | {
     GitRequest: "git.used",
     e.HostReached: "host.reached",
     e.PermissionsSet: "permissions.set",
+    e.GrantRevoked: "grant.revoked",
     e.FilesChanged: "files.changed",
     e.Rewound: "thread.rewound",
 }

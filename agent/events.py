@@ -220,6 +220,10 @@ class PermissionsSet(NamedTuple):
     planning: bool = False
 
 
+class GrantRevoked(NamedTuple):
+    grant: Grant
+
+
 class FilesChanged(NamedTuple):
     """What the turn changed in the workspace, by command or by patch."""
 
@@ -284,6 +288,7 @@ Event = (
     | Decided
     | ApprovalDecided
     | PermissionsSet
+    | GrantRevoked
     | FilesChanged
     | Rewound
     | UsageUpdated

@@ -62,11 +62,6 @@ def is_secret(name: str, value: str) -> bool:
     return name in AGENT_SOCKETS or bool(_secrets_in(name, value))
 
 
-def secret_values(environ: Mapping[str, str]) -> set[str]:
-    """What is secret in these variables: a whole value, or a part such as the password in an address."""
-    return {secret for name, value in environ.items() for secret in _secrets_in(name, value)}
-
-
 def secret_names(permissions: Permissions, environ: Mapping[str, str]) -> tuple[list[str], list[str]]:
     """The variables that commands would have had, were they not secret: those withheld, and those masked."""
     policy, given = permissions.environment, command_environment(permissions, environ)

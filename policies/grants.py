@@ -21,6 +21,7 @@ FLAGS = {
     "credential": "--credential",
     **remotes.FLAGS,
 }
+PATH_KINDS = ("read", "write", "socket")
 _VERBS = {
     "read": "read",
     "write": "write",
@@ -119,6 +120,11 @@ def needed(grant: Grant, permissions: Permissions) -> bool:
         return not depth(grant.target, shown) or permissions.blocks_read(grant.target) is not None
     blocks = permissions.blocks_read if grant.kind == "read" else permissions.blocks_write
     return blocks(grant.target) is not None
+
+
+def is_relinked(grant: Grant) -> bool:
+    """Whether its path now leads elsewhere than when it was given. A command may have made that link."""
+    return grant.kind in PATH_KINDS and os.path.realpath(grant.target) != grant.target
 
 
 def apply(permissions: Permissions, grants: Iterable[Grant]) -> Permissions:

@@ -23,7 +23,7 @@ def opens(path: str, permissions: Permissions, untrusted: Sequence[str] = ()) ->
 
 
 def roots(permissions: Permissions) -> tuple[str, ...]:
-    """Where commands can write, in this mode or the next."""
+    """Where commands can or could write. The workspace counts in any mode: other threads can write it."""
     written = (*permissions.writable, *permissions.others_write)
     return (permissions.workspace, *(root for root in written if root != "/"))
 

@@ -26,7 +26,7 @@ from policies.tables.home import CACHES, SETTINGS, places, whole_caches
 
 T = TypeVar("T")
 
-MODES: tuple[Mode, ...] = get_args(Mode)
+MODES: tuple[Mode, ...] = get_args(Mode)  # narrowest first
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 _MIN_MEMORY = 16 << 20  # below this not even a shell starts
 
@@ -84,7 +84,7 @@ def build(
     opened = [
         *(Grant("publish", str(port)) for port in _many(publish)),
         *(Grant("forward", target) for target in _many(forward)),
-        *(Grant("socket", os.fspath(target)) for target in _many(allow_sockets)),
+        *(Grant("socket", resolve_opened(target, workspace)) for target in _many(allow_sockets)),
         *(Grant("share", name) for name in _many(share)),
     ]
     permissions = services.replace(permissions, (services.normal(grant, workspace) for grant in opened))

@@ -126,7 +126,7 @@ class Permissions(NamedTuple):
     revealed: tuple[str, ...] = ()  # readable, though hidden or outside `readable`
     readable: tuple[str, ...] | None = None  # None: all that is not hidden
     searched: tuple[str, ...] = ()  # for secrets to mask, as the workspace and the writable folders are
-    others_write: tuple[str, ...] = ()  # what another sandbox can write, so that no helper is run from there
+    others_write: tuple[str, ...] = ()  # what other commands can or could write: no helper is run from there
     caches: tuple[str, ...] = ()  # seem writable; writes go to a private layer
     network: Network = Network()
     environment: Environment = Environment()

@@ -104,7 +104,7 @@ FORK = NEW_THREAD | {
     "before": Flag("--before", int, "N", "Leave out your Nth message, and all after it."),
 }
 
-_PATH_LISTS = ("add_dirs", "hide", "allow_read", "images")
+_PATH_LISTS = ("add_dirs", "hide", "allow_read", "allow_sockets", "images")
 _MOST = {"timeout": MAX_SECONDS, "max_steps": 10**9, "max_tokens": 10**12, "max_cost": 10**6}
 
 

@@ -14,13 +14,13 @@ from agent.config import Settings, files, schema, store
 from agent.text import printable
 from policies import Mode, PolicyError
 from policies.errors import suggest
-from policies.paths import agent_home, resolve
+from policies.paths import agent_home, resolve_opened
 from sandbox.common import threads
 
 app = typer.Typer(help="Add, list and remove MCP servers.", no_args_is_help=True)
 
 Words = list[str] | None
-_LOCAL_KEYS = (*schema.DOORS, "env", "env_vars", "cwd")
+_LOCAL_KEYS = (*schema.SANDBOX_KEYS, "env", "env_vars", "cwd")
 
 
 def _option(name: str, value: str, help: str) -> Any:
@@ -205,7 +205,8 @@ def _line(row: Mapping[str, Any]) -> str:
 
 
 def _existing(path: str) -> str:
-    if not os.path.exists(resolved := resolve(path, ".")):
+    named = os.path.abspath(os.path.expanduser(path))
+    if not os.path.exists(resolved := resolve_opened(named, files.project_root(os.getcwd()))):
         raise PolicyError(f"{resolved!r} does not exist. Create it, or correct the path.")
     return resolved
 

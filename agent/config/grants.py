@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from agent.config import store
 from agent.config.checkouts import original
 from policies import Grant, hosts, remotes, services
+from policies.grants import PATH_KINDS
 
 
 def _path(home: str) -> str:
@@ -35,11 +36,7 @@ def _checked(grant: Grant) -> Grant:
         return Grant("credential", from_grant(grant.target).name)
     if grant.kind in ("publish", "forward", "share"):
         return services.normal(grant, "/")
-    if (
-        grant.kind not in ("read", "write", "socket")
-        or not grant.target.startswith("/")
-        or "\0" in grant.target
-    ):
+    if grant.kind not in PATH_KINDS or not grant.target.startswith("/") or "\0" in grant.target:
         raise ValueError(grant)
     return grant
 

@@ -7,31 +7,34 @@ from typing import Any, NamedTuple
 from agent.config import codex, files, schema
 from policies import PolicyError
 from policies.errors import suggest
+from policies.grants import PATH_KINDS
 from policies.modes import MODES, default_limits
 from policies.paths import resolve_opened
 
 ENVIRONMENT = "shell_environment_policy"
 FLAGS = "flags"
+# The key that lists each kind of grant. Signing has a switch instead.
+GRANT_KEYS = {
+    "read": "allow_read",
+    "write": "add_dirs",
+    "host": "allow_hosts",
+    "port": "allow_ports",
+    "env": "pass_env",
+    "publish": "publish",
+    "forward": "forward",
+    "socket": "allow_sockets",
+    "share": "share",
+    "credential": "credentials",
+    "remote": "allow_remotes",
+    "push": "allow_push",
+}
+PATH_KEYS = tuple(GRANT_KEYS[kind] for kind in PATH_KINDS)
 
 # No layer takes away what another put there. A hook runs a command, so only a trusted project adds one.
 _PROTECTIVE = ("hide", "rules", f"{ENVIRONMENT}.exclude")
 _ACCUMULATED = (*_PROTECTIVE, "hooks")
 # A file's list replaces an earlier one, and a flag adds to it.
-_ADDED_BY_FLAGS = (
-    "add_dirs",
-    "allow_read",
-    "allow_hosts",
-    "allow_ports",
-    "allow_remotes",
-    "allow_push",
-    "publish",
-    "pass_env",
-    "without",
-    "forward",
-    "allow_sockets",
-    "share",
-    "allow_presets",
-)
+_ADDED_BY_FLAGS = {*GRANT_KEYS.values(), "without", "allow_presets"} - {"credentials"}
 _MERGED_BY_NAME = ("model_providers", "mcp_servers")
 
 
@@ -129,11 +132,11 @@ def add_project(merged: Merged, home: str, project: str, cwd: str) -> None:
     tables = (layer.values, *layer.values.get("mcp_servers", {}).values())
     if any([table.pop("credentials", None) for table in tables]):  # noqa: C419 (each must be popped)
         merged.warnings.append(f"The credentials in {path} are ignored. Define them in {home}/config.toml.")
-    for key in layer.values.keys() & {"hide", "add_dirs", "allow_read"}:
+    for key in layer.values.keys() & {"hide", *PATH_KEYS}:
         layer.values[key] = [_from_root(entry, project, cwd) for entry in layer.values[key]]
     if trust.is_trusted(home, project, content):
         # Trust is in this file's content, not in where a link of the repository points.
-        for entry in (*layer.values.get("add_dirs", ()), *layer.values.get("allow_read", ())):
+        for entry in (entry for key in PATH_KEYS for entry in layer.values.get(key, ())):
             resolve_opened(os.path.join(cwd, os.path.expanduser(entry)), project)
         resolve_opened(layer.values.get("model_instructions_file", project), project)
         merged.add(layer)

@@ -216,7 +216,7 @@ PROVIDER = {
 }
 
 # What opens a sandbox: the thread's, or an MCP server's own.
-DOORS = {
+SANDBOX_KEYS = {
     "sandbox_mode": choice(MODES),
     "add_dirs": many(line),
     "allow_read": many(line),
@@ -227,7 +227,7 @@ DOORS = {
     "credentials": credentials,
 }
 
-MCP_SERVER = DOORS | {
+MCP_SERVER = SANDBOX_KEYS | {
     "command": line,
     "args": many(text),
     "env": named(text, variable),
@@ -254,7 +254,7 @@ def hook(value: Any, key: str) -> Hook:
     return Hook(**given)
 
 
-KEYS: dict[str, Check] = DOORS | {
+KEYS: dict[str, Check] = SANDBOX_KEYS | {
     "approval_policy": choice(APPROVAL_POLICIES),
     "plan": switch,
     "backend": choice(BACKENDS),

@@ -10,10 +10,10 @@ from agent.config.hooks import Hook
 from agent.config.layers import ENVIRONMENT, FLAGS, Layer, Merged
 from agent.config.remotes import pin_remotes
 from policies import ApprovalPolicy, Credential, Environment, Grant, Mode, Permissions, PolicyError, mentions
-from policies.grants import describe
+from policies.grants import describe, is_relinked
 from policies.modes import MODES, default_limits
 from policies.narrowing import writing_only_in
-from policies.paths import agent_home, beneath, depth, entries, resolve, unique, user_home
+from policies.paths import agent_home, beneath, depth, entries, resolve, resolve_opened, unique, user_home
 from policies.permissions import HIDDEN, NOT_READABLE, Options
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ def load(
     _check_servers(merged)
     _apply_ceiling(merged, limit, cwd)
     permissions = _permissions(merged, given, cwd)
-    permissions, flags = pin_remotes(permissions, flags, limit)
+    permissions, flags = pin_remotes(permissions, {**flags, **_pinned_paths(given, cwd)}, limit)
     permissions = permissions.with_grants(_stored_grants(merged, given, permissions, project, limit))
     permissions = _reveal_instructions(permissions, project, merged.values, limit)
     if merged.values["plan"]:
@@ -141,6 +141,12 @@ def moved(settings: Settings, checkout: checkouts.Checkout) -> Settings:
         permissions=checkout.confine(settings.permissions),
         model_instructions_file=instructions and checkout.inside(instructions),
     )
+
+
+def _pinned_paths(given: Layer, cwd: str) -> dict[str, list[str]]:
+    """The thread keeps its flags' paths resolved, so that it can tell when one has become a link."""
+    keys = given.values.keys() & layers.PATH_KEYS
+    return {key: [resolve_opened(path, cwd) for path in given.values[key]] for key in keys}
 
 
 def _defaults(command: Command, cwd: str, limit: Ceiling) -> dict[str, Any]:
@@ -276,7 +282,7 @@ def _stored_grants(
         if _hidden_by_flag(grant.target, given, permissions.workspace):
             continue
         refusal = limit.refuses([grant])
-        if grant.kind in ("read", "write") and os.path.realpath(grant.target) != grant.target:
+        if is_relinked(grant):
             refusal = "The path now leads elsewhere, through a link."
         if refusal:
             merged.warnings.append(f"The stored grant to {describe(grant)} is not used. {refusal}")

@@ -1,5 +1,7 @@
 """The messages that open a thread, and are said again when what they describe changes."""
 
+import os
+
 from agent.config import Settings
 from agent.context.documents import Warn, read_documents
 from agent.context.items import Json, message
@@ -9,7 +11,7 @@ from agent.context.skills import Skill, describe_skills, find_skills
 from agent.text import element, inline
 from policies import ApprovalPolicy, Permissions, PolicyError
 from policies.instructions import render
-from policies.paths import depth
+from policies.paths import depth, trail
 from sandbox import Sandbox
 
 TOPICS = ("permissions", "planning", "developer", "instructions", "environment")
@@ -56,8 +58,8 @@ def _read_instructions(box: Sandbox, settings: Settings, path: str) -> str:
     """Where a repository or a command could have put a link, the sandbox does the reading."""
     theirs = (settings.project, *box.permissions.writable, *box.permissions.others_write)
     try:
-        if depth(path, theirs) > depth(path, [settings.home]):
-            return box.read_file(path).decode("utf-8-sig").replace("\r\n", "\n").strip()
+        if any(depth(step, theirs) > depth(step, [settings.home]) for step in (path, *trail(path))):
+            return box.read_file(os.path.realpath(path)).decode("utf-8-sig").replace("\r\n", "\n").strip()
         with open(path, encoding="utf-8-sig") as file:
             return file.read().strip()
     except (OSError, UnicodeDecodeError) as error:

@@ -1,5 +1,6 @@
 """What a review is asked to look at, and the working tree's changes. Git runs in the sandbox."""
 
+import re
 import shlex
 from subprocess import TimeoutExpired
 from typing import Protocol
@@ -47,10 +48,11 @@ def review_prompt(run: Run, base: str | None, focus: str = "") -> str:
     scope = _UNCOMMITTED
     if base is not None:
         result = _git(run, f"git merge-base --end-of-options HEAD {shlex.quote(base)}")
-        if result.returncode:
+        fork = result.stdout.decode(errors="replace").strip()
+        # It becomes the user's words, in which `@path` is a grant, and a command may have supplied this git.
+        if not re.fullmatch("[0-9a-f]{40,64}", fork):
             why = _complaint(result) or "they have no commit in common"
             raise PolicyError(f"HEAD cannot be compared with {base!r}: {why}. Fetch it, with its history.")
-        fork = result.stdout.decode(errors="replace").strip()
         scope = f"all that changed since this branch left {base}: `git diff {fork}`, and untracked files"
     return f"Review {scope}. {prompt('review')}\n\n{focus}".strip()
 

@@ -29,6 +29,8 @@ def _describe(record: Json) -> tuple[str, str] | None:
             if answer["scope"]:
                 return "approved", f"{what} ({answer['scope']})"
             return "refused", f"{what}: {answer['message']}".removesuffix(": ")
+        case {"type": "grant.revoked", "grant": grant}:
+            return "revoked", describe(Grant(**grant))
         case {"type": "sandbox.denied", "denial": denial}:
             lift = f"; needs a grant to {describe(Grant(**denial['grant']))}" if denial["grant"] else ""
             return "denied", f"{denial['kind']} {denial['target']} ({denial['rule']}{lift})"

@@ -8,11 +8,10 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from agent.context.items import Json
+from agent.context.items import Json, clip
 from agent.mcp import spec, tools
 from agent.mcp.known import KnownTools
 from agent.mcp.tools import McpResult, McpTool
-from agent.model.errors import redact
 from policies import PolicyError
 from policies.paths import depth
 from sandbox import Denial, History
@@ -30,6 +29,7 @@ STARTUP_TIMEOUT = 30.0  # seconds; npx may download the server first
 TOOL_TIMEOUT = 60.0
 STOP_TIMEOUT = 6.0
 LIST_TIMEOUT = 5.0
+MAX_FAILURE = 1200  # characters of a server's words
 
 
 class McpStatus(NamedTuple):
@@ -60,7 +60,6 @@ class _Server:
         self.on_credential: Callable[[CredentialUse], None] | None = None
         self.known = KnownTools(table, settings)
         self.failure = ""
-        self.secrets = spec.secrets(table)
         self.lock = threading.Lock()  # parallel calls share one restart
         self._settings, self._notice, self._redact = settings, notice, redact
         self._deadline = 0.0
@@ -115,7 +114,7 @@ class _Server:
             wait([connection.ended], 1)  # it knows the cause, if it is ending by itself
             raise self._stop(connection, "the connection was lost")
         if error := reply.exception():
-            raise _Failure(cause(error))
+            raise _Failure(clip(self._redact(cause(error)), MAX_FAILURE))
         return reply.result()
 
     def _await(
@@ -130,12 +129,12 @@ class _Server:
 
     def _stop(self, connection: "Connection", reason: str) -> _Failure:
         reason = connection.ended.result() if connection.ended.done() else reason
-        log(f"mcp {self.name}: stopped: {redact(reason, self.secrets)}")
+        log(f"mcp {self.name}: stopped: {clip(self._redact(reason), MAX_FAILURE)}")
         connection.stop()
         wait([connection.ended], STOP_TIMEOUT)
         if said := connection.stderr.decode(errors="replace").strip():
             reason += f". The end of its stderr:\n{said}"
-        self.failure = redact(reason, self.secrets)
+        self.failure = clip(self._redact(reason), MAX_FAILURE)
         return _Failure(self.failure)
 
     def _keep(self, listed: list[Json]) -> None:
@@ -145,7 +144,7 @@ class _Server:
             if tool["name"] in unwanted or (wanted is not None and tool["name"] not in wanted):
                 continue
             if len(json.dumps(tool["inputSchema"])) <= tools.MAX_SCHEMA:
-                kept.append(tool)
+                kept.append(tools.redacted(tool, self._redact) | {"name": tool["name"]})
             elif not self.listed:
                 self._notice(
                     f"MCP server {self.name}: {tool['name']:.100} is left out: its schema is too large."
@@ -184,8 +183,7 @@ class McpServers:
         self._lock = threading.Lock()
         self._tools: list[McpTool] = []
         self._tools_from: list[list[Json]] | None = None
-        self.secrets = tuple(secret for server in self._servers.values() for secret in server.secrets)
-        redact.learn(self.secrets)
+        redact.learn(secret for _, table in tables for secret in spec.secrets(table))
         self.follow(settings.permissions.mode, settings.approval_policy)
 
     def follow(self, mode: str, approval_policy: str) -> None:
@@ -248,21 +246,13 @@ class McpServers:
             raise PolicyError(message)
         self._notice(message)
 
-    @property
-    def changed(self) -> bool:
-        """Whether a server's list has changed since `tools` was last called."""
-        return self._tools_from not in (None, self._lists())
-
     def list_again(self) -> None:
         """Asks each running server for its tools, since not all announce a change."""
         connections = [s.connection for s in self._servers.values() if s.connection and s.running()]
         wait([connection.list_again() for connection in connections], LIST_TIMEOUT)
 
-    def _lists(self) -> list[list[Json]]:
-        return [server.listed for server in self._servers.values()]
-
     def tools(self) -> list[McpTool]:
-        if (lists := self._lists()) != self._tools_from:
+        if (lists := [server.listed for server in self._servers.values()]) != self._tools_from:
             pairs = [
                 (s, tool) for s, listed in zip(self._servers.values(), lists, strict=True) for tool in listed
             ]
@@ -290,7 +280,7 @@ class McpServers:
         try:
             reply = self._servers[tool.server].call(tool.tool, arguments, self._aborted)
         except _Failure as failure:
-            return McpResult(f"Error: MCP server {tool.server}: {redact(str(failure), self.secrets)}", True)
+            return McpResult(f"Error: MCP server {tool.server}: {failure}", True)
         return tools.result(reply, self._redact)
 
     def status(self) -> list[McpStatus]:

@@ -8,7 +8,7 @@ from agent.model.credentials import MIN_SECRET, fits_header
 from policies import Permissions, PolicyError, mentions
 from policies.environment import is_secret
 from policies.grants import check_openable, open_paths
-from policies.paths import depth, resolve, search_path_without, unique
+from policies.paths import depth, resolve, resolve_opened, search_path_without, unique
 from policies.permissions import Environment
 from policies.tables.toolchains import AllowList
 from sandbox.values import CredentialUse
@@ -150,7 +150,7 @@ def _permissions(table: Table, settings: "Settings") -> Permissions:
 
 
 def _paths(table: Table, key: str, permissions: Permissions) -> list[str]:
-    paths = [resolve(entry, permissions.workspace) for entry in table.get(key, ())]
+    paths = [resolve_opened(entry, permissions.workspace) for entry in table.get(key, ())]
     for path in paths:
         check_openable(path, permissions)
         if not os.path.exists(path):

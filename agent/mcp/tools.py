@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agent.context.items import Json, Output, clip
 
@@ -48,6 +48,15 @@ def _digest(pair: tuple[str, str]) -> str:
     from hashlib import sha256
 
     return sha256(json.dumps(pair).encode()).hexdigest()[:12]
+
+
+def redacted(value: Any, redact: Callable[[str], str]) -> Any:
+    """JSON, with no secret in any of its strings."""
+    if isinstance(value, dict):
+        return {key: redacted(part, redact) for key, part in value.items()}
+    if isinstance(value, list):
+        return [redacted(part, redact) for part in value]
+    return redact(value) if isinstance(value, str) else value
 
 
 def definition(name: str, listed: Json) -> Json:

@@ -112,11 +112,12 @@ def assemble(
     client = Client(provider, settings, cache_key=thread.id)
 
     def enforce(permissions: Permissions) -> None:
+        _learn_secrets(reporter.redact, permissions)
         box.update(permissions)
         thread.remember(grants=[list(grant) for grant in approvals.grants])
 
     def denied_in_background(denial: Denial) -> None:
-        inbox.denials.append(describe(denial, box.permissions))
+        inbox.notes.append(describe(denial, box.permissions))
         emit(e.SandboxDenied(denial, mattered=mattered(denial)))
 
     def listening(port: int, command: str) -> None:

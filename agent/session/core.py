@@ -104,7 +104,7 @@ class Session:
             self._thread.begin(f"!{script}")
             self.policy.drop_revoked_grants()
             output = self._toolbox.run_for_user(script)
-            self.model.add_note(self.redact(f"The user ran:\n{script}\n{output}"))
+            self.model.add_note(f"The user ran:\n{script}\n{output}")
 
     def interrupt(self, cause: e.Failure = "interrupted", why: str = "The turn was interrupted.") -> None:
         self._interrupt.set(Stopped(cause, why))
@@ -128,8 +128,8 @@ class Session:
             )
 
     def _deliver(self) -> bool:
-        if denials := drain(self._inbox.denials):
-            self.model.add_note("\n".join(denials))
+        if notes := drain(self._inbox.notes):
+            self.model.add_note("\n".join(notes))
         queued = [] if self._interrupt.reason else self.take_queued()
         for text in queued:
             self._thread.append("user", message("user", text))

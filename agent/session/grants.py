@@ -7,6 +7,7 @@ from agent import events as e
 from agent.approvals import Approvals
 from agent.config import Settings
 from agent.config import grants as stored
+from agent.config.layers import GRANT_KEYS
 from agent.threads import resume
 from policies import Grant, PolicyError, remotes
 from policies.grant_effects import opened_by
@@ -18,10 +19,10 @@ _SIGNING = Grant("sign", remotes.USUAL_KEY)  # what the switch --allow-signing s
 
 
 class Grants:
-    """`give` is safe during a turn. `adopt` enforces freshly loaded settings."""
+    """`give` is safe during a turn. `adopt` enforces freshly loaded settings, less a grant."""
 
     def __init__(
-        self, approvals: Approvals, box: Sandbox, emit: e.Emit, adopt: Callable[[Settings], None]
+        self, approvals: Approvals, box: Sandbox, emit: e.Emit, adopt: Callable[[Settings, Grant], None]
     ) -> None:
         self._approvals, self._box, self._emit, self._adopt = approvals, box, emit, adopt
 
@@ -61,7 +62,7 @@ class Grants:
     def held(self) -> dict[Grant, str]:
         """Each that `take` can remove, with where it comes from."""
         settings = self._approvals.settings
-        flags = ((kind, settings.flags.get(key, ())) for kind, key in resume.GRANT_KEYS.items())
+        flags = ((kind, settings.flags.get(key, ())) for kind, key in GRANT_KEYS.items())
         return {
             **{Grant(kind, str(value)): "a flag" for kind, values in flags for value in values},  # type: ignore[arg-type]
             **({_SIGNING: "a flag"} if settings.flags.get("allow_signing") else {}),
@@ -72,12 +73,10 @@ class Grants:
     def take(self, grant: Grant) -> None:
         """From the thread, its flags and the project alike. Running commands would keep it, so they end."""
         settings = self._approvals.settings
-        flags, key = dict(settings.flags), resume.GRANT_KEYS.get(grant.kind)
+        flags, key = dict(settings.flags), GRANT_KEYS.get(grant.kind)
         if key in flags:
             flags[key] = [value for value in flags[key] if str(value) != grant.target]
         if grant == _SIGNING:
             flags.pop("allow_signing", None)
         stored.revoke(settings.home, settings.project, [grant])
-        self._approvals.forget([grant])
-        self._box.stop_all()
-        self._adopt(resume.reload(settings._replace(flags=flags)))
+        self._adopt(resume.reload(settings._replace(flags=flags)), grant)

@@ -8,7 +8,7 @@ class Inbox:
 
     def __init__(self) -> None:
         self.messages: deque[str] = deque()  # the user's
-        self.denials: deque[str] = deque(maxlen=20)  # of commands in the background
+        self.notes: deque[str] = deque(maxlen=20)  # about commands in the background
         self._ports: set[int] = set()
 
     def unpublished(self, port: int) -> None:
@@ -16,7 +16,7 @@ class Inbox:
         if port not in self._ports:
             self._ports.add(port)
             fix = "If they should, ask with `permissions.publish`."
-            self.denials.append(f"A command listens on port {port}, which the user cannot open. {fix}")
+            self.notes.append(f"A command listens on port {port}, which the user cannot open. {fix}")
 
 
 def drain(queue: deque[str]) -> list[str]:

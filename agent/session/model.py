@@ -100,7 +100,7 @@ class Model:
     def add_note(self, text: str) -> None:
         """As `tell`, from inside `working`."""
         self.conversation.brief()
-        self._thread.append("note", note(text))
+        self._thread.append("note", note(self._reporter.redact(text)))
 
     def close(self) -> None:
         self.conversation.client.close()

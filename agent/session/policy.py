@@ -1,8 +1,8 @@
 """What a thread's commands may do, and each way in which the user changes that."""
 
 import os
-from collections.abc import Callable
-from typing import get_args
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from agent import attachments
 from agent import events as e
@@ -13,11 +13,10 @@ from agent.session.reporter import Reporter
 from agent.threads import resume
 from agent.threads.jsonl import StorageError
 from agent.threads.log import Thread
-from policies import ApprovalPolicy, Mode, Permissions, PolicyError, paths
+from policies import ApprovalPolicy, Grant, Mode, Permissions, PolicyError, paths
+from policies.modes import MODES
 from policies.permissions import Enforcement
 from sandbox import Sandbox
-
-_MODES = get_args(Mode)  # narrowest first
 
 
 class Policy:
@@ -57,6 +56,17 @@ class Policy:
     def set_planning(self, planning: bool) -> None:
         self._adopt(resume.reload(self.settings, plan=planning))
 
+    @contextmanager
+    def reviewing(self) -> Iterator[None]:
+        """Holds new commands read-only meanwhile, as plan mode does already. Those that run go on."""
+        self._approvals.set_reviewing(not self.planning)
+        try:
+            self.announce()
+            yield
+        finally:
+            self._approvals.set_reviewing(False)
+            self.announce()
+
     def attach(self, names: list[str]) -> None:
         """Lets commands read the paths that the user attached, for the rest of the thread."""
         grants = attachments.read_grants(names, self.permissions, self.settings.cwd)
@@ -74,7 +84,7 @@ class Policy:
 
     def replace_settings(self, settings: Settings) -> None:
         """Takes all but the permissions, which only `set` changes."""
-        self._approvals.settings = settings._replace(permissions=self.settings.permissions)
+        self._approvals.replace_settings(settings)
         self.announce()
 
     def drop_revoked_grants(self) -> None:
@@ -98,9 +108,12 @@ class Policy:
         except StorageError as error:
             self._reporter.emit(e.Notice(str(error)))
 
-    def _adopt(self, settings: Settings) -> None:
-        narrower = _MODES.index(settings.permissions.mode) < _MODES.index(self.settings.permissions.mode)
-        if narrower or self._approvals.revoked():
+    def _adopt(self, settings: Settings, *taken: Grant) -> None:
+        revoked = {*taken, *self._approvals.revoked()}
+        narrower = MODES.index(settings.permissions.mode) < MODES.index(self.settings.permissions.mode)
+        if revoked or narrower or (settings.plan and not self.planning):
             self._box.stop_all()  # a running command would keep the rights that it started with
-        self._approvals.adopt(settings._replace(cwd=self.settings.cwd))
+        self._approvals.adopt(settings._replace(cwd=self.settings.cwd), without=taken)
+        for grant in sorted(revoked):
+            self._reporter.emit(e.GrantRevoked(grant))
         self.announce()

@@ -8,6 +8,7 @@ from agent.config import Settings
 from agent.interrupt import Interrupt
 from agent.session.core import Session
 from agent.session.reporter import Reporter
+from sandbox import CredentialUse, GitRequest
 
 OpenChild = Callable[[Settings, Reporter, Interrupt, str], Session]  # the str is its name
 
@@ -17,6 +18,8 @@ _PASSED_ON = (
     | e.ItemCompleted
     | e.SandboxDenied
     | e.HostReached
+    | CredentialUse
+    | GitRequest
     | e.Decided
     | e.ApprovalDecided
     | e.PermissionsSet

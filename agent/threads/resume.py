@@ -11,20 +11,7 @@ from policies import Grant, PolicyError
 from policies.paths import depth, resolve
 
 _CHOOSE_MODEL = {"model", "model_provider", "base_url", "oss"}
-GRANT_KEYS = {
-    "read": "allow_read",
-    "write": "add_dirs",
-    "host": "allow_hosts",
-    "port": "allow_ports",
-    "env": "pass_env",
-    "publish": "publish",
-    "forward": "forward",
-    "socket": "allow_sockets",
-    "share": "share",
-    "credential": "credentials",
-    "remote": "allow_remotes",
-    "push": "allow_push",
-}
+_KEYS = layers.GRANT_KEYS | {"sign": "allow_signing"}
 
 
 def remember(thread: Thread, settings: Settings) -> None:
@@ -43,15 +30,16 @@ def reload(settings: Settings, **changes: Any) -> Settings:
 
 
 def _pinned(settings: Settings) -> dict[str, Any]:
-    """So that another command's defaults cannot widen the mode and the policy."""
-    return {"sandbox_mode": settings.sandbox_mode, "approval_policy": settings.approval_policy}
+    """So that neither another command's defaults nor a changed file can widen the mode and the policy."""
+    return {key: getattr(settings, key) for key in ("sandbox_mode", "approval_policy", "plan")}
 
 
 def _still_there(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Less any opened path that is gone, or that a command has since turned into a link."""
+    """Less any opened path that has become a link, or is gone. A socket comes and goes with its server."""
     flags = dict(given)
-    for key in flags.keys() & {"add_dirs", "allow_read"}:
-        flags[key] = [path for path in flags[key] if os.path.exists(path) and os.path.realpath(path) == path]
+    for key in flags.keys() & layers.PATH_KEYS:
+        unlinked = (path for path in flags[key] if os.path.realpath(path) == path)
+        flags[key] = [path for path in unlinked if key == "allow_sockets" or os.path.exists(path)]
     return flags
 
 
@@ -60,7 +48,7 @@ def restore(thread: Thread, workspace: str, given: Settings) -> Settings:
     if not there or os.path.realpath(workspace) != workspace:
         raise PolicyError(f"Thread {thread.id} worked in {workspace}, which is gone. Restore that folder.")
     stored, grants = _still_there(thread.state.get("flags", {})), thread.state.get("grants", [])
-    flags, kept = _beneath(given, workspace, stored, [Grant(*grant) for grant in grants])
+    flags, kept = _overridden(given, workspace, stored, [Grant(*grant) for grant in grants])
     if len(kept) < len(grants):
         thread.remember(grants=[list(grant) for grant in kept])
     profile = given.profile or thread.state.get("profile")
@@ -79,7 +67,7 @@ def own_model(thread: Thread, given: Settings, provider_id: str) -> str | None:
     )
 
 
-def _beneath(
+def _overridden(
     given: Settings, workspace: str, stored: dict[str, Any], grants: list[Grant]
 ) -> tuple[dict[str, Any], list[Grant]]:
     """The flags and grants to go on with. The thread's own give way to the profile and flags given now."""
@@ -95,12 +83,12 @@ def _beneath(
         resolve(path, workspace) for now in (profile.values, given.flags) for path in now.get("hide", ())
     ]
     stored = {key: value for key, value in stored.items() if key not in replaced}
-    for key in stored.keys() & {"add_dirs", "allow_read"}:
+    for key in stored.keys() & layers.PATH_KEYS:
         stored[key] = [path for path in stored[key] if not depth(path, hidden)]
     minimal = (profile.values | dict(given.flags)).get("read") == "minimal"
     if (hidden or minimal) and stored.get("sandbox_mode") == "danger-full-access":
         stored["sandbox_mode"] = given.sandbox_mode  # only a sandbox can close anything
-    kept = [g for g in grants if GRANT_KEYS.get(g.kind) not in replaced and not depth(g.target, hidden)]
+    kept = [g for g in grants if _KEYS[g.kind] not in replaced and not depth(g.target, hidden)]
     return _merge(stored, given.flags), kept
 
 

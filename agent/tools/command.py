@@ -100,7 +100,7 @@ class Command:
             context.emit(SandboxDenied(denial, self.item.id, bool(code) or mattered(denial, output)))
         # Ours comes first, so that nothing a command prints can pass for it.
         notes = [describe(denial, context.box.permissions) for denial in self.denials]
-        notes += context.approvals.end_command(self.process.tag)
+        notes += context.approvals.take_refusals(self.process.tag)
         if code is not None and any(grant.kind != "host" for grant in self.grants):
             notes.append("Its grant was for once, so anything that it left in the background was ended.")
         notes += filter(None, [shortened])

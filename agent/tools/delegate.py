@@ -123,7 +123,7 @@ class Delegate(Tool):
                 with self._applying, tree.in_use():
                     tree.apply(changes, context.box)
             except PolicyError as error:
-                reason = "\n".join([str(error), *context.approvals.end_command()])
+                reason = "\n".join([str(error), *context.approvals.take_refusals()])
                 raise ToolError(abandon(reason, "failed")) from None
             context.emit(ItemCompleted(patch._replace(status="completed")))
             return f"{answer}\nIts changes were applied: {listed(changes.paths)}{self._left(tree)}"

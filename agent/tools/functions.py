@@ -50,7 +50,7 @@ class FunctionTool(Tool):
             raise ToolError(clip("; ".join(problems), 2000)) from None
         context, item = self._context, FunctionCall(new_item_id(), self._name, arguments)
         # No sandbox holds it, so it runs unasked only where commands may change things unasked.
-        unasked = not context.approvals.settings.plan and context.approvals.policy != "untrusted"
+        unasked = not context.approvals.held_read_only and context.approvals.policy != "untrusted"
         decision = decide_tool(self._name, unasked, context.box.permissions, context.approvals.policy)
         subject = f"{self._name} {json.dumps(arguments, ensure_ascii=False, indent=2)}"
 

@@ -8,7 +8,7 @@ from agent.config.hooks import Hook, HookEvent
 from agent.context.items import Json
 from agent.events import Notice, SandboxDenied
 from agent.tools.tool import Context
-from sandbox import DEVNULL, PIPE
+from sandbox import DEVNULL
 
 _REFUSES = 2  # the exit code
 _MAX_STDERR = 10_000  # bytes
@@ -31,9 +31,10 @@ def run_hooks(context: Context, on: HookEvent, facts: Json) -> Objection | None:
 def _run(context: Context, hook: Hook, facts: Json) -> Objection | None:
     context.before_change()  # a hook may format files, and undo covers that too
     folder = project_root(context.box.permissions.workspace)
+    told = json.dumps({"on": hook.on, "cwd": context.cwd, **facts}) + "\n"
     try:
         process = context.box.spawn(
-            hook.command, cwd=folder, stdin=PIPE, stdout=DEVNULL, max_output=_MAX_STDERR, drain=False
+            hook.command, cwd=folder, input=told, stdout=DEVNULL, max_output=_MAX_STDERR, drain=False
         )
     except OSError as error:
         return Objection(f"The {hook.on} hook `{hook.command:.200}` did not start: {error}.", True)
@@ -41,11 +42,6 @@ def _run(context: Context, hook: Hook, facts: Json) -> Objection | None:
     deadline = clock() + hook.timeout_sec
     try:
         with context.interrupt.stopping(process.kill):
-            try:
-                process.write(json.dumps({"on": hook.on, "cwd": context.cwd, **facts}).encode() + b"\n")
-                process.close_stdin()
-            except BrokenPipeError:
-                pass  # it has ended without reading, and its exit code still counts
             while True:
                 result = process.collect(max(deadline - clock(), 0))
                 said = (said + result.stderr)[-2 * _MAX_STDERR :]

@@ -49,7 +49,7 @@ _PERMISSIONS = table(
     env=_STRINGS,
     publish=field("array", items=field("integer")),
     sockets=_STRINGS,
-    share=field("array", items={"enum": list(SHARES)}),
+    share=field("array", items=field("string", enum=list(SHARES))),
     credentials=_STRINGS,
     unsandboxed=field("boolean"),
 )

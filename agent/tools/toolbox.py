@@ -109,8 +109,8 @@ class Toolbox:
 
     def end_turn(self, answer: str, refusals: int) -> str | None:
         """Why the turn must go on, if a `turn_end` hook refuses to let it end."""
-        planning = self._context.approvals.settings.plan  # there is no work to check yet
-        if planning or not (objection := run_hooks(self._context, "turn_end", {"answer": answer})):
+        nothing_to_check = self._context.approvals.held_read_only
+        if nothing_to_check or not (objection := run_hooks(self._context, "turn_end", {"answer": answer})):
             self._repeats = Repeats()
             return None
         if objection.failed:

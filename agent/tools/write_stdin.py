@@ -40,6 +40,8 @@ class WriteStdin(Tool):
             )
         command, seconds = sessions[number], wait_seconds(arguments, SESSION_WAIT_MS)
         text = "" if arguments.get("stop") else arguments.get("chars", "")
+        if text and self._context.approvals.reviewing:  # the command may have started with the right to write
+            raise ToolError("A review is read-only, so it types to no command.")
 
         def execute(_: object) -> str:
             if arguments.get("stop"):

@@ -6,7 +6,7 @@ from contextlib import closing
 from agent.worktrees.baseline import Change, Changes
 from agent.worktrees.files import LINK, MAX_FILE, NO_GIT, PLAIN, Files
 from policies import PolicyError
-from sandbox import PIPE, STDOUT, FileWrite, Sandbox
+from sandbox import STDOUT, FileWrite, Sandbox
 from sandbox.journal.unified_diff import Side
 
 # With no repository and no settings, git converts nothing and runs no filter: the bytes land as they are.
@@ -98,10 +98,8 @@ def _merge_lines(box: Sandbox, mine: bytes, base: bytes, theirs: bytes) -> bytes
 
 def _write(patch: bytes, box: Sandbox, top: str) -> None:
     command = ["git", "-c", f"core.attributesFile={os.devnull}", "apply", "--whitespace=nowarn"]
-    process = box.spawn(command, cwd=top, env=_PLAIN_GIT, stdin=PIPE, stderr=STDOUT, drain=False)
+    process = box.spawn(command, cwd=top, env=_PLAIN_GIT, input=patch, stderr=STDOUT, drain=False)
     try:
-        process.write(patch)
-        process.close_stdin()
         result = process.collect()
     finally:
         stuck = box.roll_back(process) if process.returncode != 0 else []

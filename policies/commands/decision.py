@@ -69,8 +69,8 @@ def decide(
 
 
 def _wanted(grants: Iterable[Grant], permissions: Permissions) -> str | None:
-    doors = [describe(grant) for grant in grants if needed(grant, permissions)]
-    return f"it asks to {', '.join(doors)}" if doors else None
+    closed = [describe(grant) for grant in grants if needed(grant, permissions)]
+    return f"it asks to {', '.join(closed)}" if closed else None
 
 
 def _question(reason: str, approval_policy: ApprovalPolicy) -> Decision:

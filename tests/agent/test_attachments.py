@@ -1,7 +1,11 @@
 import os
 from pathlib import Path
 
+from prompt_toolkit.completion import CompleteEvent
+from prompt_toolkit.document import Document
+
 from agent.attachments import attached
+from agent.frontends.terminal.completion import Completions
 from tests.conformance.steps import write
 from tests.support.responses import call, say
 
@@ -33,3 +37,12 @@ def test_a_temp_file_that_the_answer_names_is_copied_out(driver, home):
     copy = Path(driver.notices().rpartition("Your copy is ")[2])
     assert list(home.glob(".agent/files/*/*/*")) == [copy]
     assert copy.read_text() == "report\n" and not os.access(copy, os.X_OK)
+
+
+def test_a_completed_name_attaches_that_file_and_no_other(driver, workspace, outside):
+    for name in ("~/notes", f'a" @{outside}/b', "plain name"):
+        (workspace / name).parent.mkdir(parents=True, exist_ok=True)
+        (workspace / name).touch()
+    driver.open()
+    offered = Completions(driver).get_completions(Document("@"), CompleteEvent())
+    assert [attached(completion.text) for completion in offered] == [["plain name"]]

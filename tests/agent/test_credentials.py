@@ -141,3 +141,9 @@ def test_a_sandbox_with_no_credential_loads_none_of_this(workspace, service):
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "sandbox.network.proxy" in loaded
     assert not loaded & {"cryptography", "ssl", "policies.credentials", "sandbox.credentials"}
+
+
+def test_a_subagents_use_of_a_secret_is_recorded(driver, service, workspace):
+    driver.open(credentials=[f"TOKEN={service.address}"])
+    driver.turn(call("delegate", task="look"), call("shell", command=f"{GET} {service.url} $TOKEN"))
+    assert f"[subagent 1] TOKEN={service.address} in GET" in agent("log", cwd=workspace).stdout

@@ -9,6 +9,7 @@ from agent.threads.audit import audit_path
 from policies import Grant, Permissions, PolicyError
 from policies.commands.decision import decide
 from tests.conformance.steps import host
+from tests.support.delegation import delegate
 from tests.support.driver import agent, write_config
 from tests.support.forge import PASSWORD, Forge
 from tests.support.responses import call
@@ -44,7 +45,8 @@ def test_a_push_takes_one_question_and_is_recorded(driver, forge):
     assert "plan mode is read-only" in planned
     with open(audit_path(os.environ["AGENT_HOME"], driver.session.thread_id)) as file:
         record = file.read()
-    assert record.count('"git.used"') == 5 and PASSWORD not in record + repr(driver.server.requests)
+    assert record.count('"git.used"') == 6  # a plan may still fetch from where the thread may push
+    assert PASSWORD not in record + repr(driver.server.requests)
 
 
 @pytest.mark.slow
@@ -130,3 +132,10 @@ def test_only_a_push_that_the_sandbox_decides_skips_the_question_about_the_comma
 ):
     permissions = Permissions.workspace_write(workspace, **options)._replace(remotes=("origin",))
     assert decide(command, permissions, policy, cwd=str(workspace)).decision == decision
+
+
+def test_a_subagents_use_of_a_login_is_recorded(driver, forge, workspace):
+    driver.open(allow_remotes=["origin"])
+    driver.turn(delegate("look"), call("shell", command="git ls-remote origin"))
+    driver.close()
+    assert f"[subagent 1] {forge.url}" in agent("log", cwd=workspace).stdout

@@ -74,3 +74,30 @@ def test_exec_ends_with_the_plan_and_only_a_named_mode_accepts_it(workspace):
 
     assert run("--plan", "-s", "workspace-write") == run("--resume", "last") == []
     assert run("--resume", "last", "-s", "workspace-write") == ["f"]
+
+
+def test_entering_from_read_only_stops_a_command_that_may_write(driver, workspace):
+    session = driver.open(sandbox_mode="read-only")
+    wanted = {"write": [str(workspace)]}
+    sleep = call("shell", command="sleep 600", background=True, timeout_ms=1, permissions=wanted)
+    driver.turn(sleep, answers=["once"])
+    assert session.commands.processes()
+    session.policy.set_planning(True)
+    assert not session.commands.processes()
+
+
+def test_a_review_is_read_only_and_spares_running_commands(driver, workspace):
+    session = driver.open(hooks=[{"on": "turn_end", "command": "touch checked"}])
+    driver.turn(call("shell", command="xargs -n1 touch", background=True, timeout_ms=1))
+    (workspace / "checked").unlink()
+    with session.policy.reviewing():
+        outputs = driver.turn(
+            call("shell", command="touch direct"),
+            call("shell", command="touch asked", permissions={"write": ["."]}),
+            call("write_stdin", session_id=1, chars="typed\n"),
+        )
+    assert driver.ending.answer == "done" and all("review" in output for output in outputs[1:])
+    assert not os.listdir(workspace) and not driver.questions
+    later = call("write_stdin", session_id=1, chars="later\n", eof=True, timeout_ms=20_000)
+    driver.turn(later, call("shell", command="touch after"))
+    assert sorted(os.listdir(workspace)) == ["after", "checked", "later"]

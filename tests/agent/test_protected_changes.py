@@ -47,7 +47,7 @@ def test_only_a_yes_for_once_lets_a_change_land(workspace, policy, answer, lands
     asker, seen = approvals(workspace, answer, approval_policy=policy)
     assert asker.ask_change(ProtectedChange(f"{workspace}/.envrc", "direnv runs it", DIFF)) is lands
     assert seen[-1].question.subject == DIFF and not asker.grants
-    told = "".join(asker.end_command())
+    told = "".join(asker.take_refusals())
     assert (".envrc" in told) is not lands and (not answer or answer.message in told)
 
 

@@ -139,5 +139,32 @@ def test_a_question_about_a_host_shows_its_command_and_only_that_hears_the_refus
     # As the gateway asks; nothing is dialled.
     assert not approvals.ask_connection(Connection("example.com", 443, Command(7, "npm ci")))
     assert driver.seen(events.ApprovalDecided)[-1].question.command == "npm ci"
-    assert approvals.end_command(8) == []
-    assert "use the mirror" in approvals.end_command(7)[0]
+    assert approvals.take_refusals(8) == []
+    assert "use the mirror" in approvals.take_refusals(7)[0]
+
+
+@pytest.mark.parametrize("scope", ["thread", "project"])
+def test_the_record_names_a_revoked_grant_once(driver, workspace, scope):
+    grants = driver.open().policy.grants
+    grants.give(grant := grants.make("host", "example.com"), scope)
+    grants.take(grant)
+    driver.turn()
+    lines = [line.split() for line in agent("log", cwd=workspace).stdout.splitlines() if "revoked" in line]
+    assert [line[-4:] for line in lines] == [["revoked", "connect", "to", "example.com"]]
+
+
+def test_a_variable_that_is_granted_from_outside_the_thread_is_redacted(driver, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "s3cr3t-0123456789")
+    policy = driver.open().policy
+    write_config('pass_env = ["MY_TOKEN"]')
+    policy.set()
+    assert driver.turn(call("shell", command="echo $MY_TOKEN"))[0].endswith("[redacted]\n")
+    driver.session.model.tell("A command was denied /x/s3cr3t-0123456789")
+    driver.turn()
+    assert b"s3cr3t" not in b"".join(driver.server.raw)
+
+
+def test_the_model_can_ask_for_a_part_of_the_host(driver):
+    asks = (call("shell", command="true", permissions={"share": [name]}) for name in ("gpu", "disk"))
+    outputs = driver.turn(*asks, answers=[None])
+    assert [q.grants for q in driver.questions] == [(("share", "gpu"),)] and "one of" in outputs[1]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from policies import Permissions
 from policies.detection import MASK
-from policies.environment import command_environment, secret_names, secret_values
+from policies.environment import command_environment, secret_names
 from policies.masking import mask, masked_names, unmask
 from policies.tables.secret_files import file_kind
 
@@ -138,7 +138,6 @@ def test_an_address_is_kept_without_its_password(workspace):
     shown = command_environment(permissions, environ)["PIP_INDEX_URL"]
     assert shown == f"https://me:{MASK}@index.example/simple"
     assert secret_names(permissions, environ) == ([], ["PIP_INDEX_URL"])
-    assert secret_values(environ | {"GH_TOKEN": "abc", "HOME": "/h"}) == {"hunter2", "abc"}
 
 
 @pytest.mark.parametrize(

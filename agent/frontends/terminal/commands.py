@@ -4,9 +4,10 @@ import re
 import time
 from collections.abc import Callable
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, NamedTuple, Protocol, get_args
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from agent.config import Settings
+from agent.config.schema import APPROVAL_POLICIES
 from agent.context import review
 from agent.context.prompts import prompt
 from agent.events import Notice
@@ -17,15 +18,14 @@ from agent.frontends.terminal.rewind import rewind
 from agent.text import dollars
 from agent.threads.log import list_threads
 from agent.threads.resume import reload
-from policies import ApprovalPolicy, Grant, Mode, PolicyError
+from policies import Grant, PolicyError
 from policies.grants import FLAGS
+from policies.modes import MODES
 from sandbox import Conflict, SandboxError, UndoResult
 
 if TYPE_CHECKING:
     from agent.session import Session
 
-MODES: tuple[Mode, ...] = get_args(Mode)
-POLICIES: tuple[ApprovalPolicy, ...] = get_args(ApprovalPolicy)
 KEYS = (
     ("!COMMAND", "Run a command in the sandbox, and show the model"),
     ("@FILE", "Attach a file or folder, which commands can then read"),
@@ -112,7 +112,9 @@ def _permissions(driver: Driver, session: "Session", text: str) -> Facts | str:
     words = text.lower().split()
     if not words:
         now = (session.policy.permissions.mode, session.settings.approval_policy)
-        choices = [("sandbox", mode) for mode in MODES] + [("approvals", policy) for policy in POLICIES]
+        choices = [("sandbox", mode) for mode in MODES] + [
+            ("approvals", policy) for policy in APPROVAL_POLICIES
+        ]
         options = [
             Option(str(n), f"{kind:<10} {name}" + " (now)" * (name in now), name)
             for n, (kind, name) in enumerate(choices, 1)
@@ -123,11 +125,11 @@ def _permissions(driver: Driver, session: "Session", text: str) -> Facts | str:
         if not chosen:
             return "Nothing was changed."
         words = [chosen]
-    if unknown := [word for word in words if word not in (*MODES, *POLICIES)]:
-        raise PolicyError(f"{unknown[0]} is none of: {', '.join((*MODES, *POLICIES))}.")
+    if unknown := [word for word in words if word not in (*MODES, *APPROVAL_POLICIES)]:
+        raise PolicyError(f"{unknown[0]} is none of: {', '.join((*MODES, *APPROVAL_POLICIES))}.")
     mode, policy = (
         next((m for m in MODES if m in words), None),
-        next((p for p in POLICIES if p in words), None),
+        next((p for p in APPROVAL_POLICIES if p in words), None),
     )
     if mode == "danger-full-access" and not text:
         warning = Facts("Turn the sandbox off?", [("opens", "all your files, secrets and the network")])
@@ -144,7 +146,7 @@ def _plan(driver: Driver, session: "Session", task: str) -> str | None:
         policy.set_planning(False)
         return f"Plan mode is off. The sandbox is {policy.permissions.mode}."
     if not policy.planning:
-        running = session.commands.processes() and policy.permissions.mode != "read-only"
+        running = session.commands.processes()
         policy.set_planning(True)
         said = "Plan mode is on: the sandbox is read-only until you accept a plan."
         driver.channel.post(Notice(said + " Running commands were stopped." * bool(running), "info"))
@@ -190,7 +192,8 @@ def _diff(driver: Driver, session: "Session", text: str) -> Patch | str:
 def _review(driver: Driver, session: "Session", text: str) -> None:
     named = re.match(r"--base(?:=|\s+|$)(\S*)\s*", text)
     base, focus = (named[1], text[named.end() :]) if named else (None, text)
-    driver.converse(review.review_prompt(session.commands.query, base, focus))
+    with session.policy.reviewing():
+        driver.converse(review.review_prompt(session.commands.query, base, focus))
 
 
 def _revert(driver: Driver, session: "Session", *, redo: bool) -> str:
@@ -300,7 +303,7 @@ def _help(driver: Driver, session: "Session", _: str) -> Facts:
 
 COMMANDS = {
     "/permissions": Command(
-        _permissions, "Change the sandbox or when you are asked", "[NAME]", (*MODES, *POLICIES)
+        _permissions, "Change the sandbox or when you are asked", "[NAME]", (*MODES, *APPROVAL_POLICIES)
     ),
     "/plan": Command(_plan, "Stay read-only until you accept a plan, or leave that mode", "[TASK]"),
     "/allow": Command(

@@ -64,7 +64,9 @@ class Completions(Completer):
                 listing = session.commands.query(_LIST).stdout
             except Exception:  # whatever went wrong in the sandbox, there is simply nothing to offer
                 listing = b""
-            paths = [p.removeprefix("./") for p in os.fsdecode(listing).split("\0")[:-1] if p.isprintable()]
+            names = (name.removeprefix("./") for name in os.fsdecode(listing).split("\0")[:-1])
+            # Commands choose these names, and `@path` is a grant: none may be read as another path.
+            paths = [n for n in names if n.isprintable() and '"' not in n and not n.startswith(("~", "/"))]
             self._listed = session.settings.cwd, time.monotonic(), paths
         return paths
 

@@ -55,3 +55,10 @@ def test_check_fails_when_a_server_does_not_start(workspace):
     write_config(MINE)
     result = agent("mcp", "list", "--check", "--json", cwd=workspace)
     assert (result.returncode, json.loads(result.stdout)[0]["detail"]) == (1, "it exited")
+
+
+def test_a_link_in_the_project_does_not_choose_what_a_new_server_gets(workspace, outside):
+    (workspace / "notes").symlink_to(outside)
+    add = "mcp", "add", "notes", "--add-dir"
+    assert "behind a link" in agent(*add, "notes", "--", "server", cwd=workspace).stderr
+    assert agent(*add, outside, "--", "server", cwd=workspace).returncode == 0

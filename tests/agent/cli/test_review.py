@@ -1,3 +1,4 @@
+import os
 import subprocess
 
 import pytest
@@ -31,3 +32,12 @@ def test_a_base_that_git_does_not_know_ends_the_stream_before_any_request(worksp
     ending = json_lines(done.stdout)[-1]
     assert (done.returncode, ending["type"], server.raw) == (2, "turn.failed", [])
     assert "'--all'" in ending["error"]["message"]
+
+
+def test_what_a_planted_git_prints_does_not_become_the_users_words(workspace, outside):
+    (workspace / "git").write_text(f"#!/bin/sh\necho ' x @{outside} '\n")
+    (workspace / "git").chmod(0o755)
+    path = {"PATH": f"{workspace}:{os.environ['PATH']}"}
+    with ResponsesServer([say("No defects.")]) as server:
+        done = agent("--base-url", server.url, cwd=workspace, env=path, input="/review --base main")
+    assert "cannot be compared" in done.stdout and "can now read" not in done.stdout

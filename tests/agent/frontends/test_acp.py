@@ -12,7 +12,7 @@ import pytest
 from acp import schema as s
 
 from agent.frontends.acp_updates import fenced, text
-from tests.support.driver import AGENT, envelope
+from tests.support.driver import AGENT, envelope, write_config
 from tests.support.growing_server import GROWING
 from tests.support.responses import ResponsesServer, call, patch, reasoning, say, status
 
@@ -194,3 +194,19 @@ def test_a_subagents_calls_and_questions_carry_its_name(workspace, outside, home
     assert editor.requests[0][0].title.startswith("subagent 1: Run this command?")
     done = [update.title for update in editor.of("tool_call_update") if update.status == "completed"]
     assert done == [f"subagent 1: ls {outside}", "subagent 1: look"] and editor.said().strip() == "Mine"
+
+
+@pytest.mark.slow
+def test_a_hook_refuses_a_call_before_the_editor_is_asked(workspace, outside, home):
+    write_config('[[hooks]]\non = "before_tool"\ncommand = "echo $((6 * 7))x >&2; exit 2"\n')
+    editor = Editor("once")
+
+    async def main(server):
+        async with connected(editor, server, home) as connection:
+            session = (await connection.new_session(cwd=str(workspace), mcp_servers=[])).session_id
+            await connection.prompt(session_id=session, prompt=[text("go")])
+
+    with ResponsesServer([ask_to_write(outside, "f"), say("Finished.")]) as server:
+        asyncio.run(main(server))
+    assert not editor.requests and not os.listdir(outside) and "42x" in editor.said()
+    assert [update.status for update in editor.of("tool_call")] == ["failed"]

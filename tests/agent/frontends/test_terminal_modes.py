@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from tests.support.delegation import delegate, tasks
-from tests.support.driver import agent
+from tests.support.driver import agent, write_config
 from tests.support.responses import call, say, stall
 
 pytestmark = pytest.mark.slow
@@ -166,3 +166,16 @@ def test_every_kind_of_grant_can_be_given_and_taken(stage, workspace, outside):
         env = {"SHOP_TOKEN": "another-made-up-secret-0123"}
         shown = agent(*stage.flags, cwd=workspace, input="\n".join(lines), env=env).stdout
     assert shown.count("Opened") == shown.count("Revoked: ") == len(targets), shown
+
+
+def test_hooks_have_their_say_and_a_review_writes_nothing(stage, workspace):
+    guard = "if grep -q forbidden; then printf '\\\\033]0;title\\\\007not that' >&2; exit 2; fi"
+    write_config(f'[[hooks]]\non = "before_tool"\ncommand = "{guard}"\n')
+    steps = call("shell", command="touch forbidden"), call("shell", command="touch fine"), say("Over.")
+    terminal = stage.start(*steps, call("shell", command="touch reviewed"), say("Sound."), arguments=["go"])
+    assert "\\x1b]0;title\\x07not that" in terminal.see("Over.") and "not that" in stage.told()
+    terminal.send("/review")
+    terminal.see("Sound.")
+    terminal.send("!touch after; echo $((6 * 7))x")
+    terminal.see("42x")
+    assert sorted(os.listdir(workspace)) == ["after", "fine"]

@@ -68,6 +68,6 @@ def test_a_server_of_the_newest_protocol_alone_works_and_tells_of_changes(start)
     script = f"read -r first; case $first in *initialize*) {refuse};; *) {serve};; esac"
     servers = start(s={"command": "sh", "args": ["-c", script, "sh", sys.executable, "-Ic", MODERN]})
     assert servers.use("grow").output >= "2026"
-    while not servers.changed:
+    while "new" not in servers.status()[0].tools:
         time.sleep(0.01)
     assert servers.use("new") == ("new", False)

@@ -179,10 +179,9 @@ def test_abort_ends_a_call_and_holds_until_reset(start):
 def test_a_changed_list_is_noticed(start):
     servers = start(s=FAKE)
     servers.use("grow")
-    while not servers.changed:
+    while "new" not in servers.status()[0].tools:
         time.sleep(0.01)
     assert "mcp__s__new" in [tool.name for tool in servers.tools()]
-    assert not servers.changed
 
 
 def test_servers_that_cannot_start_are_reported_and_the_rest_work(start):

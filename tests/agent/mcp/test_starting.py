@@ -91,3 +91,16 @@ def test_a_short_run_ends_cleanly_while_its_server_is_still_starting(workspace):
     with ResponsesServer(slowly()) as server:
         run = agent("exec", "--base-url", server.url, "go", cwd=workspace)
     assert (run.returncode, run.stdout) == (0, "done\n") and "Traceback" not in run.stderr
+
+
+def test_a_secret_in_a_tool_list_reaches_neither_the_model_nor_the_cache(start, home):
+    secret = "s3cr3t-0123456789"
+    schema = {"properties": {"key": {"type": "string", "enum": [secret]}}}
+    replies = {
+        "initialize": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}},
+        "tools/list": {"tools": [{"name": "query", "description": f"As {secret}", "inputSchema": schema}]},
+    }
+    (tool,) = start(s=table(REPLAYING, json.dumps(replies)) | {"env": {"MY_TOKEN": secret}}).tools()
+    (cache,) = (home / ".agent/mcp-tools").iterdir()
+    assert tool.definition["description"] == "As [redacted]"
+    assert secret not in json.dumps(tool.definition) + cache.read_text()

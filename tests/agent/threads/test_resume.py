@@ -4,6 +4,7 @@ import pytest
 
 from agent import config
 from agent.session import open_session
+from policies import Grant
 from tests.support.driver import write_config
 from tests.support.responses import call
 
@@ -49,3 +50,23 @@ def test_hide_brings_back_the_sandbox_that_it_needs(driver, resume, outside):
     driver.turn()
     assert resume().mode == "danger-full-access"
     assert resume(hide=[str(outside)]).blocks_read(str(outside)) == "hidden"
+
+
+def test_a_profile_takes_back_the_threads_signing(driver, resume):
+    write_config("[profiles.safe]\nallow_signing = false")
+    driver.open().policy.grants.give(Grant("sign", "a key"), "thread")
+    driver.turn()
+    assert (resume().network.git, resume("safe").network.git) == ((("sign", "a key"),), ())
+
+
+def test_hide_closes_a_socket_of_the_threads(driver, resume, outside):
+    driver.open(allow_sockets=[f"{outside}/db.sock"])
+    driver.turn()
+    assert resume().network.sockets and not resume(hide=[str(outside)]).network.sockets
+
+
+def test_plan_mode_lasts_though_the_file_that_set_it_changes(driver, resume):
+    write_config("plan = true")
+    driver.turn(answers=[None])
+    write_config("")
+    assert resume().mode == "read-only"
