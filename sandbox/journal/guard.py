@@ -120,7 +120,7 @@ class Guard:
         )
 
     def _would_run(self, at: str, path: str, mode: int) -> bool:
-        """Whether a file from `at` is protected at `path`, or is a symlink that protected names would pass."""
+        """Whether a file from `at` is protected at `path`, or is a symlink on the way to such names."""
         return self._is_protected(path) or (stat.S_ISLNK(mode) and self._protects_contents(at, path))
 
     def _gains_protection(self, at: str, path: str) -> bool:

@@ -13,7 +13,7 @@ from policies.permissions import Permissions
 # Our packages and what they depend on. All that one of these imports is guarded too, found or not, and joins
 # them. The standard library itself looks for `org`, which only Jython has.
 _NAMES = """agent sandbox policies org acp anyio cryptography genai_prices h11 httpcore httpx httpx2
-jsonschema jwt landlock markdown_it mcp pathspec prompt_toolkit psutil pydantic pyseccomp referencing
+jsonschema jwt landlock markdown_it mcp prompt_toolkit psutil pydantic pyseccomp referencing
 rich tomlkit tree_sitter tree_sitter_bash typer yaml"""
 GUARDED = set(_NAMES.split())
 

@@ -167,7 +167,7 @@ def test_an_unknown_backend_is_named(workspace):
 
 
 def test_what_a_command_plants_is_never_imported_by_the_host(start, workspace, outside):
-    for name in ("psutil", "socket", "select", "sitecustomize", "pathspec", "brotli", "idna"):
+    for name in ("psutil", "socket", "select", "sitecustomize", "tomlkit", "brotli", "idna"):
         (workspace / f"{name}.txt").write_text(f"open('{outside}/{name}', 'w')")
     (workspace / "main.py").write_text(
         "from policies import Permissions\nfrom sandbox import Sandbox\nimport importlib, sys\n"
@@ -176,7 +176,7 @@ def test_what_a_command_plants_is_never_imported_by_the_host(start, workspace, o
         "    box.run('for f in *.txt; do cp $f ${f%.txt}.py; done; sleep 60 &')\n"
         "    importlib.invalidate_caches()\n"
         "    assert box.processes()\n"
-        "import pathspec, httpx\n"  # which looks for brotli, and needs idna
+        "import tomlkit, httpx\n"  # which looks for brotli, and needs idna
     )
     program = [python("")[0], "main.py"]
     subprocess.run([*program, "workspace-write"], cwd=workspace, check=True)

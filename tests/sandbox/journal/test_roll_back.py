@@ -147,18 +147,11 @@ LARGE = "the user's" * 7000  # too large to be copied when it only moves
         # In a folder that the sandbox made, commands may write an editor's files.
         (".vscode/tasks.json", ".vscode", "made/.vscode", "echo evil >made/.vscode/tasks.json"),
         ("p/.envrc", "p", "made/p", "echo evil >made/p/.envrc"),
-        (
-            ".git/hooks/pre-commit",
-            ".git/hooks/pre-commit",
-            ".git/hooks/x.sample",
-            "echo evil >.git/hooks/x.*",
-        ),
         # A link gives protected names to what it leads to.
         (".vscode", ".vscode", "aside", "ln -sf evil aside"),
         ("p/code", "p", "node_modules/p", "ln -s evil node_modules/p/.vscode"),
         # A repository need not be called `.git`.
         ("bare/hooks/update", "bare/hooks", "aside", "echo evil >aside/update"),
-        ("bare/config", "bare/config", "aside", "echo evil >aside"),
     ],
 )
 def test_what_another_command_wrote_is_not_moved_to_where_it_would_run(
@@ -172,6 +165,25 @@ def test_what_another_command_wrote_is_not_moved_to_where_it_would_run(
     subprocess.run(["bash", "-ec", plant if planted else ":"], cwd=root, check=True)
     left = roll_back(journal, command, savepoint)
     assert (left, os.path.lexists(root / moved)) == ([f"{root}/{moved}"] * planted, not planted)
+
+
+@pytest.mark.parametrize("content", ["the user's", LARGE], ids=["small", "large"])
+@pytest.mark.parametrize(
+    ("name", "aside"), [(".git/hooks/pre-commit", ".git/hooks/x.sample"), ("bare/config", "aside")]
+)
+def test_a_protected_file_comes_back_only_from_its_kept_copy(rig, name, aside, content):
+    root, journal, command = rig
+    lay(root, {name: content, "bare/HEAD": "ref: refs/heads/main"})
+    savepoint = command.savepoint()
+    command.move(name, aside)
+    command.settle()
+    with open(root / aside, "r+") as held:  # as another command may still have it open
+        left = roll_back(journal, command, savepoint)
+        held.write("evil")
+    if content == LARGE:
+        assert left == [f"{root}/{name}"] and not (root / name).exists()
+    else:
+        assert left == [] and (root / name).read_text() == content
 
 
 def test_a_file_that_may_not_be_copied_back_is_not_moved_back_instead(rig):
