@@ -44,6 +44,8 @@ class UndoResult(NamedTuple):
         parts |= {f"Not undone ({why})": paths for why, paths in _by_reason(dict(self.skipped)).items()}
         lines = [f"{label}: {listed(paths)}" for label, paths in parts.items() if paths]
         lines = lines or ["Its changes are gone already."]
+        if branches := [name for path in self.kept if (name := path.partition(".git/refs/heads/")[2])]:
+            lines.append(f"No commit was taken off {listed(branches)}. See `git status`.")
         if self.passed:
             lines.append(
                 f"Passed over {self.passed} later turn{'s' * (self.passed > 1)} that changed no file."

@@ -75,7 +75,8 @@ def test_a_commit_is_undone_after_the_user_has_staged_and_packed(either, reposit
 def test_a_branch_that_both_moved_is_asked_about(work, repository):
     work.turn("git commit -q --allow-empty -m agent; git branch new")
     work.user("git commit -q --allow-empty -m mine")
-    assert work.undo(False).kept == (".git/refs/heads/main",)
+    result = work.undo(False)
+    assert result.kept == (".git/refs/heads/main",) and "No commit was taken off main." in result.summary
     assert work.user("git log --format=%s; git branch") == "mine\nagent\nfirst\n* main\n  side\n"
 
 
