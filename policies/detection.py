@@ -6,6 +6,7 @@ MASK = "masked-by-sandbox"  # what commands see in a secret's place
 
 _PASSWORDS = ("password", "passwd", "passphrase", "passcode", "passwords", "mnemonic")
 _PASSWORD_WORDS = frozenset({"pass", "pw", "pwd", "psw", "pswd", "pin", "psk"})
+_SECRET_CODES = frozenset({"access", "recovery", "backup", "unlock", "invite", "activation"})
 _TOKENS = (
     *("token", "secret", "secrets", "credential", "credentials", "authident", "authtoken"),
     *("apikey", "apikeys", "accesskey", "secretkey", "privatekey", "accountkey", "licensekey", "masterkey"),
@@ -56,6 +57,7 @@ _SIGNS = (
     "sig=",
     "header",
     "bundle_",
+    "_code",
     "user =",
 )
 _SEPARATORS = str.maketrans(dict.fromkeys("_-./:@,;=+ \t\r\n\"'[]{}()<>|\\?&", " "))
@@ -83,7 +85,8 @@ def name_kind(name: str) -> Kind | None:
         if word in _ABOUT:
             return "hint" if "webhook" in found else None
         short = word in _PASSWORD_WORDS or (word.endswith(("pass", "pwd")) and word not in _ORDINARY_WORDS)
-        if word.endswith(_PASSWORDS) or short:
+        code = word in ("code", "codes") and found[at - 1] in _SECRET_CODES
+        if word.endswith(_PASSWORDS) or short or code:
             return "password"
         api_key = word in ("key", "keys") and found[at - 1] in ("api", "secret", "private", "access")
         if word.endswith(_TOKENS) or api_key or (last and word in _TOKEN_WORDS):

@@ -47,22 +47,8 @@ _SETTINGS_NAMES = frozenset(
     ]
 )
 _SETTINGS_ENDINGS = (".tfvars", ".tfstate", ".tfstate.backup", ".tfvars.json", ".kubeconfig")
-_SETTINGS_WORDS = frozenset(
-    [
-        "secret",
-        "secrets",
-        "credential",
-        "credentials",
-        "token",
-        "password",
-        "config",
-        "settings",
-        "appsettings",
-        "local",
-        "key",
-        "id",
-    ]
-)
+_SECRET_WORDS = frozenset({"secret", "secrets", "credential", "credentials", "password"})
+_SETTINGS_WORDS = _SECRET_WORDS | {"token", "config", "settings", "appsettings", "local", "key", "id"}
 # Data and settings, as opposed to source code, documents and media. "" is a name with no dot but the first.
 _TEXT_ENDINGS = frozenset(
     [
@@ -107,6 +93,13 @@ def is_env_file(name: str) -> bool:
 def is_secret_by_name(name: str) -> bool:
     """Whether a file of this name is one, whatever it holds."""
     return ("." in name and file_kind(name) in ("env", "key")) or name in _LOGIN_NAMES
+
+
+def is_meant_for_secrets(name: str) -> bool:
+    """Whether a name of the kind "settings" says so itself: `a.tfstate` does, and `id.csv` does not."""
+    name = name.lower()
+    listed = name in _SETTINGS_NAMES or name.endswith(_SETTINGS_ENDINGS)
+    return listed or not _SECRET_WORDS.isdisjoint(words(name))
 
 
 def file_kind(name: str) -> Kind | None:

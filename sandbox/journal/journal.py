@@ -4,6 +4,8 @@ import fcntl
 import os
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from policies.permissions import Permissions
 from sandbox.journal import segment
@@ -37,6 +39,16 @@ class Journal:
         except OSError:
             pass  # our home cannot be written
         return NOT_RECORDED, [os.open(os.devnull, os.O_RDWR)]
+
+    @contextmanager
+    def writing(self, tag: int, fd: int, place: str) -> Iterator[None]:
+        """Around a change that the agent makes on a command's behalf. Raises OSError."""
+        if not (self._keep and self._keep.turn):
+            yield
+            return
+        with self._keep.store.recorder(self._keep.turn) as recorder:
+            recorder.writing(tag, fd, place)
+            yield
 
     def roll_back(self, tag: int, savepoint: int = 0, permissions: Permissions | None = None) -> list[str]:
         """Puts back what a command has changed since a savepoint, or in this turn. Returns what it could not.

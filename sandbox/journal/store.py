@@ -9,7 +9,7 @@ import fcntl
 import os
 from _blake2 import blake2b  # hashlib would load OpenSSL
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 from policies.paths import entries
@@ -174,18 +174,23 @@ class Store:
             except OSError:
                 pass  # undo will ask about these files
 
+    @contextmanager
+    def recorder(self, number: int) -> Iterator[Recorder]:
+        """For changes that the agent makes itself, where no broker sees them."""
+        fds = [os.open(self.folder, READ_FOLDER), os.open("/", PIN_FOLDER)]
+        try:
+            with closing(Recorder((EVERYTHING, UNLIMITED, [""], 0, number), fds)) as recorder:
+                yield recorder
+        finally:
+            for fd in fds:
+                os.close(fd)
+
     def apply(self, plan: "Plan", permissions: Permissions, number: int, tag: int) -> dict[str, str]:
         """Carries out a plan, and records that in a segment. Returns what failed, with the reasons."""
         from sandbox.journal.restore import Restorer
 
-        fds = [os.open(self.folder, READ_FOLDER), os.open("/", PIN_FOLDER)]
-        recorder = Recorder((EVERYTHING, UNLIMITED, [""], 0, number), fds)
-        try:
+        with self.recorder(number) as recorder:
             failed = Restorer(permissions, recorder, tag).apply(plan.steps)
-        finally:
-            recorder.close()
-            for fd in fds:
-                os.close(fd)
         stamps = ((r.stamp_at(path), old) for path, old in plan.alike.items() if path not in failed)
         self.add_aliases({new: old for new, old in stamps if new})
         return failed

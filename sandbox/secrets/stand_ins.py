@@ -2,15 +2,17 @@
 
 import os
 import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from policies.detection import TOKEN_PREFIXES, is_random, may_hold_secret
-from policies.tables.secret_files import Kind
+from policies.tables.secret_files import Kind, is_meant_for_secrets
 from policies.tables.secret_stores import holds_credential
 from sandbox.common import files
 from sandbox.git import gitconfig
 
-MAX_BYTES = 1 << 18  # a larger `.env` is closed, and any other larger file is not looked into
+MAX_BYTES = 1 << 18  # a larger file is not looked into, and is closed if its name says enough
 _SIGNS = ("PRIVATE KEY", *TOKEN_PREFIXES)
 _CERTIFICATE = r"-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----"
 _LOCAL_HOSTS = ("@localhost", "@127.0.0.1", "@[::1]")
@@ -26,10 +28,9 @@ def examine(path: str, name: str, kind: Kind) -> Secret | None:
     """None if the file holds no secret. `name` picks its syntax."""
     data = None if kind == "key" else files.read(path, MAX_BYTES)
     if data is None:
-        # A command could make an unreadable one readable.
-        return (
-            Secret(None) if kind in ("env", "key") or (kind == "settings" and not _is_large(path)) else None
-        )
+        if kind == "settings" and _is_large(path):
+            return Secret(None) if is_meant_for_secrets(os.path.basename(name)) else None
+        return None if kind == "other" else Secret(None)  # A command could make an unreadable one readable.
     text = os.fsdecode(data).replace("\0", "")  # so that UTF-16 shows its words too
     if kind == "settings" and _is_bare_key(text.strip()):
         return Secret(None)
@@ -52,7 +53,9 @@ def examine(path: str, name: str, kind: Kind) -> Secret | None:
     return Secret(stand_in) if kind == "env" or stand_in != data else None
 
 
-def write_through(path: str, shown: bytes, edited: bytes) -> bool:
+def write_through(
+    path: str, shown: bytes, edited: bytes, recorded: Callable[[int], AbstractContextManager[None]]
+) -> bool:
     """Changes the real settings as a command changed their stand-in. False if that is not safe.
 
     In place, because a rename would drop the mounts that cover the file.
@@ -64,9 +67,11 @@ def write_through(path: str, shown: bytes, edited: bytes) -> bool:
         result = masking.unmask(path, real, edited)
         if result is None or len(result) > MAX_BYTES or masking.mask(path, real) != shown:
             return False
-        file.seek(0)
-        file.write(result)
-        file.truncate()
+        with recorded(file.fileno()):
+            file.seek(0)
+            file.write(result)
+            file.truncate()
+            file.flush()
     return True
 
 

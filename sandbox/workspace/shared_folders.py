@@ -9,6 +9,7 @@ import stat
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING
 
 from policies.paths import depth, unique
@@ -218,7 +219,8 @@ class SharedFolders:
             return reason
         assert change.before and change.after
         try:
-            if not stand_ins.write_through(change.place, change.before[0], change.after[0]):
+            recorded = partial(self.journal.writing, tag, place=change.place)
+            if not stand_ins.write_through(change.place, change.before[0], change.after[0], recorded):
                 return "a masked secret in it would be lost or moved"
         except OSError as error:
             return f"it could not be changed ({error.strerror})"

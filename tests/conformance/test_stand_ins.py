@@ -4,6 +4,7 @@ import pytest
 
 from policies import Grant, Permissions
 from policies.detection import MASK
+from sandbox import History
 from tests.conformance.steps import (
     PATIENCE,
     attempt,
@@ -118,6 +119,30 @@ def test_a_commands_git_setting_lands_beside_the_token_and_does_not_reveal_it(re
     assert f"ci:{SECRET}@" in real and "user.name=A" in real and "user.email=a@b" in real
     attempt(box, "git config remote.origin.url $(git config remote.origin.url)/other")
     assert host("git config --local -l", repository).stdout == real
+
+
+def test_such_a_setting_is_undone_as_its_own_turn(repository, sandbox):
+    host(f"git remote add origin https://ci:{SECRET}@forge.example/a", repository)
+    before = (repository / ".git/config").read_text()
+    with History(Permissions.workspace_write(repository)) as history:
+        box = sandbox(history=history)
+        for script in ("touch earlier", "git config user.name A; git config user.email a@b"):
+            history.begin_turn(script)
+            works(box, script)
+            history.end_turn()
+        assert history.undo().restored == (".git/config",)
+        assert (repository / ".git/config").read_text() == before and (repository / "earlier").exists()
+        assert SECRET not in works(box, "cat .git/config")
+        history.redo()
+        assert works(box, "git config user.email") == "a@b"
+
+
+def test_a_file_too_large_to_mask_is_closed_if_its_name_says_enough(repository, sandbox):
+    text = f'{{"token": "{SECRET}", "rest": "{" " * 300_000}"}}'
+    write(repository, {"terraform.tfstate": text, "token_ids.json": text})
+    box = sandbox()
+    assert SECRET not in attempt(box, "cat terraform.tfstate").stdout
+    assert SECRET in works(box, "head -c 99 token_ids.json")
 
 
 def test_a_folder_that_never_stops_moving_shows_its_secret_to_no_new_launcher(project, outside, box):

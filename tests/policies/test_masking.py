@@ -112,6 +112,7 @@ def test_files_are_sorted_by_name():
 @pytest.mark.parametrize(
     "entry",
     [
+        "ACCESS_CODE=83920174",
         *("SSHPASS=x", "DB_PW=x", "SECRET_KEY_BASE=x", f"WHATEVER={RANDOM}", f"SESSION={RANDOM[:12]}"),
         *("DB=jdbc:mysql://db/x?user=a&password=b", "STORE=AccountName=a;AccountKey=b", "PIN=1234"),
         *(f"HOOK=https://hooks.example/T0/{RANDOM}", "JAVA_OPTS=-Xmx1g -Ddb.password=x", "BASIC_AUTH=me:x"),
