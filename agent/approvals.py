@@ -16,7 +16,6 @@ from policies.commands.decision import Decision
 from policies.grant_effects import opened_by
 from policies.grants import is_relinked, make_grant, needed
 from policies.narrowing import writing_only_in
-from policies.paths import depth, unique
 from sandbox import Connection, GitRequest, ProtectedChange, SandboxError
 
 
@@ -48,7 +47,6 @@ class Approvals:
         self.grants = list(grants)  # those that last for the thread
         self._stored = set(stored.load(settings.home, settings.project))  # and for the project
         self.reviewing = False
-        self._ever_writable: tuple[str, ...] = ()  # by any command of the thread's
         self._ask = ask
         self._emit = emit
         self._enforce = enforce
@@ -60,7 +58,6 @@ class Approvals:
         self._noting = threading.Lock()  # for `_refusals`; nothing is called under it
         self._refusals: list[tuple[int, str]] = []  # each with its command's tag, or 0
         self._asking: tuple[float, float | None] = (0.0, None)  # seconds so far; since when
-        self._ever_writable = self.permissions().writable
 
     def answer_to(self, parent: "Approvals", name: str) -> None:
         """Makes these a subagent's. Its questions join the parent's, and it never loads settings itself."""
@@ -84,12 +81,7 @@ class Approvals:
             permissions = self.settings.permissions
             if grants := list(filter(self._still_holds, self.grants)):
                 permissions = permissions.with_grants(grants)
-            if self.held_read_only:
-                permissions = writing_only_in(permissions, None)
-            # What a command has left in a folder is still there once the folder is closed.
-            known = (permissions.workspace, *permissions.writable, *permissions.others_write)
-            closed = (path for path in self._ever_writable if path != "/" and not depth(path, known))
-            return permissions._replace(others_write=(*permissions.others_write, *closed))
+            return writing_only_in(permissions, None) if self.held_read_only else permissions
 
     def revoked(self) -> set[Grant]:
         """The project's grants that this thread has had, and that are no longer stored."""
@@ -136,9 +128,6 @@ class Approvals:
             words = f" They said: {answer.message}" if answer.message else " Do not try it another way."
             raise Refused(f"The user refused.{words}")
         if answer.scope == "once":
-            if paths := [grant.target for grant in question.grants if grant.kind == "write"]:
-                with self._changing():
-                    self._ever_writable = unique((*self._ever_writable, *paths))
             return question.grants
         self._add_grants(question.grants, answer.scope)
         return ()
@@ -275,11 +264,10 @@ class Approvals:
             before = self.settings, self.grants, self.reviewing
             try:
                 yield
-                self._enforce(permissions := self.permissions())
+                self._enforce(self.permissions())
             except (SandboxError, PolicyError):
                 self.settings, self.grants, self.reviewing = before
                 raise
-            self._ever_writable = unique((*self._ever_writable, *permissions.writable))
 
     def _add_grants(self, grants: tuple[Grant, ...], scope: Scope) -> None:
         with self._granting:

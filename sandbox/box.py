@@ -115,7 +115,7 @@ class Sandbox:
     @property
     def permissions(self) -> Permissions:
         """What is enforced: as given, with the secrets and git settings that were found in the workspace."""
-        return self._pool.current.enforced if self._pool else self._permissions
+        return self._ever_writable.noted_in(self._pool.current.enforced if self._pool else self._permissions)
 
     @property
     def enforcement(self) -> Enforcement:
@@ -335,7 +335,7 @@ class Sandbox:
         return own
 
     def _for_helpers(self) -> Permissions:
-        return self._ever_writable.distrusted_by(self.permissions)
+        return self._ever_writable.for_vetting(self.permissions)
 
     def _announce(self, pool: Pool, lease: Lease, text: str) -> None:
         if self._history:

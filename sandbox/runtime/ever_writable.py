@@ -2,7 +2,7 @@
 
 import threading
 
-from policies.paths import unique
+from policies.paths import depth, unique
 from policies.permissions import Permissions
 
 
@@ -17,10 +17,16 @@ class EverWritable:
             self._roots = unique((*self._roots, *permissions.writable))
             self._unprotected = unique((*self._unprotected, *permissions.unprotected))
 
-    def distrusted_by(self, permissions: Permissions) -> Permissions:
-        """For vetting what runs outside, and never for enforcing."""
+    def noted_in(self, permissions: Permissions) -> Permissions:
+        """With the folders that are no longer writable among `others_write`, which nothing enforces."""
         with self._lock:
-            return permissions._replace(
-                others_write=(*permissions.others_write, *self._roots),
-                unprotected=(*permissions.unprotected, *self._unprotected),
-            )
+            roots = self._roots
+        known = (permissions.workspace, *permissions.writable, *permissions.others_write)
+        if closed := [root for root in roots if root != "/" and not depth(root, known)]:
+            return permissions._replace(others_write=(*permissions.others_write, *closed))
+        return permissions
+
+    def for_vetting(self, permissions: Permissions) -> Permissions:
+        """With each protected file that was ever opened. Never for enforcing."""
+        with self._lock:
+            return permissions._replace(unprotected=(*permissions.unprotected, *self._unprotected))
