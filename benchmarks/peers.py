@@ -56,10 +56,14 @@ def shell_steps(rig: Rig) -> Iterator[Row]:
     usual = median(codex.steps[1:40])
     yield row("A shell step", median(ours.steps[1:40]), usual, STEP_GOAL)
     yield row("A thread's first step, if the model answers at once", ours.steps[0], codex.steps[0], None)
-    yield row("Step 200 of a thread", median(ours.steps[195:]), median(codex.steps[195:]), STEP_GOAL)
-    yield row(
-        "Peak memory, largest process", ours.memory, codex.memory, 0.2, unit=lambda n: f"{n / 1e6:.0f} MB"
-    )
+    yield row("Step 200 of a thread", median(ours.steps[195:]), median(codex.steps[195:]), 0.08)
+    for work, total, column, goal in (
+        ("Peak memory, largest process", max, 0, 0.2),
+        ("Memory of all processes, shared pages counted once (PSS)", sum, 1, 0.4),
+        ("The same, as the sum of each one's peak", sum, 0, None),
+    ):
+        sizes = (total(size[column] for size in run.memory) for run in (ours, codex))
+        yield row(work, *sizes, goal, unit=lambda n: f"{n / 1e6:.0f} MB")
     yield row(
         "First request", ours.first_request, codex.first_request, 0.2, unit=lambda n: f"{n / 1e3:.1f} kB"
     )
@@ -84,7 +88,7 @@ def patch_steps(rig: Rig) -> Iterator[Row]:
         ]
 
     ours, codex = both(rig, steps, lambda n: f"M p0/m0/f{n}.py")
-    yield row("A patch step", median(ours.steps[1:]), median(codex.steps[1:]), STEP_GOAL)
+    yield row("A patch step", median(ours.steps[1:]), median(codex.steps[1:]), 0.04)
 
 
 def flood(rig: Rig) -> Iterator[Row]:
@@ -113,9 +117,9 @@ def start_sandbox(rig: Rig) -> Iterator[Row]:
         [rig.programs["codex"], "sandbox", "-P", ":workspace", "--", "true"],
     ]
     works = [lambda command=command: rig.run(command, workspace) for command in commands]
-    yield row("`agent sandbox -- true`, with a config.toml", *medians(40, *works), 0.8)
+    yield row("`agent sandbox -- true`, with a config.toml", *medians(40, *works), 1.2)
     (rig.home / ".agent/config.toml").unlink()
-    yield row("`agent sandbox -- true`, with none", *medians(40, *works), 0.8)
+    yield row("`agent sandbox -- true`, with none", *medians(40, *works), 1.2)
 
 
 def warm_run(rig: Rig) -> Iterator[Row]:

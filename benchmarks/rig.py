@@ -38,7 +38,7 @@ class Run(NamedTuple):
     seconds: float
     steps: list[float]  # from each response sent to the next request received
     first_request: int  # bytes
-    memory: int  # the peak of the largest process, in bytes
+    memory: list[tuple[int, int]]  # of each process, in bytes: its peak resident size, and its PSS at the end
     outputs: list[str]
 
 
@@ -114,10 +114,10 @@ class Rig:
         memory: bool = False,
         wire: str = "responses",
     ) -> Run:
-        peak = [0]
+        sizes: list[tuple[int, int]] = []
 
         def finish(request: object) -> object:
-            peak[0] = max(map(_peak, psutil.Process().children(recursive=True)))
+            sizes.extend(map(_memory, psutil.Process().children(recursive=True)))
             return say("done")
 
         # Fixed token counts, so that neither agent compacts.
@@ -129,16 +129,16 @@ class Rig:
             command = [self.programs[who], "exec", "--json", "--sandbox", "workspace-write", *flags, "work"]
             seconds = timed(lambda: self.run(command, workspace))
         gaps = [later.arrived - earlier.sent for earlier, later in itertools.pairwise(server.times)]
-        return Run(seconds, gaps, len(server.raw[0]), peak[0], outputs(json.loads(server.raw[-1])))
+        return Run(seconds, gaps, len(server.raw[0]), sizes, outputs(json.loads(server.raw[-1])))
 
 
 def shell(who: str, script: str) -> dict[str, Any]:
     return call("shell", command=script) if who == "agent" else call("exec_command", cmd=script)
 
 
-def _peak(process: psutil.Process) -> int:
+def _memory(process: psutil.Process) -> tuple[int, int]:
     try:
         status = Path(f"/proc/{process.pid}/status").read_text()
-        return int(status.split("VmHWM:")[1].split()[0]) * 1024
-    except (OSError, IndexError):  # it has exited
-        return 0
+        return int(status.split("VmHWM:")[1].split()[0]) * 1024, process.memory_full_info().pss
+    except (OSError, IndexError, psutil.Error):  # it has exited
+        return 0, 0
