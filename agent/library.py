@@ -37,6 +37,7 @@ class Agent:
         on_event: e.Emit | None = None,
         resume: str | None = None,
         ephemeral: bool = False,
+        journal: bool = False,
         profile: str | None = None,
         **options: Any,
     ) -> None:
@@ -51,7 +52,13 @@ class Agent:
         self._on_turn_event: e.Emit | None = None
         self._in_turn = threading.Lock()
         self.session = open_session(
-            settings, emit=self._emit, ask=approve, resume=resume, ephemeral=ephemeral, functions=tools
+            settings,
+            emit=self._emit,
+            ask=approve,
+            resume=resume,
+            ephemeral=ephemeral,
+            journal=journal,
+            functions=tools,
         )
 
     def __enter__(self) -> Self:

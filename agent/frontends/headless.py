@@ -89,7 +89,9 @@ def _turn(settings: Settings, prompt: str, job: Job, report: "_Report") -> e.Tur
     if job.timeout:
         signal.signal(signal.SIGALRM, report.on_signal)
         signal.setitimer(signal.ITIMER_REAL, job.timeout)
-    with Agent(settings, on_event=report.show, resume=job.resume, ephemeral=job.ephemeral) as agent:
+    with Agent(
+        settings, on_event=report.show, resume=job.resume, ephemeral=job.ephemeral, journal=bool(patch_file)
+    ) as agent:
         report.session = session = agent.session
         provider = session.model.provider
         report.say("model", f"{provider.model} on {provider.name} ({provider.why})")

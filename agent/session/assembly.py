@@ -33,6 +33,7 @@ from agent.tools.toolbox import Toolbox
 from policies import Grant, Permissions
 from sandbox import Denial, History, Sandbox
 from sandbox.denials import describe
+from sandbox.journal.journal import Journal
 from sandbox.redaction import Redactor, passwords
 
 
@@ -51,9 +52,13 @@ def open_session(
     ask: e.Ask | None,
     resume: str | None = None,
     ephemeral: bool = False,
+    journal: bool = False,
     functions: Sequence[Callable[..., object]] = (),
 ) -> Session:
-    """Starts a thread, or goes on with the one that `resume` names. With no `ask`, nobody can be asked."""
+    """Starts a thread, or goes on with the one that `resume` names. With no `ask`, nobody can be asked.
+
+    With `journal`, even an ephemeral thread's changes are recorded, until it is closed.
+    """
     workspace = given.permissions.workspace
     if resume:
         resume, workspace, *_ = find_thread(given.home, workspace, resume)
@@ -84,6 +89,7 @@ def open_session(
             ask,
             closers,
             stored=not ephemeral,
+            journal=journal,
             functions=functions,
         )
     reporter.emit(e.ThreadStarted(thread.id))
@@ -103,6 +109,7 @@ def assemble(
     closers: ExitStack,
     *,
     stored: bool,
+    journal: bool = False,
     functions: Sequence[Callable[..., object]] = (),
     parent: Parent | None = None,
 ) -> Session:
@@ -148,12 +155,17 @@ def assemble(
     if parent:
         approvals.answer_to(parent.approvals, parent.name)
     _learn_secrets(reporter.redact, approvals.permissions())
+    scratch = _scratch(settings.permissions, closers) if journal and not stored else None
     history = History(
-        settings.permissions, thread.id, limit=settings.undo_max_size, on_unkept=not_kept_for_undo
+        settings.permissions._replace(agent_home=scratch) if scratch else settings.permissions,
+        thread.id,
+        limit=settings.undo_max_size,
+        on_unkept=not_kept_for_undo,
     )
+    history.permissions = settings.permissions  # only its store lies in `scratch`
     history.managed = True
     closers.enter_context(history)
-    kept = history if stored else None
+    kept = history if stored or scratch else None
     box: Sandbox = Sandbox(
         approvals.permissions(),
         backend=settings.backend,
@@ -172,7 +184,7 @@ def assemble(
         group_with=parent.box if parent else None,
     )
     closers.enter_context(box)
-    recording = Recording(kept, box, thread, emit, interrupt)
+    recording = Recording(None if scratch and not box.records_changes else kept, box, thread, emit, interrupt)
     policy = Policy(approvals, box, thread, reporter)
     servers = closers.enter_context(closing(Servers(policy, reporter, kept)))
     servers.start()
@@ -213,6 +225,13 @@ def assemble(
         closers=closers.pop_all(),
     )
     return subagents.parent
+
+
+def _scratch(permissions: Permissions, closers: ExitStack) -> str | None:
+    try:
+        return closers.enter_context(closing(Journal(permissions))).open_scratch()
+    except OSError:
+        return None  # an ephemeral thread runs even where our home cannot be written
 
 
 def _function_tools(context: Context, functions: Sequence[Callable[..., object]]) -> list[Tool]:

@@ -21,6 +21,7 @@ class Changes:
         self._history, self._thread, self._model, self._reporter = history, thread, model, reporter
         self._home = history.permissions.agent_home
         self.turn = recording.turn
+        self.brokered_history = recording.brokered_history
         self.warm_up = recording.warm_up
 
     def diff(self, whole_thread: bool = False) -> bytes:

@@ -17,6 +17,10 @@ class Recording:
         self._history, self._box, self._emit, self._interrupt = history, box, emit, interrupt
         self._thread = thread
 
+    def brokered_history(self) -> History | None:
+        """The history, if it knows who made each change."""
+        return self._history if self._box.records_changes else None
+
     def warm_up(self) -> None:
         """Without a broker, a turn's first change waits for a scan. This starts on one."""
         if self._history and not self._box.records_changes and self._box.permissions.mode != "read-only":

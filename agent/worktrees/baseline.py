@@ -3,7 +3,7 @@
 import errno
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -89,10 +89,13 @@ class Baseline:
                 if new:
                     database.execute("INSERT INTO files VALUES (?, ?, ?)", (os.fsencode(name), *new))
 
-    def compare(self, files: Files) -> Changes:
+    def compare(
+        self, files: Files, only: Callable[[str], bool] | None = None, refs: Collection[str] | None = None
+    ) -> Changes:
+        """Of all files and all of git's refs, unless `only` and `refs` choose some."""
         found, left_out = [], []
         added = (name for name in files.names() if "__pycache__/" not in name)
-        for name in sorted(self.names().union(added)):
+        for name in sorted(filter(only, self.names().union(added))):
             row = self._database.execute("SELECT mode, data FROM files WHERE name = ?", (os.fsencode(name),))
             old = next((Side(*fields) for fields in row), None)
             try:
@@ -104,16 +107,17 @@ class Baseline:
                 left_out.append(f"{name} ({'too large' if error.errno == errno.EFBIG else error.strerror})")
         masked = {change.name for change in _copied_from_stand_ins(found, files)}
         left_out += [f"{name} (copied from a secret's stand-in)" for name in sorted(masked)]
-        if self._has_other_commits(files):
+        if self._has_other_commits(files, refs):
             left_out.append("commits on a branch that is not checked out, or in a stash")
         return Changes(tuple(change for change in found if change.name not in masked), tuple(left_out))
 
-    def _has_other_commits(self, files: Files) -> bool:
+    def _has_other_commits(self, files: Files, refs: Collection[str] | None) -> bool:
         if not files.has_repository():
             return False
         known = b"".join(b"^%s\n" % row for row in self._database.execute("SELECT id FROM commits"))
-        options = "-1", "--ignore-missing", "--exclude=refs/remotes/*", "--all", "--stdin"
-        return bool(files.git("rev-list", *options, data=known + b"^HEAD\n").stdout)
+        every = ("--exclude=refs/remotes/*", "--all") if refs is None else ()
+        revisions = known + b"^HEAD\n" + b"".join(os.fsencode(f"{ref}\n") for ref in refs or ())
+        return bool(files.git("rev-list", "-1", "--ignore-missing", *every, "--stdin", data=revisions).stdout)
 
 
 def _at_start(files: Files, name: str) -> Side | None:

@@ -33,6 +33,10 @@ def read_only(settings: Settings, top: str) -> Iterator["Files"]:
         yield files
 
 
+def git_mode(mode: int) -> int:
+    return LINK if stat.S_ISLNK(mode) else PROGRAM if mode & stat.S_IXUSR else PLAIN
+
+
 class Files:
     """Names are relative to `top`. Content comes from the sandbox. Looking for it follows no link."""
 
@@ -56,7 +60,7 @@ class Files:
             raise PolicyError(f"git did not answer in {cwd}. Check its repository there.") from None
 
     def has_repository(self, folder: str = "") -> bool:
-        return self._status(os.path.join(folder, ".git")) is not None
+        return self.status(os.path.join(folder, ".git")) is not None
 
     def is_hidden(self, name: str) -> bool:
         """So is each secret file, whose stand-in is not the project's content."""
@@ -75,7 +79,7 @@ class Files:
             # Commands can write the index, and so choose these names.
             if not {"", ".", "..", ".git"}.isdisjoint(name.casefold().split("/")) or self.is_hidden(name):
                 continue
-            status = self._status(name)
+            status = self.status(name)
             yield from self.names(name) if status and stat.S_ISDIR(status.st_mode) else [name]
 
     def walk(self, folder: str = "", *, ignored: bool) -> Iterator[str]:
@@ -100,13 +104,12 @@ class Files:
 
     def read(self, name: str) -> Side | None:
         """None if no file or link has the name. Raises OSError."""
-        path, status = f"{self.top}/{name}", self._status(name)
+        path, status = f"{self.top}/{name}", self.status(name)
         if status and stat.S_ISLNK(status.st_mode):
             return Side(LINK, os.fsencode(self._folders.readlink(path)))
         if status and stat.S_ISREG(status.st_mode):
-            mode = PROGRAM if status.st_mode & stat.S_IXUSR else PLAIN
-            return Side(mode, self.box.read_file(path, limit=MAX_FILE))
+            return Side(git_mode(status.st_mode), self.box.read_file(path, limit=MAX_FILE))
         return None
 
-    def _status(self, name: str) -> os.stat_result | None:
+    def status(self, name: str) -> os.stat_result | None:
         return self._folders.status(f"{self.top}/{name}")

@@ -4,19 +4,19 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
 from policies.paths import beneath
-from policies.permissions import HIDDEN
+from policies.permissions import HIDDEN, Permissions
 from sandbox.journal.changes import Changes, State, is_folder, is_void
 from sandbox.journal.descriptors import MAX_READ, Folders
 from sandbox.journal.gitignore import Shown
 from sandbox.journal.records import NONE, stamp_of
 from sandbox.journal.results import shown
 from sandbox.journal.turns import Turns
-from sandbox.journal.undo import changes_of, turns_of
+from sandbox.journal.undo import Turn, changes_of, turns_of
 from sandbox.journal.unified_diff import Side, render
 from sandbox.secrets.saved_state import Records
 
@@ -42,7 +42,7 @@ def diff(history: Turns, whole: bool, tell: Callable[[str], None]) -> bytes:
         for path, old, new in _differences(history, whole, folders, git, tell):
             name = shown(path, git.top)
             try:
-                sides = old and _old_side(old, folders), _present_side(path, folders) if new else None
+                sides = old and old_side(old, folders), _present_side(path, folders) if new else None
             except OSError as error:
                 if error.errno != errno.EFBIG:
                     raise
@@ -53,7 +53,7 @@ def diff(history: Turns, whole: bool, tell: Callable[[str], None]) -> bytes:
     return b"".join(pieces)
 
 
-def _old_side(old: State, folders: Folders) -> Side | None:
+def old_side(old: State, folders: Folders) -> Side | None:
     if old.content != NONE:
         return Side(old.mode, old.read())
     now = _present_side(old.seen, folders)  # Only its mode or its place has changed.
@@ -74,28 +74,15 @@ def _differences(
     git: Shown,
     tell: Callable[[str], None] = lambda _: None,
 ) -> list[Difference]:
-    permissions, aliases = history.permissions, history.store.aliases()
+    permissions = history.permissions
     passed = False
     standing = [turn for turn in turns_of(history) if turn.stands]
     for turns in [standing] if whole else ([turn] for turn in reversed(standing)):
-        changes = changes_of(history, turns)
-        changes = changes._replace(changes=[c for c in changes.changes if not is_void(c, folders, aliases)])
-        old: dict[str, State] = {}
-        new: set[str] = set()
-        listed = list(_files(changes, folders))
-        moved = {name for path, _, at in listed if at and at != path for name in (path, at)}
-        # A secret file moves along with its folder, and must not show under either name.
-        secrets = Records(permissions.agent_home).distrusted_among(moved)
-        for path, state, at in (entry for entry in listed if entry[0] not in secrets):
-            if state:
-                old[path] = state
-            if at:
-                new.add(at)
+        changes = net_changes(history, turns, folders)
         found = [
-            Difference(path, old.get(path), path in new)
-            for path in sorted(old.keys() | new)
-            if beneath(path, permissions.workspace) and "/.git/" not in f"{path}/"
-            if git.hidden_by(path) is None and permissions.blocks_read(path) != HIDDEN
+            difference
+            for difference in differences(changes, permissions, folders, permissions.workspace)
+            if git.hidden_by(difference.path) is None
         ]
         if found:
             if passed:
@@ -103,6 +90,31 @@ def _differences(
             return found
         passed |= any(not re.search("/(__pycache__|.git/index)", change.path) for change in changes.changes)
     return []
+
+
+def net_changes(history: Turns, turns: Sequence[Turn], folders: Folders) -> Changes:
+    changes, aliases = changes_of(history, turns), history.store.aliases()
+    return changes._replace(changes=[c for c in changes.changes if not is_void(c, folders, aliases)])
+
+
+def differences(changes: Changes, permissions: Permissions, folders: Folders, top: str) -> list[Difference]:
+    """Of the files beneath `top`, less git's own and all that is hidden or secret."""
+    old: dict[str, State] = {}
+    new: set[str] = set()
+    listed = list(_files(changes, folders))
+    moved = {name for path, _, at in listed if at and at != path for name in (path, at)}
+    # A secret file moves along with its folder, and must not show under either name.
+    secrets = Records(permissions.agent_home).distrusted_among(moved)
+    for path, state, at in (entry for entry in listed if entry[0] not in secrets):
+        if state:
+            old[path] = state
+        if at:
+            new.add(at)
+    return [
+        Difference(path, old.get(path), path in new)
+        for path in sorted(old.keys() | new)
+        if beneath(path, top) and "/.git/" not in f"{path}/" and permissions.blocks_read(path) != HIDDEN
+    ]
 
 
 def _files(changes: Changes, folders: Folders) -> Iterator[tuple[str, State | None, str | None]]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from policies.permissions import Permissions
+from sandbox.common import folders
 from sandbox.journal import segment
 from sandbox.journal.recorder import Recorder
 from sandbox.journal.records import FROM_SAVEPOINTS, LOG, NOT_RECORDED, OFFSET_BITS, RecorderSettings
@@ -33,7 +34,7 @@ class Journal:
             if self._keep:
                 return self._keep.for_broker(permissions.writable)
             if permissions.writable:
-                store = os.open(self._open_scratch(), READ_FOLDER)
+                store = os.open(self.open_scratch(), READ_FOLDER)
                 roots, fds = open_roots(permissions.writable)
                 return (FROM_SAVEPOINTS, UNLIMITED, roots, time.time_ns(), 0), [store, *fds]
         except OSError:
@@ -95,14 +96,15 @@ class Journal:
         with self._lock:
             if self._scratch:
                 (path, fd), self._scratch = self._scratch, None
-                _remove_store(path, fd)
+                folders.remove(path)
                 os.close(fd)
                 try:
                     os.rmdir(os.path.dirname(path))
                 except OSError:
                     pass  # others use it
 
-    def _open_scratch(self) -> str:
+    def open_scratch(self) -> str:
+        """A folder in our home that goes with `close`, or after a kill with the next one's start."""
         with self._lock:
             parent = os.path.join(self._permissions.agent_home, SCRATCH)
             while not self._scratch:
@@ -135,17 +137,8 @@ def _sweep(parent: str) -> None:
             continue  # Another sandbox has just removed it.
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            _remove_store(path, fd)
+            folders.remove(path)
         except OSError:
             pass  # in use
         finally:
             os.close(fd)
-
-
-def _remove_store(path: str, fd: int) -> None:
-    try:
-        for name in os.listdir(fd):
-            segment.remove(fd, name)
-        os.rmdir(path)
-    except OSError:
-        pass  # the next start tries again
