@@ -1,4 +1,4 @@
-"""Bad streams, storms and SIGKILL on each wire, through the whole agent."""
+"""Bad streams, storms, hangs and SIGKILL on each wire, through the whole agent."""
 
 import itertools
 import random
@@ -32,6 +32,21 @@ def test_cut_streams_and_storms_run_each_command_once_and_leave_the_thread_whole
         assert driver.ending.answer == "done" and len(driver.outputs()) == 21
     assert (workspace / "ran").read_text().split() == list(map(str, range(21)))
     assert not driver.server.refusals
+
+
+@pytest.mark.parametrize("wire", ROUTES)
+def test_a_reply_that_hangs_can_be_interrupted_and_its_call_never_runs(workspace, wire):
+    with WireDriver(workspace, wire) as driver:
+
+        def hang(request):
+            threading.Timer(0.05, driver.session.interrupt).start()
+            lost = Reply([reasoning("hm"), call("shell", command="echo lost >> ran")], 9)
+            return driver.server.cut(wire, lost, 0.8)._replace(then="hold")
+
+        driver.turn(hang)
+        assert driver.ending.cause == "interrupted"
+        driver.turn(call("shell", command="echo kept >> ran"))
+    assert (workspace / "ran").read_text() == "kept\n" and not driver.server.refusals
 
 
 @pytest.mark.slow
