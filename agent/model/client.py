@@ -10,7 +10,7 @@ from agent.config import Settings
 from agent.context.items import Json
 from agent.model import catalog
 from agent.model.dialects import after_refusal
-from agent.model.errors import Aborted, ContextOverflow, ModelError, Transient, redact
+from agent.model.errors import Aborted, ContextOverflow, ModelError, Transient, Unauthorized, redact
 from agent.model.provider import Price, Provider
 from agent.model.sse import EventParser
 from agent.model.transport import Exchange, Transport
@@ -195,8 +195,8 @@ class Client:
             self._options = options._replace(summary=None)
         elif error.parameter == "reasoning.effort" and not self._chosen_effort:
             self._options = options._replace(effort=None)
-        dialect = after_refusal(self.provider.dialect, error.parameter, str(error))
-        if self._answered or dialect == self.provider.dialect:  # after an answer, the tools stay as they are
+        dialect = after_refusal(self.provider.dialect, error, answered=self._answered)
+        if dialect == self.provider.dialect:
             return self._options != options
         on_retry(f"{self._describe(error)}\nGoing on without it")
         self.provider = self.provider._replace(dialect=dialect)
@@ -212,7 +212,9 @@ class Client:
         provider = self.provider
         limit = provider.stream_retries if self._streaming else provider.request_retries
         message = self._describe(error)
-        if isinstance(error, Transient):
+        if isinstance(error, Unauthorized):
+            message += f"\n{provider.key_fix}"
+        elif isinstance(error, Transient):
             if (error.delay or 0) > MAX_WAIT:
                 message += f"\nThe server asks for a wait of {error.delay:.0f} s: try again then."
             elif count > limit:

@@ -3,6 +3,8 @@
 import re
 from typing import Literal, NamedTuple
 
+from agent.model.errors import ModelError, Rejected
+
 
 class Dialect(NamedTuple):
     name: str
@@ -17,6 +19,7 @@ class Dialect(NamedTuple):
     freeform_patch: bool = False  # takes custom tools and their calls
     web_search: bool = False
     type_lists: bool = False  # a schema's `type` may be a list, on which some chat templates crash
+    plain_schemas: bool = False  # has refused a tool's schema, so gets only what every server takes
     images: bool = True
     rich_outputs: bool = True  # a call's output may be a list of parts, with images
     tools_in_input: bool = False  # declarations travel in an `additional_tools` item
@@ -41,6 +44,9 @@ _LOCAL = Dialect(
     small=True,
     context_window=32_768,
 )
+
+# In the words of Gemini, Anthropic and OpenAI.
+_SCHEMA_REFUSAL = "(?i)function_?declaration|input_schema|invalid schema for function"
 
 DIALECTS = {
     dialect.name: dialect
@@ -86,8 +92,13 @@ def for_wire(dialect: Dialect, wire: str) -> Dialect:
     return dialect._replace(developer_role=role, freeform_patch=False, web_search=False, compacts=False)
 
 
-def after_refusal(dialect: Dialect, parameter: str, message: str) -> Dialect:
+def after_refusal(dialect: Dialect, error: ModelError, *, answered: bool) -> Dialect:
     """Less what a server has just refused. The name of a deployment does not tell what it takes."""
+    parameter, message = error.parameter, str(error)
+    if isinstance(error, Rejected) and re.search(_SCHEMA_REFUSAL, message):
+        return dialect._replace(plain_schemas=True, type_lists=False)
+    if answered:  # the thread has used the rest, whereas an MCP server can bring a new schema at any time
+        return dialect
     if parameter == "include" or re.search("(?i)adaptive.{0,40}not supported|thinking.type", message):
         return dialect._replace(thinks=False)
     if parameter.startswith("tools") and "'custom'" in message:

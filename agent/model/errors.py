@@ -36,6 +36,10 @@ class Flagged(ModelError):
     """The provider's usage policy stopped the request. It is never sent again, whole or in part."""
 
 
+class Unauthorized(ModelError):
+    """The server refused the key. The client adds the fix, since it knows where the key came from."""
+
+
 class Transient(ModelError):
     """Worth another try, after `delay` seconds if the server named a wait."""
 
@@ -48,7 +52,6 @@ class Aborted(Exception):
     """The user stopped the request."""
 
 
-_BAD_KEY = "Check the key: run `agent login`, or set `env_key` under [model_providers.ID] in config.toml."
 _NO_QUOTA = "The account's quota is spent: add credit, or choose another provider."
 
 # Failures that no retry mends, by code or HTTP status, each with its fix.
@@ -60,16 +63,13 @@ _FINAL: dict[str | int, str] = {
     "organization_usage_limit_exceeded": "The organisation's usage limit is reached: have it raised.",
     "usage_limit_reached": "The plan's limit is reached: wait for it to reset, or use an API key.",
     "billing_error": _NO_QUOTA,
-    "authentication_error": _BAD_KEY,
-    "permission_error": _BAD_KEY,
     "not_found_error": "Choose another model with --model.",
     "subscription_sharing_usage_limit_exceeded": "The plan's limit is reached: see ChatGPT's settings.",
     "subscription_sharing_user_not_eligible": "This ChatGPT plan cannot be used here: use an API key.",
     "subscription_sharing_unsupported_capability": "A ChatGPT plan cannot do this: use an API key.",
     "usage_not_included": "The plan does not include this model: choose another with --model.",
     "model_not_found": "Choose another model with --model.",
-    "invalid_api_key": _BAD_KEY,
-    401: _BAD_KEY,
+    "needs_responses": 'Set wire_api = "responses" in the provider\'s table.',
     402: _NO_QUOTA,
     404: "Check the model's name, the base URL (usually ending in /v1), and the provider's wire_api.",
     501: "Check the base URL, and the provider's wire_api.",
@@ -78,18 +78,25 @@ _POLICY_CODES = {
     *("invalid_prompt", "content_filter", "content_policy_violation"),
     *("cyber_policy", "bio_policy", "misalignment_policy_violation"),
 }
-_OVERFLOW_CODES = ("context_length_exceeded", "exceed_context_size_error", "request_too_large")
-# Other servers have no code for it.
-_OVERFLOW_WORDS = "(?i)" + "|".join(
-    (
-        "maximum (context|model) length|exceeds the max_model_len",  # vLLM
-        "(exceed|greater than).{0,40}context (length|size|window)",  # Ollama, LM Studio
-        "loaded with context length of only",  # LM Studio
-        "prompt is too long|exceed context limit",  # Anthropic
-        "input token count.{0,40}exceeds",  # Gemini
-        "maximum prompt length|exceeded model token limit",  # xAI, Kimi
-    )
-)
+_OVERFLOW_CODES = {"context_length_exceeded", "exceed_context_size_error", "request_too_large", 413}
+_KEY_CODES = {"invalid_api_key", "authentication_error", "permission_error", 401}
+# The words by which servers tell a failure that they have no code for, each with the code that it stands for.
+_WORDS = {
+    "maximum (context|model) length|exceeds the max_model_len": "context_length_exceeded",  # vLLM
+    "(exceed|greater than).{0,40}context (length|size|window)": "context_length_exceeded",  # Ollama
+    "loaded with context length of only": "context_length_exceeded",  # LM Studio
+    "(prompt|input) is too long|exceed context limit": "context_length_exceeded",  # Anthropic, Bedrock
+    "input token count.{0,40}exceeds": "context_length_exceeded",  # Gemini
+    "maximum prompt length|exceeded model token limit": "context_length_exceeded",  # xAI, Kimi
+    "^your credit balance is too low": "billing_error",  # Anthropic
+    "^you have reached your.{0,30} API usage limits": "organization_usage_limit_exceeded",  # Anthropic
+    "^output blocked by content filtering": "content_filter",  # Anthropic
+    "requires moderation on.{0,80}input was flagged|^request blocked: ": "content_filter",  # OpenRouter
+    "^no endpoints found that support image": "image_not_supported",  # OpenRouter
+    "^please pass a valid API key|^API key (not valid|expired)": "invalid_api_key",  # Gemini
+    "^function tools with reasoning_effort are not supported": "needs_responses",  # OpenAI, on Chat
+}
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 
 
 def classify(body: Any, status: int = 0, headers: Mapping[str, str] | None = None) -> ModelError:
@@ -102,23 +109,28 @@ def classify(body: Any, status: int = 0, headers: Mapping[str, str] | None = Non
     said = str(fields.get("message") or fields.get("detail") or "no reason given")
     if upstream := string(fields, "metadata", "raw"):  # OpenRouter's own message says nothing
         said += f": {upstream}"
-    codes = [str(fields.get("code")), str(fields.get("type"))]
-    if not status and re.fullmatch("[45][0-9][0-9]", codes[0]):
-        status = int(codes[0])
+    code = str(fields.get("code"))
+    if not status and re.fullmatch("[45][0-9][0-9]", code):
+        status = int(code)
+    told = [meaning for words, meaning in _WORDS.items() if re.search(words, said[:MAX_MESSAGE], re.I)]
+    kinds = string(fields, "type"), string(fields, "metadata", "error_type")  # the second is OpenRouter's
+    codes: list[str | int] = [*told, code, status, *kinds]
     message = f"HTTP {status}: {said}" if status else said
-    fix = next((_FINAL[key] for key in (codes[0], status) if key in _FINAL), None)
-    fix = fix or _FINAL.get(codes[1])
+    fix = next((_FINAL[key] for key in codes if key in _FINAL), None)
+    invalid = status in (400, 422) or (not status and any(_is_invalid(str(key)) for key in codes))
 
     error: ModelError
-    if status == 413 or {*codes} & {*_OVERFLOW_CODES} or re.search(_OVERFLOW_WORDS, said[:MAX_MESSAGE]):
+    if _OVERFLOW_CODES.intersection(codes):
         window = fields.get("n_ctx")
         error = ContextOverflow(message, window if isinstance(window, int) else None)
-    elif {*codes} & _POLICY_CODES:
+    elif _POLICY_CODES.intersection(codes):
         error = Flagged(message)
-    elif fix is None and (status in (400, 422) or (not status and any(map(_is_invalid, codes)))):
+    elif fix is None and _KEY_CODES.intersection(codes):
+        error = Unauthorized(message)
+    elif "image_not_supported" in codes or (fix is None and invalid):
         error = Rejected(message)
     elif fix is None and _may_pass(status, headers):
-        error = Transient(message, _delay(said[:MAX_MESSAGE], headers))
+        error = Transient(message, _delay(said, headers))
     else:
         fix = "Redirects are not followed: set base_url to the final address." if status // 100 == 3 else fix
         error = ModelError(f"{message}\n{fix}" if fix else message)
@@ -144,8 +156,9 @@ def _delay(said: str, headers: Mapping[str, str]) -> float | None:
 
         if (date := parsedate_tz(headers["retry-after"])) and date[0] < 10000:
             return max(0.0, mktime_tz(date) - time.time())
-    if match := re.search(r"(?i)try again in ([0-9]+(?:\.[0-9]+)?) ?(ms|s)", said):
-        return float(match[1]) * (0.001 if match[2].lower() == "ms" else 1)
+    part = r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s|h|m(?!il))"
+    if match := re.search(f"(?:try again|retry) in (?:{part})+", said.lower()):
+        return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, match[0]))
     return None
 
 

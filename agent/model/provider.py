@@ -31,6 +31,8 @@ class Provider(NamedTuple):
     context_limit: int = 0  # the server's own figure, if it gave one
     max_output: int = 0  # the same, for one response
     why: str = ""  # how it came to be chosen
+    # What the user should do if the server refuses the key.
+    key_fix: str = "To give it a key, set `env_key` under [model_providers.ID] in config.toml."
     secrets: tuple[str, ...] = ()
     headers: tuple[tuple[str, str], ...] = ()
     query: tuple[tuple[str, str], ...] = ()

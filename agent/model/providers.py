@@ -39,15 +39,17 @@ _HOSTS = {
     r"(.*\.)?api\.openai\.com": "openai",
     r".*\.(openai|cognitiveservices|services\.ai)\.azure\.com": "azure",
     r"api\.anthropic\.com": "anthropic",
-    r"bedrock-mantle\..*\.api\.aws": "bedrock",
     r"(.*-)?aiplatform\.(.*\.)?googleapis\.com": "vertex",
     r"generativelanguage\.googleapis\.com": "gemini",
     r"openrouter\.ai": "openrouter",
     r"api\.deepseek\.com": "deepseek",
     r"api\.mistral\.ai": "mistral",
 }
+# Under other paths these hosts speak OpenAI's APIs.
+_BEDROCK = r"bedrock-(mantle\.[^/]*\.api\.aws|runtime\.[^/]*\.amazonaws\.com)/anthropic(/v1)?"
 # A base URL that ends in a wire's route chooses that wire.
 _ROUTES = {"/responses": "responses", "/chat/completions": "chat", "/messages": "messages"}
+_LOG_IN = "Run `agent login` again."
 _HOW = """Get one in any of these ways:
   export OPENAI_API_KEY=...    or ANTHROPIC_API_KEY, GEMINI_API_KEY or OPENROUTER_API_KEY
   agent login                  sign in with ChatGPT, or save a key
@@ -97,10 +99,9 @@ def _choose(settings: Settings) -> Provider:
     keyed = [maker for maker in _MODEL_NAMES if _variable(BUILT_IN[maker]["env_key"])]
     if found := name or _by_keys(settings, keyed):
         return _connect(found, _table(found, settings), settings, "model_provider" if name else "")
+    unserved = f"No server was found for {settings.model!r}. Choose another model with --model, or a server."
     try:
-        return _find_local(
-            settings, f"No server was found for {settings.model!r}." if keyed else "No model is set up."
-        )
+        return _find_local(settings, unserved if keyed else "No model is set up.")
     except NoModel:
         # It may be a local model whose server is down. Only a provider that lists it gets the thread.
         for maker in keyed:
@@ -180,8 +181,7 @@ def _build(name: str, table: Table, settings: Settings) -> Provider:
     query += [(key, str(value)) for key, value in table.get("query_params", {}).items()]
     route = next((route for route in _ROUTES if base_url.endswith(route)), "")
     parts = urlsplit(base_url := base_url.removesuffix(route))
-    by_host = (kind for host, kind in _HOSTS.items() if re.fullmatch(host, parts.hostname or ""))
-    dialect = table.get("dialect") or next(by_host, "generic")
+    dialect = table.get("dialect") or _dialect_at(parts.hostname or "", parts.path)
     if dialect not in DIALECTS:
         raise PolicyError(f"model_providers.{name}.dialect must be one of: {', '.join(DIALECTS)}.")
     wire = table.get("wire_api") or _ROUTES.get(route) or DIALECTS[dialect].wire
@@ -209,6 +209,12 @@ def _build(name: str, table: Table, settings: Settings) -> Provider:
         stream_retries=table.get("stream_max_retries", provider.stream_retries),
         idle_timeout=table.get("stream_idle_timeout_ms", provider.idle_timeout * 1000) / 1000,
     )
+
+
+def _dialect_at(host: str, path: str) -> str:
+    if re.fullmatch(_BEDROCK, host + path):
+        return "bedrock"
+    return next((kind for pattern, kind in _HOSTS.items() if re.fullmatch(pattern, host)), "generic")
 
 
 def _prices(given: Table | None) -> tuple[Price, ...]:
@@ -242,23 +248,27 @@ def _authorise(provider: Provider, table: Table, settings: Settings) -> Provider
             writable=(*settings.permissions.writable, settings.project)
         )
         token = TokenCommand(table["token_command"], permissions)
-        return provider._replace(token=token, why="token from token_command")
+        return provider._replace(
+            token=token, why="token from token_command", key_fix="Check its token_command."
+        )
     variable = table.get("env_key") or ("OPENAI_API_KEY" if provider.id == "openai" else "")
     if variable and (key := _variable(variable)):
-        return _with_key(provider, key, f"key in {variable}")
+        return _with_key(provider, key, f"key in {variable}", f"Check the key in {variable}.")
     if any(name in ("authorization", "api-key", "x-api-key") for name, _ in provider.headers):
-        return provider
+        return provider._replace(key_fix="Check the key in its headers.")
     if table.get("env_key"):
         raise NoModel(f"{provider.name} needs a key: set the environment variable {variable}.")
     if origin(provider.base_url) != origin(OPENAI_URL):
         return provider  # what `agent login` saved is for OpenAI alone
     saved = credentials.load(home)
     if saved.method == "key":
-        return _with_key(provider, saved.api_key, "key saved by `agent login`")
+        return _with_key(provider, saved.api_key, "key saved by `agent login`", _LOG_IN)
     if saved.method == "chatgpt":
         why, secrets = f"signed in with ChatGPT as {saved.email}", (saved.access_token, *provider.secrets)
         provider = provider._replace(dialect=DIALECTS["chatgpt"], wire="responses", why=why, secrets=secrets)
-        return provider._replace(sign_in=home, token=lambda refused: _signed_in_token(home, refused))
+        return provider._replace(
+            sign_in=home, key_fix=_LOG_IN, token=lambda refused: _signed_in_token(home, refused)
+        )
     raise NoModel(f"OpenAI needs a key or a sign-in.\n{_HOW}")
 
 
@@ -268,12 +278,12 @@ def _signed_in_token(home: str, refused: str) -> str:
     return signin.access_token(home, refused=refused)
 
 
-def _with_key(provider: Provider, key: str, why: str) -> Provider:
+def _with_key(provider: Provider, key: str, why: str, fix: str) -> Provider:
     headers = tuple(
         dict([*provider.headers, *(_header(*field) for field in provider.key_headers(key))]).items()
     )
     secrets = (key, *provider.secrets) if len(key) >= credentials.MIN_SECRET else provider.secrets
-    return provider._replace(headers=headers, secrets=secrets, why=why)
+    return provider._replace(headers=headers, secrets=secrets, why=why, key_fix=fix)
 
 
 def _header(name: str, value: str) -> tuple[str, str]:

@@ -78,8 +78,8 @@ class _Decoder(Decoder):
         """Usage comes after the finish reason, so only the stream's end completes a response."""
         if not (reason := self._finish.lower()):
             return None
-        if reason == "content_filter":
-            raise Flagged("the provider's content filter stopped the answer")
+        if reason.startswith("content_filter"):  # Gemini adds its cause
+            raise Flagged(f"the provider stopped the answer ({self._finish})")
         if reason == "error" or ("call" in reason and not self._calls):
             raise Transient(f"the response ended with {reason!r} and no call")
         items = []
@@ -140,8 +140,9 @@ def _usage(usage: object) -> Usage:
     paths = (["prompt_tokens_details", "cached_tokens"], ["prompt_cache_hit_tokens"], ["cached_tokens"])
     # Some count reasoning in the total alone.
     tokens_out = max(count(usage, "completion_tokens"), count(usage, "total_tokens") - tokens_in)
-    charged = at(usage, "cost")  # OpenRouter's
-    cost = float(charged) if isinstance(charged, int | float) and 0 < charged < 1e6 else 0.0
+    # OpenRouter's. With the user's own key to the model's maker, `cost` is only its fee.
+    charges = at(usage, "cost"), at(usage, "is_byok") and at(usage, "cost_details", "upstream_inference_cost")
+    cost = sum((charge for charge in charges if isinstance(charge, int | float) and 0 < charge < 1e6), 0.0)
     return Usage(tokens_in, max(count(usage, *path) for path in paths), tokens_out, cost)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from agent.context.items import Json
 from agent.model.dialects import Dialect
 from agent.model.payload import encode
-from agent.model.wires.schemas import accepted
+from agent.model.wires.schemas import accepted, plain
 
 CACHE_MARK = b',"cache_control":{"type":"ephemeral"}'
 _NO_IMAGE = {"type": "input_text", "text": "[An image is left out here: this model cannot see images.]"}
@@ -16,7 +16,7 @@ _ONE_STRING = {"type": "object", "properties": {"input": {"type": "string"}}, "r
 def as_function(tool: Json, dialect: Dialect) -> Json:
     """The name, description and parameters of a function or of a freeform tool."""
     schema = _ONE_STRING if tool["type"] == "custom" else tool.get("parameters")
-    parameters = accepted(schema, type_lists=dialect.type_lists)
+    parameters = plain(schema) if dialect.plain_schemas else accepted(schema, type_lists=dialect.type_lists)
     return {"name": tool["name"], "description": tool.get("description", ""), "parameters": parameters}
 
 

@@ -10,12 +10,13 @@ from types import SimpleNamespace
 import pytest
 
 from agent.context.items import message
-from agent.model import Aborted, ContextOverflow, ModelError, transport
+from agent.model import Aborted, ContextOverflow, Flagged, ModelError, Rejected, transport
 from agent.model import client as client_module
-from agent.model.errors import classify
+from agent.model.errors import Transient, Unauthorized, classify
 from tests.support.needs import need
 from tests.support.responses import (
     Json,
+    Reply,
     ResponsesServer,
     Stream,
     call,
@@ -29,6 +30,7 @@ from tests.support.responses import (
     stall,
     status,
 )
+from tests.support.wires import ROUTES, WiresServer
 
 HELLO = [message("user", "hello")]
 
@@ -63,6 +65,19 @@ def test_a_stalled_stream_is_given_up_and_retried(connect, fault):
     answer = say("done")
     with ResponsesServer(itertools.chain([fault], itertools.repeat(answer))) as server:
         assert connect(server, stream_idle_timeout_ms=200).respond("", [], HELLO).items == [answer]
+
+
+@pytest.mark.parametrize("share", [0, 0.5, 0.7])
+@pytest.mark.parametrize("wire", ROUTES)
+def test_a_reply_that_hangs_on_any_wire_yields_only_the_retried_call(connect, wire, share):
+    lost, kept = (call("shell", command=word) for word in ("lost", "kept"))
+
+    def hang(request):
+        return server.cut(wire, Reply([say("so"), lost], 9), share)._replace(then="hold")
+
+    with WiresServer(itertools.chain([hang], itertools.repeat(kept))) as server:
+        items = connect(server, wire_api=wire, stream_idle_timeout_ms=200).respond("", [], HELLO).items
+    assert [item["arguments"] for item in items] == [kept["arguments"]]
 
 
 @pytest.mark.parametrize("fault", [endless(), Stream(itertools.repeat(b"data: " + b"x" * 65536))])
@@ -111,7 +126,7 @@ def test_an_endpoint_that_is_down_fails_and_is_named(connect):
 @pytest.mark.parametrize(
     ("fault", "fix"),
     [
-        (status(401, "invalid_api_key"), "agent login"),
+        (status(401, "invalid_api_key"), "set `env_key`"),
         (status(429, "insufficient_quota"), "quota is spent"),
         (status(429, "organization_usage_limit_exceeded"), "have it raised"),
         (failed("insufficient_quota"), "quota is spent"),
@@ -129,6 +144,42 @@ def test_what_no_retry_can_mend_is_tried_once(connect, fault, fix):
     assert len(server.raw) == 1
 
 
+@pytest.mark.parametrize(
+    ("code", "said", "kind", "fix"),
+    [
+        (400, "Your credit balance is too low to access the Anthropic API.", ModelError, "quota is spent"),
+        (400, "You have reached your specified workspace API usage limits.", ModelError, "have it raised"),
+        (429, "You have reached your API usage limits: your organization has", ModelError, "have it raised"),
+        (400, "Function tools with reasoning_effort are not supported for gpt-6-sol", ModelError, "wire_api"),
+        (400, "Please pass a valid API key", Unauthorized, ""),
+        (400, "Output blocked by content filtering policy", Flagged, ""),
+        (403, 'a/b requires moderation on Azure. Your input was flagged for "violence".', Flagged, ""),
+        (403, "Request blocked: prompt injection patterns detected", Flagged, ""),
+        (404, "No endpoints found that support image input", Rejected, ""),
+        (400, "Input is too long for requested model.", ContextOverflow, ""),
+        (400, "messages.3: bad text 'Your credit balance is too low'", Rejected, ""),
+        (429, "Rate limited", Transient, ""),
+    ],
+)
+def test_a_failure_with_no_code_of_its_own_is_known_by_its_words(code, said, kind, fix):
+    error = classify({"error": {"type": "invalid_request_error", "message": said}}, code)
+    assert type(error) is kind and fix in str(error)
+
+
+def test_openrouters_own_name_for_a_failure_is_read():
+    body = {"error": {"code": 400, "message": "no", "metadata": {"error_type": "content_policy_violation"}}}
+    assert isinstance(classify(body), Flagged)
+
+
+def test_a_refused_key_is_named_by_where_it_came_from(connect, monkeypatch):
+    monkeypatch.setenv("WORK_KEY", "a-wrong-key")
+    with (
+        ResponsesServer([status(401)]) as server,
+        pytest.raises(ModelError, match="Check the key in WORK_KEY"),
+    ):
+        connect(server, env_key="WORK_KEY").respond("", [], HELLO)
+
+
 def test_retry_after_is_waited_out(connect):
     with ResponsesServer([status(429, headers={"Retry-After": "0.2"}), say("done")]) as server:
         connect(server).respond("", [], HELLO)
@@ -139,6 +190,9 @@ def test_each_way_of_naming_a_wait_is_read():
     assert classify({}, 429, {"retry-after-ms": "250", "retry-after": "9"}).delay == 0.25
     assert 50 < classify({}, 503, {"retry-after": formatdate(time.time() + 60, usegmt=True)}).delay <= 60
     assert classify({"code": "rate_limit_exceeded", "message": "Please try again in 1.5s."}).delay == 1.5
+    waits = ("55.5s", "1m30s", "7h0m2s", "250ms", "2 seconds", "9 milliseconds")
+    gemini = [[{"error": {"message": f"{'* Quota exceeded. ' * 50}Please retry in {w}."}}] for w in waits]
+    assert [classify(body, 429).delay for body in gemini] == [55.5, 90, 25202, 0.25, 2, None]
     assert [classify({}, 429, {"retry-after": text}).delay for text in ("-1", "nan", "soon")] == [None] * 3
 
 

@@ -93,6 +93,9 @@ def test_a_local_models_thread_is_not_sent_to_a_provider_that_lacks_it(settings,
     ("url", "dialect", "target"),
     [
         ("https://bedrock-mantle.us-east-1.api.aws/anthropic", "bedrock", "/anthropic/v1/messages"),
+        ("https://bedrock-runtime.us-east-2.amazonaws.com/anthropic", "bedrock", "/anthropic/v1/messages"),
+        ("https://bedrock-mantle.us-east-1.api.aws/anthropic/v1/messages", "bedrock", "c/v1/messages"),
+        ("https://bedrock-mantle.us-east-1.api.aws/v1", "generic", "aws/v1/responses"),
         ("https://us-east5-aiplatform.googleapis.com/v1/projects/p/locations/l", "vertex", "/l/messages"),
         ("https://api.anthropic.com.example.com/v1", "generic", "/v1/responses"),
     ],
@@ -211,10 +214,11 @@ def test_the_catalogue_gives_windows_and_prices_and_is_asked_once(settings, monk
     assert catalog.look_up(claude._replace(dialect=DIALECTS["ollama"])) == catalog.Entry()
 
 
-def test_the_servers_own_charge_is_the_cost_and_extra_fields_are_sent(connect):
+@pytest.mark.parametrize(("own_key", "cost"), [(False, 0.25), (True, 5.25)])
+def test_the_servers_own_charge_is_the_cost_and_extra_fields_are_sent(connect, own_key, cost):
     events = chat_events(Reply([say("ok")], 100))
-    events[-1]["usage"]["cost"] = 0.25
+    events[-1]["usage"] |= {"cost": 0.25, "is_byok": own_key, "cost_details": {"upstream_inference_cost": 5}}
     with WiresServer([Stream([chat_stream(events)])]) as server:
         client = connect(server, wire_api="chat", extra_body={"thinking": {"type": "enabled"}})
-        assert client.respond("", [], [message("user", "hello")]).usage.cost == 0.25
+        assert client.respond("", [], [message("user", "hello")]).usage.cost == cost
     assert server.requests[0]["thinking"] == {"type": "enabled"}

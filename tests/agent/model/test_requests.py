@@ -9,10 +9,12 @@ from agent.model import Client, ModelError, Provider
 from agent.model.dialects import DIALECTS
 from agent.model.wires import WIRES, responses
 from agent.model.wires.base import Options, Request
+from agent.model.wires.schemas import plain
 from agent.tools.tool import function, table
 from tests.support.api_schema import validator
 from tests.support.responses import ResponsesServer, call, overflow, patch, raw_call, reasoning, say, status
 from tests.support.tools import definitions
+from tests.support.wires import WiresServer
 
 IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,iVBORw0KGgo=", "detail": "auto"}
 TOOLS = definitions(Provider("", "", "", dialect=DIALECTS["openai"]))
@@ -194,3 +196,46 @@ def test_schemas_are_put_as_servers_take_them(dialect, lists):
         },
         items={},
     )
+
+
+@pytest.mark.parametrize(
+    ("wire", "said"),
+    [
+        ("chat", "Unknown name \"const\" at 'tools[0].function_declarations[5].parameters'"),
+        ("messages", "tools.7.custom.input_schema.properties: Property keys should match pattern"),
+        ("responses", "Invalid schema for function 'f'"),
+    ],
+)
+def test_a_schema_that_is_refused_is_sent_in_plain_form_even_in_mid_thread(connect, wire, said):
+    tools, refusal = [function("f", "", table(mode={"const": "fast"}))], status(400, message=said)
+    with WiresServer([say("ok"), refusal, say("ok"), refusal]) as server:
+        client, notices = connect(server, wire_api=wire), []
+        for _ in range(2):
+            client.respond("", tools, HISTORY[:1], on_retry=notices.append)
+        with pytest.raises(ModelError, match="HTTP 400"):
+            client.respond("", tools, HISTORY[:1])
+    assert [b'"const"' in body for body in server.raw] == [True, True, False, False]
+    assert b'"enum":["fast"]' in server.raw[2] and len(notices) == 1
+
+
+def test_a_plain_schema_keeps_what_a_model_needs_to_make_the_call():
+    node = table(
+        "name", "gone", name={"type": ["null", "string"], "format": "uri"}, next={"$ref": "#/$defs/n"}
+    )
+    given = table(
+        "tree",
+        "$top",
+        tree={"anyOf": [{"type": "null"}, {"$ref": "#/$defs/n"}], "description": "A tree"},
+        sizes={"items": {"type": "integer", "enum": [1, 2], "exclusiveMinimum": 0}},
+        **{"$top": {"type": "integer"}},
+    ) | {"$defs": {"n": node}, "additionalProperties": False}
+    assert plain(given) == table(
+        "tree",
+        tree=table("name", name={"type": "string"}, next={"type": "object"}) | {"description": "A tree"},
+        sizes={"type": "array", "items": {"type": "integer"}},
+    )
+
+
+def test_references_that_multiply_give_a_small_plain_schema():
+    levels = {str(n): table(**{key: {"$ref": f"#/$defs/{n + 1}"} for key in "abc"}) for n in range(2000)}
+    assert len(json.dumps(plain(levels["0"] | {"$defs": levels}))) < 20_000

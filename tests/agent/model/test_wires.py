@@ -291,6 +291,12 @@ def test_a_failure_within_a_reply_is_retried(connect, wire, fault):
         assert text_of(connect(server, wire_api=wire).respond("", [], HELLO).items[0]) == "done"
 
 
+@pytest.mark.parametrize("reason", ["content_filter", "content_filter: PROHIBITED_CONTENT"])
+def test_a_call_in_a_filtered_answer_never_runs(reason):
+    with pytest.raises(Flagged, match=reason):
+        chat(piece("shell", "{}", id="1"), finish=reason)
+
+
 def test_a_full_window_is_an_overflow():
     with pytest.raises(ContextOverflow):
         decode("messages", *map(frame, messages_events(Reply([], 9), stop="model_context_window_exceeded")))
