@@ -28,6 +28,7 @@ from agent.threads.log import Thread, find_thread
 from agent.threads.recording import Recording
 from agent.tools.command import mattered
 from agent.tools.delegate import Delegate
+from agent.tools.seen import Seen
 from agent.tools.tool import Context, Tool
 from agent.tools.toolbox import Toolbox
 from policies import Grant, Permissions
@@ -188,7 +189,7 @@ def assemble(
     policy = Policy(approvals, box, thread, reporter)
     servers = closers.enter_context(closing(Servers(policy, reporter, kept)))
     servers.start()
-    context = Context(box, approvals, emit, interrupt, before_change, recording.outside_sandbox)
+    context = Context(box, approvals, emit, interrupt, before_change, recording.outside_sandbox, Seen())
     subagents = Subagents(open_subagent, reporter, interrupt)
     toolbox = Toolbox(
         context,
@@ -213,7 +214,7 @@ def assemble(
         policy=policy,
         model=model,
         commands=Commands(box, policy),
-        changes=Changes(history, recording, thread, model, reporter),
+        changes=Changes(history, recording, thread, model, reporter, context.seen),
         servers=servers,
         files=Attachments(box, os.path.join(settings.home, "files", thread.id) if stored else None, emit),
         thread=thread,

@@ -8,6 +8,7 @@ from agent.threads import branches
 from agent.threads.log import Thread
 from agent.threads.recording import Recording
 from agent.threads.undo import report
+from agent.tools.seen import Seen
 from sandbox import History, UndoResult
 
 if TYPE_CHECKING:
@@ -16,10 +17,17 @@ if TYPE_CHECKING:
 
 class Changes:
     def __init__(
-        self, history: History, recording: Recording, thread: Thread, model: Model, reporter: Reporter
+        self,
+        history: History,
+        recording: Recording,
+        thread: Thread,
+        model: Model,
+        reporter: Reporter,
+        seen: Seen,
     ) -> None:
         self._history, self._thread, self._model, self._reporter = history, thread, model, reporter
         self._home = history.permissions.agent_home
+        self._seen = seen
         self.turn = recording.turn
         self.brokered_history = recording.brokered_history
         self.warm_up = recording.warm_up
@@ -47,3 +55,4 @@ class Changes:
         with self._model.between_turns():
             self._reporter.emit(branches.rewind(self._thread, self._home, message))
             self._model.reload()
+            self._seen.forget()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from agent.approvals import one_change
 from agent.context.items import Json
 from agent.events import Change, FileChange, ItemCompleted, ItemStarted, Question, SandboxDenied, Status
-from agent.patch.diffs import encode, whole
+from agent.patch.diffs import diff, encode, whole
 from agent.patch.envelope import PatchError, Section, usable_path
 from agent.patch.replace import replace, rewrite
 from agent.patch.update import update
@@ -25,6 +25,7 @@ from sandbox.redaction import MARK
 MAX_FILE_BYTES = 64 << 20
 # An edit that was made on a stand-in would put the masks in the real file.
 _MASKED = "Change single lines with a command such as `sed -i`, asking to `write` it, or tell the user."
+_MAX_NEWS = 6000  # characters of a diff in a refusal
 _GAP = re.compile(rb"\[\.\.\. \d+ bytes omitted \.\.\.\]")
 
 
@@ -78,10 +79,10 @@ class Editor(Tool):
         objections = context.box.objections(writes)
         blocked |= {change.path: f"{PROTECTED}: {change.reason}" for change in objections}
         decision = decide_patch(blocked, context.approvals.policy)
-        diff = "".join(change.diff for change in draft.changes)
+        shown = "".join(change.diff for change in draft.changes)
         opens = tuple(one_change(change.path) for change in objections)
         question = Question(
-            "patch", diff, "", cwd=context.cwd, grants=tuple(grants.values()), item_id=draft.id, opens=opens
+            "patch", shown, "", cwd=context.cwd, grants=tuple(grants.values()), item_id=draft.id, opens=opens
         )
         if decision.decision == "refuse":
             for path, rule in blocked.items():
@@ -101,6 +102,8 @@ class Editor(Tool):
             raise ToolError(draft.abandon(problem, "failed")) from None
         except PolicyError as error:
             raise ToolError(draft.abandon(str(error), "failed")) from None
+        for path, new, old, _ in draft.writes():
+            self._context.seen.edited(path, old, new, whole=path in draft.replaced)
         self._context.emit(ItemCompleted(FileChange(draft.id, tuple(draft.changes), "completed")))
         marks = {"add": "A", "update": "M", "delete": "D"}
         return "Applied:\n" + "\n".join(f"{marks[c.kind]} {draft.shown(c.path)}" for c in draft.changes)
@@ -123,6 +126,7 @@ class Draft:
     def __init__(self, context: Context, item_id: str, folder: str, reads: tuple[Grant, ...]) -> None:
         self.id = item_id
         self.changes: list[Change] = []
+        self.replaced: set[str] = set()  # the files that are written or deleted whole
         self._context = context
         self._folder = folder  # where relative paths start
         self._reads = reads  # what the user has let this call read
@@ -136,6 +140,8 @@ class Draft:
         if section.action == "delete" or target != path:
             self._refuse_link(section.path)
         old = self._read(path)
+        if section.action in ("add", "delete"):
+            self.replaced.add(path)
         if section.action == "add":
             if old is not None:
                 raise PatchError(
@@ -171,6 +177,7 @@ class Draft:
         path = resolve(usable_path(name), self._folder)
         if (data := self._read(path)) is None:
             return self.apply(Section("add", name, content=content))
+        self.replaced.add(path)
         self._after[path], hunks = rewrite(data, content)
         return self._note(Change(path, "update", hunks), path, path)
 
@@ -182,6 +189,26 @@ class Draft:
             old = self._before[moved_from] if moved_from else old
             if old and new and new != old and (fault := _misread(old, new, self._context.box.redact or str)):
                 raise PatchError(f"{self.shown(path)} {fault}.")
+        whole_files = self.replaced.difference(self._moved_from.values())
+        if unseen := [why for write in writes if write.path in whole_files and (why := self._unseen(write))]:
+            raise PatchError("\n".join(unseen))
+
+    def _unseen(self, write: FileWrite) -> str | None:
+        """Why the file may not be replaced or deleted yet. The reason shows the model what it had missed."""
+        path, new, old, _ = write
+        seen = self._context.seen
+        known = seen.get(path)
+        # To delete a file unread is a choice that rests on no idea of its content.
+        if not old or old == known or (basis := new if known is None else known) is None:
+            return None
+        name = self.shown(path)
+        why = f"You have not seen all of {name}" if known is None else f"{name} has changed since you saw it"
+        news = diff(basis.decode(errors="replace"), old.decode(errors="replace"))
+        if len(news) > _MAX_NEWS:
+            return f"{why}. Print it whole with `cat` and try again, or edit it in parts."
+        seen.show(path, old)
+        source = "your text" if known is None else "then"
+        return f"{why}. Keep what should stay, and call again. From {source} to the file as it is:\n{news}"
 
     def writes(self) -> list[FileWrite]:
         return [

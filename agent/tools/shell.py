@@ -164,6 +164,7 @@ class Shell(Tool):
         output = command.follow(seconds, session=session)
         if session and process.returncode is None:
             self.sessions[session] = command
+        context.seen.learn(context.box, item.command, item.cwd, output)
         return command, output
 
     def _run_unconfined(self, item: CommandExecution, arguments: Json) -> str:

@@ -12,6 +12,7 @@ from agent.context.items import Json, Output
 from agent.events import Emit, Question
 from agent.interrupt import Interrupt
 from agent.model import Provider
+from agent.tools.seen import Seen
 from policies import Grant
 from policies.commands.decision import Decision
 from sandbox import Sandbox
@@ -30,6 +31,7 @@ class Context(NamedTuple):
     interrupt: Interrupt
     before_change: Callable[[], None]  # returns once what follows can be undone
     outside_sandbox: Callable[[], AbstractContextManager[None]]  # around an unsandboxed command
+    seen: Seen
 
     @property
     def cwd(self) -> str:

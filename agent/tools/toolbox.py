@@ -98,6 +98,7 @@ class Toolbox:
 
     def answer(self, calls: list[Json]) -> Iterator[Json]:
         """Outputs in the order of `calls`. Neighbours that allow it run side by side."""
+        self._context.seen.sent()
         if len(calls) == 1:
             yield self._run(calls[0])
             return

@@ -157,7 +157,8 @@ def test_commands_after_a_patch_run_in_its_folder_and_only_if_it_applied(driver,
 def test_edit_file_and_write_file_keep_what_they_do_not_name(driver, workspace):
     (workspace / "f").write_bytes(b"\xef\xbb\xbfa\r\na\r\n")
     (workspace / "f").chmod(0o755)
-    twice, every, same, whole, new = driver.turn(
+    _, twice, every, same, whole, new = driver.turn(
+        call("shell", command="cat f"),
         call("edit_file", path="f", old="a", new="b"),
         call("edit_file", path="f", old="a", new="b", all=True),
         call("write_file", path="f", content="b\nb\n"),
@@ -197,3 +198,55 @@ def test_what_the_model_could_not_see_is_never_written_over(driver, workspace, m
     assert all("No file was changed" in output for output in outputs)
     assert all((workspace / name).read_bytes() == data for name, (data, _) in files.items())
     assert "Applied" in driver.turn(call("edit_file", path="latin", old="\na", new="\nb"))[0]
+
+
+def write(content):
+    return call("write_file", path="f", content=content)
+
+
+@pytest.mark.parametrize("mine", ["a\nb\nmine\n", "a\n"])
+@pytest.mark.parametrize(
+    "change",
+    [write("new\n"), edit("*** Delete File: f", "*** Add File: f", "+new"), edit("*** Delete File: f")],
+)
+def test_a_file_that_changed_since_the_model_saw_it_is_kept_until_the_model_has_been_told(
+    driver, workspace, change, mine
+):
+    (file := workspace / "f").write_text("a\nb\n")
+    driver.turn(call("shell", command="cat f"))
+    file.write_text(mine)
+    _, refused = driver.turn(call("shell", command="wc f"), change)
+    assert file.read_text() == mine and ("+mine" if "mine" in mine else "-b") in refused
+    assert "Applied" in driver.turn(change)[0]
+
+
+@pytest.mark.parametrize(
+    ("look", "whole"),
+    [
+        ("cat f", True),
+        ("echo start; cat -n ./f 'no such'", True),
+        ("cat >f <<EOF\nx\nEOF", True),
+        ("head -1 f", False),
+        ("true", False),
+    ],
+)
+def test_only_a_file_that_was_seen_whole_is_replaced_at_once(driver, workspace, look, whole):
+    (workspace / "f").write_text("one\ntwo\n")
+    _, first, second = driver.turn(call("shell", command=look), write("new\n"), write("newer\n"))
+    assert ("Applied" in first) == whole and (whole or "+two" in first) and "Applied" in second
+
+
+def test_neither_a_partial_edit_nor_an_output_still_unsent_counts_as_seeing(driver, workspace):
+    driver.turn(write("a\n"))
+    (workspace / "f").write_text("a\nmine\n")
+    driver.turn(
+        call("edit_file", path="f", old="a", new="b"),
+        [call("shell", command="cat f"), write("c\n"), write("d\n")],
+    )
+    assert (workspace / "f").read_text() == "b\nmine\n"
+
+
+def test_a_difference_too_long_to_show_needs_a_read(driver, workspace):
+    (workspace / "f").write_text("a long line of mine\n" * 500)
+    *refused, _, done = driver.turn(write("x\n"), write("x\n"), call("shell", command="cat f"), write("x\n"))
+    assert all("`cat`" in output for output in refused) and "Applied" in done
