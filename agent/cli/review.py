@@ -21,4 +21,4 @@ def review(given: Shared) -> int:
         finally:
             box.close()
 
-    return run(load, Job(given.images, **given.own))
+    return run(load, Job(given.images, review=True, **given.own))

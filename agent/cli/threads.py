@@ -147,11 +147,10 @@ def _record(given: Shared, name: str) -> tuple[str, Iterator[dict[str, Any]]]:
     home, workspace = agent_home(), given.workspace()
     store = Store(home, workspace, RUNS)
     ran = max((os.path.getmtime(store.segment(number)) for number in store.numbers()[-1:]), default=0)
-    if name == RUNS or (
-        name == "last" and ran > max((t.updated for t in list_threads(home, workspace)), default=0)
-    ):
+    newest = list_threads(home, workspace)[:1] if name == "last" else []
+    if name == RUNS or (name == "last" and ran > max((info.updated for info in newest), default=0)):
         return "The last run of agent sandbox", read_run(History(given.load().permissions, RUNS))
-    info = find_thread(home, workspace, name)
+    info = newest[0] if newest else find_thread(home, workspace, name)
     return f"Thread {info.id}", read_audit(home, info.id)
 
 

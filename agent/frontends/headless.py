@@ -51,6 +51,7 @@ class Job(NamedTuple):
     timeout: float | None = None
     fail_on_denial: bool = False
     ephemeral: bool = False
+    review: bool = False
 
 
 def run(load: Callable[[], tuple[Settings, str]], job: Job) -> int:
@@ -93,6 +94,8 @@ def _turn(settings: Settings, prompt: str, job: Job, report: "_Report") -> e.Tur
         settings, on_event=report.show, resume=job.resume, ephemeral=job.ephemeral, journal=bool(patch_file)
     ) as agent:
         report.session = session = agent.session
+        if job.review:
+            session.mark_as_review()
         provider = session.model.provider
         report.say("model", f"{provider.model} on {provider.name} ({provider.why})")
 

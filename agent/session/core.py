@@ -50,6 +50,7 @@ class Session:
         self._files, self._thread, self._toolbox, self._inbox = files, thread, toolbox, inbox
         self._interrupt, self._emit, self._closers = interrupt, reporter.emit, closers
         self._review_plan = review_plan
+        self.mark_as_review = thread.mark_as_review
         self.budget = Budget()  # of the running turn, which its subagents share
 
     def __enter__(self) -> Self:

@@ -26,6 +26,7 @@ class ThreadInfo(NamedTuple):
     workspace: str
     updated: float
     title: str
+    review: bool = False  # made by `agent review`
 
     def belongs_to(self, workspace: str) -> bool:
         """A thread in a worktree also belongs to the workspace that it was started from."""
@@ -42,11 +43,15 @@ def list_threads(home: str, workspace: str | None = None) -> list[ThreadInfo]:
 
 
 def find_thread(home: str, workspace: str, name: str) -> ThreadInfo:
-    """By its id or the start of it; "last" is the workspace's newest."""
+    """By its id or the start of it. "last" is the workspace's newest, and a review only if all are."""
     if name == "last":
-        for info in _newest_first(home):
-            if info.belongs_to(workspace):
+        review = None
+        for info in (info for info in _newest_first(home) if info.belongs_to(workspace)):
+            if not info.review:
                 return info
+            review = review or info
+        if review:
+            return review
         raise PolicyError(f"No thread was started in {workspace}. `agent threads --all` lists every one.")
     found = list(_newest_first(home, name.lower()))
     if len(found) != 1:
@@ -62,7 +67,7 @@ def _newest_first(home: str, prefix: str = "") -> Iterator[ThreadInfo]:
         thread_id = os.path.basename(path).removesuffix(".jsonl")
         try:
             if header := next(jsonl.read(path), None):
-                yield ThreadInfo(thread_id, header["workspace"], updated, header["title"])
+                yield ThreadInfo(thread_id, header["workspace"], updated, header["title"], "review" in header)
         except (PolicyError, OSError, KeyError) as error:  # one unreadable thread must not hide the others
             yield ThreadInfo(thread_id, "", updated, f"Unreadable: {error}")
 
@@ -105,6 +110,10 @@ class Thread:
         """The first thing that the user says or runs names the thread, and from then on it is stored."""
         header = self._file.header
         header["title"] = header["title"] or " ".join(title[:400].split())[:100] or "(no text)"
+
+    def mark_as_review(self) -> None:
+        """Before it is first saved."""
+        self._file.header["review"] = True
 
     def restart(self, instructions: str, tools: list[Json], kept: Iterable[Entry]) -> None:
         record = {"type": "restart", "instructions": instructions, "tools": tools, "entries": list(kept)}

@@ -41,3 +41,21 @@ def test_what_a_planted_git_prints_does_not_become_the_users_words(workspace, ou
     with ResponsesServer([say("No defects.")]) as server:
         done = agent("--base-url", server.url, cwd=workspace, env=path, input="/review --base main")
     assert "cannot be compared" in done.stdout and "can now read" not in done.stdout
+
+
+def test_a_review_and_a_question_do_not_come_between_the_user_and_their_work(workspace, fork):
+    def run(*arguments, steps=()):
+        with ResponsesServer([*steps, say("done")]) as server:
+            done = agent(*arguments, "--json", "--base-url", server.url, cwd=workspace)
+        return json_lines(done.stdout)[0]["thread_id"]
+
+    work = run("exec", "-s", "workspace-write", "go", steps=[call("shell", command="echo x >made")])
+    review = run("review")
+    assert review in agent("log", "--markdown", cwd=workspace).stdout
+    assert run("exec", "--resume", "last", "more") == work
+    assert run("exec", "--resume", review, "why?") == review
+    question = run("exec", "what is this?")
+    assert "+x" in agent("diff", cwd=workspace).stdout
+    assert "Removed: made" in agent("undo", "--yes", cwd=workspace).stdout
+    assert run("exec", "--resume", question, "and this?") == question
+    assert "Restored: made" in agent("undo", "--redo", "--yes", cwd=workspace).stdout
