@@ -33,6 +33,7 @@ _CREATES = re.compile(
 )
 # In a traceback's source lines, or in a script.
 _WRITING_CODE = re.compile(r"""open\(.*, *['"][wax]b?['"]\)|\.write_(?:text|bytes)\(|(?:write|append)File""")
+_PUSHES = re.compile(r"\bgit\b[^;&|\n]* push\b")
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 _MAX_BASES = 8
 _TRACKED = "protected; git may need to write it, so git did not start"
@@ -58,13 +59,31 @@ def explain(
         ]
     for line in dict.fromkeys(lines):
         line = ErrorLine(line.cause, *(_COLOUR.sub("", text).replace("\0", "") for text in line[1:]))
+        command = _Command(permissions, script, _MAKE_ENTERS.findall(line.above)[-1:] + bases, temp, home)
+        if line.cause == "repository":
+            yield from filter(None, [_local_remote(line._replace(cause="missing"), command)])
+            continue
         if line.cause in ("refused", "unreachable") or not _ENDINGS.match(line.after):
             continue
-        command = _Command(permissions, script, _MAKE_ENTERS.findall(line.above)[-1:] + bases, temp, home)
         found = (_check(name, line, command) for name in _names(line, command))
         if denial := next(filter(None, found), None):
             held = permissions.holding_up(denial.target)
             yield from [path_denial("write", path, _TRACKED, path, permissions) for path in held] or [denial]
+
+
+def _local_remote(line: ErrorLine, command: _Command) -> Denial | None:
+    """Git does not say why it cannot use a repository, and needs all of its git folder."""
+    name = (line.after.rpartition("'")[0] or line.before.partition("'")[2]).removeprefix("file://")
+    permissions, rejected = command.permissions, "[remote rejected]" in line.above
+    starts = (start for base in command.bases for start in (top_of(base) or base, base))
+    for place in (os.path.join(start, name) + end for start in starts for end in ("/.git", "", ".git")):
+        if name and os.path.isfile(f"{place}/HEAD") and os.path.isdir(f"{place}/objects"):
+            closed = _closed(path := files.real(place), line, command)
+            pushes = rejected or (closed and _PUSHES.search(command.script))
+            if pushes and (rule := permissions.blocks_write(path)) and os.access(path, os.W_OK):
+                return path_denial("write", path, rule, path, permissions)
+            return path_denial("read", path, closed, path, permissions) if closed else None
+    return None
 
 
 def _names(line: ErrorLine, command: _Command) -> list[str]:

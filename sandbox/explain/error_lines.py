@@ -8,7 +8,7 @@ MAX_LINES = 100  # examined for each wording of an error, from each end of the o
 _MAX_LINE = 1024  # bytes on each side of the error
 _CONTEXT = 5  # lines: cargo and uv name the path that far above the cause
 
-Cause = Literal["read-only", "forbidden", "busy", "missing", "refused", "unreachable"]
+Cause = Literal["read-only", "forbidden", "busy", "missing", "repository", "refused", "unreachable"]
 
 # Without the first letter, which some programs print in lower case.
 _WORDINGS: dict[bytes, Cause] = {
@@ -19,6 +19,9 @@ _WORDINGS: dict[bytes, Cause] = {
     b"esource busy": "busy",  # a protected path is a mount point
     b"o such file or directory": "missing",  # a closed path can look absent
     b"nable to normalize alternate object path": "missing",  # a clone made with --shared or --reference
+    b"' does not appear to be a git repository": "repository",
+    b"fatal: repository '": "repository",  # does not exist
+    b"failed to push some refs to '": "repository",
     b"onnection refused": "refused",
     b"ECONNREFUSED": "refused",
     b"ailed to connect to": "refused",  # curl

@@ -221,3 +221,30 @@ def test_the_grant_offered_for_a_real_denial_lifts_it(program, script, workspace
 
 def test_a_kind_that_only_stored_records_have_is_still_described():
     assert "/w/.mcp.json (a reason)" in describe(Denial("quarantine", "/w/.mcp.json", "a reason"))
+
+
+@pytest.mark.parametrize(
+    ("script", "readable", "kind"),
+    [
+        ("git fetch", False, "read"),
+        ("mkdir sub; cd sub; git pull origin main", False, "read"),
+        ("git clone file://OUT/r copy", False, "read"),
+        ("git clone OUT/r.git copy", False, "read"),
+        ("git push origin main", False, "write"),
+        ("git push origin main", True, "write"),
+        ("git push ../outside/none.git main", False, None),
+        ("git push origin main:other", True, None),  # not a fast-forward
+    ],
+)
+def test_a_local_remote_is_named_with_the_grant_that_opens_it(script, readable, kind, workspace, outside):
+    commit, remote = "git commit -q --allow-empty -m", outside / "r.git"
+    os.system(
+        f"cd {workspace}; git init -q; git init -q --bare {remote}; git remote add origin ../outside/r.git;"
+        f"{commit} a; git push -q origin main; {commit} b; git push -q origin main:other; {commit} c --amend"
+    )
+    script = script.replace("OUT", str(outside))
+    with Sandbox(Permissions.workspace_write(workspace, allow_read=[remote] * readable)) as box:
+        failed = box.run(script)
+        grants = [denial.grant for denial in failed.denials]
+        assert failed.returncode and grants == ([Grant(kind, str(remote))] if kind else [])
+        assert (box.run(script, grants=grants).returncode == 0) == bool(kind)
