@@ -34,6 +34,7 @@ _GIT = "gitconfig"  # includes the copies of git's settings
 _PNPM = ".config/pnpm/rc"
 # The system's profile resets PATH in a login shell, and the user's own, which would mend that, is hidden.
 _PROFILES = dict.fromkeys((".profile", ".zprofile"), b'export PATH="${SANDBOX_PATH:-$PATH}"\n')
+_BASH_ENV = os.path.join(os.path.dirname(__file__), "login.bash")  # where no command can change it
 
 
 def is_private(permissions: Permissions) -> bool:
@@ -255,7 +256,7 @@ class View:
 
     def _in_real_home(self, given: Mapping[str, str]) -> dict[str, str]:
         home = self._permissions.home
-        moved: dict[str, str] = {}
+        moved = {} if "BASH_ENV" in given else {"BASH_ENV": _BASH_ENV}
         for variable, name in CACHE_VARIABLES.items():
             names = spellings(variable, given)
             if not names and os.path.dirname(name) == ".cache":

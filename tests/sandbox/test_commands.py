@@ -238,3 +238,12 @@ def test_a_command_that_will_not_be_interrupted_is_killed(box):
     eventually(lambda: process.collect(0.02).stdout)
     process.interrupt()
     assert process.wait(30) == -9
+
+
+@pytest.mark.parametrize("read", ["minimal", "all"])
+def test_a_login_shell_keeps_the_path(workspace, monkeypatch, read):
+    (workspace / "mine").write_text("#!/bin/sh\necho found\n")
+    (workspace / "mine").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{workspace}:{os.environ['PATH']}")
+    with Sandbox(Permissions.workspace_write(workspace, read=read)) as box:
+        assert box.run("true; bash -lc mine").stdout.endswith(b"found\n")
