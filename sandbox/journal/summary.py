@@ -10,6 +10,7 @@ from sandbox.journal.results import Changed, shown
 from sandbox.journal.store import Store
 
 MAX_UNSEEN = 200
+_CACHES = {"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
 
 
 def describe(store: Store, number: int, commands_by_tag: Mapping[int, str]) -> Changed:
@@ -31,7 +32,11 @@ def describe(store: Store, number: int, commands_by_tag: Mapping[int, str]) -> C
                     seen[path] = change.tag
                 else:  # Two levels tell a virtualenv's programs, or one package, from the rest.
                     unseen["/".join(path.split("/")[: top.count("/") + 3])] = change.tag
-    notable = (path for path in unseen if "/__pycache__" not in path and not path.endswith(".sample"))
+    notable = (
+        path
+        for path in unseen
+        if _CACHES.isdisjoint(shown(path, workspace).split("/")) and not path.endswith(".sample")
+    )
     unseen = {path: unseen[path] for path in sorted(notable, key=_programs_first)[:MAX_UNSEEN]}
     commands: dict[str, list[str]] = {}
     for path, tag in sorted((seen | unseen).items()):

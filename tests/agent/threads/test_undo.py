@@ -58,6 +58,7 @@ def test_an_ephemeral_run_keeps_nothing(workspace, home):
 def test_the_record_names_each_changes_command_and_what_git_does_not_show(repository, driver):  # noqa: F811
     sh(repository, "echo out/ >.gitignore; mkdir out")
     driver.turn(call("shell", command="echo 1 >>a"), call("shell", command="touch out/tool"))
+    driver.turn(call("shell", command="mkdir .pytest_cache; cd $_; echo '*' >.gitignore; touch README.md"))
     (changed,) = driver.seen(events.FilesChanged)
     assert changed == (
         ("a",),
