@@ -36,7 +36,10 @@ _TOP = {
 # In each table of these tables.
 _NESTED = {
     "profiles": _TOP,
-    "model_providers": {"env_key_instructions", "supports_websockets", "websocket_connect_timeout_ms"},
+    "model_providers": {
+        *("env_key_instructions", "supports_websockets", "websocket_connect_timeout_ms"),
+        "requires_openai_auth",  # OpenAI's own address gets the sign-in anyway, and no other may
+    },
     "mcp_servers": {"startup_timeout_ms", "supports_parallel_tool_calls"},
 }
 

@@ -64,3 +64,8 @@ def test_a_projects_mcp_json_is_offered_and_holds_only_as_it_was_trusted(workspa
 def test_a_broken_mcp_json_stops_nothing(workspace, text):
     (workspace / ".mcp.json").write_text(text)
     assert "is not used" in config.load({}, cwd=str(workspace)).warnings[0]
+
+
+def test_a_provider_that_asks_for_openais_sign_in_gets_a_notice(workspace):
+    write_config('[model_providers.p]\nbase_url = "https://a.invalid/v1"\nrequires_openai_auth = true\n')
+    assert "model_providers.p.requires_openai_auth" in config.load({}, cwd=str(workspace)).warnings[0]
