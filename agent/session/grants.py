@@ -45,11 +45,15 @@ class Grants:
         permissions = self._box.permissions
         return opened_by([grant], permissions) if needed(grant, permissions) else ()
 
+    def needed_first(self, grant: Grant) -> str | None:
+        """What the user must do before it can be given, if anything."""
+        if self._approvals.may_last(grant):
+            return None
+        return "/plan leaves plan mode" if self._approvals.settings.plan else "/permissions changes the mode"
+
     def give(self, grant: Grant, scope: e.Scope) -> tuple[str, ...]:
         """Returns what it opened, in words."""
-        settings = self._approvals.settings
-        if not self._approvals.may_last(grant):
-            way_out = "/plan leaves plan mode" if settings.plan else "/permissions changes the mode"
+        if way_out := self.needed_first(grant):
             raise PolicyError(f"The sandbox is read-only. {way_out}.")
         opens = self.opens(grant)
         asked = e.Question("command", f"/allow {grant.kind} {grant.target}", "", grants=(grant,), opens=opens)

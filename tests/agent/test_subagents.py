@@ -209,6 +209,23 @@ def test_steps_are_counted_over_the_whole_tree(run):
     assert len(run.server.raw) == 6
 
 
+def test_cost_is_counted_over_the_whole_tree(workspace):
+    def costly(step):
+        return Reply([step], 100_000, 0, 0)  # 0.1 dollars
+
+    busy = [costly(shell("true"))] * 10
+    scripts = {"go": [costly(delegate("a")), costly(delegate("b"))], "a": [costly(say("ok"))], "b": busy}
+    with ResponsesServer(repeat(tasks(scripts))) as server:
+        write_config(
+            f'model = "m"\nmodel_provider = "p"\n[model_providers.p]\nbase_url = "{server.url}"\n'
+            'wire_api = "responses"\nprice = { input = 1, cached_input = 1, output = 1 }'
+        )
+        done = agent("exec", "--json", "--max-cost", "0.45", "go", cwd=workspace)
+    ending = json_lines(done.stdout)[-1]
+    assert (ending["error"]["cause"], len(server.raw)) == ("limit", 5)
+    assert ending["usage"]["cost"] == pytest.approx(0.5)
+
+
 @pytest.mark.slow
 def test_memory_is_counted_over_the_whole_tree(run):
     hold = 'python3 -c \'import time; held = b"x" * (%d << 20); print("holds", flush=True); time.sleep(%d)\''

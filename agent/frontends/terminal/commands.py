@@ -1,5 +1,6 @@
 """Slash commands and `!command`."""
 
+import itertools
 import re
 import time
 from collections.abc import Callable
@@ -48,6 +49,7 @@ class Driver(Protocol):
     session: "Session | None"
     resumable: str
     offers: list[Grant]
+    undone_together: int
 
     def open(self, settings: Settings, resume: str | None) -> None: ...
     def converse(self, text: str) -> None: ...
@@ -198,11 +200,24 @@ def _review(driver: Driver, session: "Session", text: str) -> None:
 
 def _revert(driver: Driver, session: "Session", *, redo: bool) -> str:
     result = _undo(driver, session, redo=redo)
+    if not (redo or result.dry_run):
+        driver.undone_together = 0
+    while redo and not result.dry_run and driver.undone_together > 1:
+        driver.undone_together -= 1
+        driver.channel.post(Notice(result.summary, "info"))
+        result = _undo(driver, session, redo=True, agreed=True)
     return "Nothing was changed." if result.dry_run and result.title is not None else result.summary
 
 
 def _rewind(driver: Driver, session: "Session", number: str) -> str:
-    return rewind(driver.channel, session, number, lambda: _undo(driver, session, agreed=True))
+    turns = itertools.count(1)
+
+    def undo() -> UndoResult:
+        if not (result := _undo(driver, session, agreed=True)).dry_run:
+            driver.undone_together = next(turns)
+        return result
+
+    return rewind(driver.channel, session, number, undo)
 
 
 def _undo(driver: Driver, session: "Session", *, redo: bool = False, agreed: bool = False) -> UndoResult:
@@ -213,6 +228,7 @@ def _undo(driver: Driver, session: "Session", *, redo: bool = False, agreed: boo
         if agreed and not (preview.conflicts or preview.scanned):
             return True
         title, *lines = preview.summary.split("\n")
+        lines += ["The other turns that /rewind undid follow."] * (redo and driver.undone_together > 1)
         options = choices if preview.conflicts else [Option("1", "Redo" if redo else "Undo", "yes")]
         answer = driver.channel.ask(Dialog(Facts(title, [("", line) for line in lines]), options)).value
         answers[frozenset(dict(preview.conflicts))] = answer

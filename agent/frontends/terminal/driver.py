@@ -39,6 +39,7 @@ class Driver:
         self.stopping = False
         self.queued: list[str] = []  # handed to the running turn, which has not taken them yet
         self.offers: list[Grant] = []  # for /allow; only ever appended to
+        self.undone_together = 0  # turns, by the last undo or rewind; /redo takes them all back
         self._images = list(images)
         self._inputs: deque[str] = deque()
         self._in_turn = False
@@ -168,7 +169,7 @@ class Driver:
         if self.session:
             self.session.close()  # first, since it holds its thread and its published ports
             self.session = None
-        self.offers = []
+        self.offers, self.undone_together = [], 0
         agent = Agent(settings, on_event=self._emit, approve=self._ask, resume=resume)
         self.session = session = agent.session
         self.resumable = session.thread_id if resume else ""
@@ -178,12 +179,12 @@ class Driver:
             if len(past) > REPLAYED_EVENTS:
                 self.channel.post(e.Notice("`agent log` shows the earlier part of this thread.", "info"))
             for event in past[-REPLAYED_EVENTS:]:
-                self.channel.post(event)
+                self.channel.post(self._with_usable_grant(event))
             self.channel.post(session.model.usage)
         session.changes.warm_up()
 
     def _emit(self, event: e.Event) -> None:
-        match event:
+        match event := self._with_usable_grant(event):
             case e.MessageTaken(text) if self._unqueue(text) and self.session:
                 self.session.policy.attach(attached(text))
             case e.SandboxDenied(denial) | e.SubagentEvent(event=e.SandboxDenied(denial)) if denial.grant:
@@ -191,6 +192,16 @@ class Driver:
             case e.Listening(port):
                 self.offers.append(Grant("publish", str(port)))
         self.channel.post(event)
+
+    def _with_usable_grant(self, event: e.Event) -> e.Event:
+        """A denial must not offer an /allow that would be refused."""
+        match event:
+            case e.SubagentEvent():
+                return event._replace(event=self._with_usable_grant(event.event))
+            case e.SandboxDenied(denial) if denial.grant and self.session:
+                if way_out := self.session.policy.grants.needed_first(denial.grant):
+                    return event._replace(denial=denial._replace(grant=None, rule=f"read-only; {way_out}"))
+        return event
 
     def _unqueue(self, text: str) -> bool:
         with self._changed:

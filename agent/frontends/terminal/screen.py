@@ -136,7 +136,7 @@ class Screen:
     def _act_on(self, message: Message) -> None:
         match message:
             case Draft(text):
-                self.buffer.document = Document(f"{text}\n{self.buffer.text}")
+                self.buffer.document = Document("\n".join(filter(None, (text, self.buffer.text))))
             case Copy():
                 self.transcript.feed(e.Notice(self._copy(), "info"))
             case Clear():

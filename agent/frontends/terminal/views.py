@@ -170,7 +170,8 @@ def reads(items: Sequence[e.CommandExecution], workspace: str, width: int) -> li
 def repeats(counts: Mapping[str, int], width: int) -> list[Text]:
     again = ((text, times - 1) for text, times in counts.items() if times > 1)
     return [
-        clip(Text(f"  {count(times, 'more time')}: {one_line(text)}", FAINT), width) for text, times in again
+        clip(Text(f"  {count(times, 'more time')}: {one_line(' '.join(text.split()))}", FAINT), width)
+        for text, times in again
     ]
 
 

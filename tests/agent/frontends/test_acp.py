@@ -14,6 +14,7 @@ from acp import schema as s
 from agent.frontends.acp_updates import fenced, text
 from tests.support.driver import AGENT, envelope, write_config
 from tests.support.growing_server import GROWING
+from tests.support.hooks import EACH_KIND, HOOKED_STEPS, OBJECTIONS
 from tests.support.responses import ResponsesServer, call, patch, reasoning, say, status
 
 
@@ -210,3 +211,17 @@ def test_a_hook_refuses_a_call_before_the_editor_is_asked(workspace, outside, ho
         asyncio.run(main(server))
     assert not editor.requests and not os.listdir(outside) and "42x" in editor.said()
     assert [update.status for update in editor.of("tool_call")] == ["failed"]
+
+
+def test_each_kind_of_hook_is_heard_in_the_editor(workspace, home):
+    async def main(server):
+        async with connected(editor, server, home) as connection:
+            session = (await connection.new_session(cwd=str(workspace), mcp_servers=[])).session_id
+            return await connection.prompt(session_id=session, prompt=[text("go")])
+
+    write_config(EACH_KIND)
+    editor = Editor()
+    with ResponsesServer(HOOKED_STEPS) as server:
+        assert asyncio.run(main(server)).stop_reason == "end_turn"
+    assert all(words in str(editor.updates) and words in str(server.requests[-1]) for words in OBJECTIONS)
+    assert not editor.requests and sorted(os.listdir(workspace)) == ["f", "tested"]

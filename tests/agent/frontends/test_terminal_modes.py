@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.delegation import delegate, tasks
 from tests.support.driver import agent, write_config
+from tests.support.hooks import EACH_KIND, HOOKED_STEPS, OBJECTIONS
 from tests.support.responses import call, say, stall
 
 pytestmark = pytest.mark.slow
@@ -179,3 +180,19 @@ def test_hooks_have_their_say_and_a_review_writes_nothing(stage, workspace):
     terminal.send("!touch after; echo $((6 * 7))x")
     terminal.see("42x")
     assert sorted(os.listdir(workspace)) == ["after", "fine"]
+
+
+def test_a_denial_in_plan_mode_offers_only_what_works(stage):
+    terminal = stage.start(call("shell", command="touch a"), stall(), arguments=["--plan", "go"], columns=160)
+    text = terminal.see("⊘")
+    assert "/plan leaves plan mode" in text and "/allow" not in text
+
+
+def test_each_kind_of_hook_is_heard_in_the_terminal(stage, workspace):
+    write_config(EACH_KIND)
+    terminal = stage.start(*HOOKED_STEPS, arguments=["go"], columns=160)
+    terminal.see("All done")
+    text = terminal.idle()
+    assert all(words in text and words in stage.told() for words in OBJECTIONS)
+    (repeat,) = [line for line in text.splitlines() if "1 more time" in line]
+    assert "refused. Not that" in repeat and sorted(os.listdir(workspace)) == ["f", "tested"]

@@ -107,5 +107,10 @@ def test_rewind_in_the_terminal(workspace):
         assert os.listdir(workspace) == ["1"]
         terminal.send(" differently")
         terminal.see("Again")
+        terminal.idle()
+        terminal.send("/redo")
+        terminal.answer("1")
+        terminal.see('Redid the changes of "make 3"')
+        assert sorted(os.listdir(workspace)) == ["1", "2", "3"]
     said = str(server.requests[-1]["input"])
-    assert "make 2" in said and "differently" in said and "make 1" in said and "make 3" not in said
+    assert "make 2 differently" in said and "make 1" in said and "make 3" not in said
