@@ -2,8 +2,9 @@
 
 import json
 import sys
+from datetime import datetime
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -13,16 +14,19 @@ from agent.cli import complain
 from agent.cli.confine import ask_about_change, open_sandbox
 from agent.cli.flags import SANDBOX, Shared
 from agent.cli.options import Json, shared
-from agent.config import checkouts
+from agent.config import Settings, checkouts
 from agent.config.checkouts import Checkout, existing
+from agent.event_json import timestamp
 from agent.frontends.console import Console
 from agent.text import exact, one_line
+from agent.threads.log import list_threads
 from agent.threads.runs import RUNS
 from agent.worktrees.baseline import Changes
 from agent.worktrees.merge import ApplyError
 from agent.worktrees.worktree import Worktree
 from policies import PolicyError
-from sandbox import History, UndoError
+from policies.paths import beneath
+from sandbox import History, SandboxError, UndoError
 
 _FLAGS = ("cwd", "profile", "add_dirs", "backend", "container_image", "without")
 
@@ -41,10 +45,10 @@ def apply(
     settings = given.load("sandbox")
     here = existing(checkouts.original(settings.project))
     if listing:
-        rows = [{"id": checkout.id, "path": checkout.path} for checkout in here]
-        print(json.dumps(rows) + "\n" if as_json else "".join(map(_row, here)), end="")
+        rows = _facts(here, settings)
+        print(json.dumps(rows) + "\n" if as_json else "".join(map(_row, rows)), end="")
         return exits.DONE
-    tree = Worktree.of(_choose(name, here), settings)
+    tree = Worktree.of(_choose(name, here, settings), settings)
     if discard:
         if not (yes or _confirmed(f"Delete {one_line(tree.path)} with all that is in it?", default=False)):
             raise PolicyError("Nothing was deleted. With no terminal, pass --yes.")
@@ -88,18 +92,36 @@ def _apply(tree: Worktree, changes: Changes) -> None:
             tree.apply(changes, box)
 
 
-def _choose(name: str, here: list[Checkout]) -> Checkout:
+def _choose(name: str, here: list[Checkout], settings: Settings) -> Checkout:
     found = [checkout for checkout in existing() if checkout.id.startswith(name.lower())] if name else here
     if len(found) > 1:
-        raise PolicyError("Name one of these worktrees:\n" + "".join(map(_row, found)).rstrip())
+        raise PolicyError(
+            "Name one of these worktrees:\n" + "".join(map(_row, _facts(found, settings))).rstrip()
+        )
     if not found:
         which = f"No worktree's id starts with {name!r}" if name else "This project has no worktree"
         raise PolicyError(f"{which}. One is removed once it holds nothing to apply.")
     return found[0]
 
 
-def _row(checkout: Checkout) -> str:
-    return f"{checkout.id}  {one_line(checkout.path)}\n"
+def _facts(found: list[Checkout], settings: Settings) -> list[dict[str, Any]]:
+    threads = list_threads(settings.home)[::-1]
+    rows = []
+    for checkout in found:
+        try:
+            files = len(Worktree.of(checkout, settings).changes().paths)
+        except (PolicyError, SandboxError):
+            files = None  # `agent apply` says why
+        task = next((info.title for info in threads if beneath(info.workspace, checkout.path)), checkout.task)
+        made = timestamp(checkout.created)
+        rows.append({"id": checkout.id, "path": checkout.path, "created": made, "files": files, "task": task})
+    return rows
+
+
+def _row(facts: dict[str, Any]) -> str:
+    when = datetime.fromisoformat(facts["created"]).astimezone().strftime("%Y-%m-%d %H:%M")
+    files = "unreadable" if facts["files"] is None else f"{facts['files']} file{'s' * (facts['files'] != 1)}"
+    return f"{facts['id']}  {when}  {files}  {one_line(facts['task'])}\n          {one_line(facts['path'])}\n"
 
 
 def _confirmed(question: str, default: bool = True) -> bool:

@@ -1,13 +1,18 @@
 """Where each worktree is, what it is a copy of, and the permissions that hold in it."""
 
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from agent.config import store
-from policies import Permissions, PolicyError
-from policies.paths import agent_home, beneath, entries, unique, user_home
+from policies import Environment, Permissions, PolicyError
+from policies.environment import command_environment
+from policies.paths import agent_home, beneath, depth, entries, unique, user_home
+from policies.tables import editable
+from sandbox.secrets.git_rules import is_skipped
 
 _FOLDER = "/agent/worktrees/"  # in the user's data folder: commands cannot work in the agent's home
+_SEARCH_PATHS = ("PATH", "VIRTUAL_ENV", "PYTHONPATH", "NODE_PATH")
 
 
 class Checkout(NamedTuple):
@@ -18,11 +23,17 @@ class Checkout(NamedTuple):
     source: str  # the top of the project that it copies
     workspace: str  # the folder in `source` where the user started
     objects: str | None  # the source's git objects, which the copy's repository borrows
+    dependencies: Sequence[str] = ()  # the source's virtualenvs and `node_modules`, which it borrows too
+    task: str = ""  # a subagent's, which has no stored thread to say it
 
     @property
     def state(self) -> str:
         """Our folder for it, which no command can reach."""
         return os.path.join(agent_home(), "worktrees", self.id)
+
+    @property
+    def created(self) -> float:
+        return os.path.getmtime(f"{self.state}/record.json")
 
     def inside(self, path: str) -> str:
         """The copy's counterpart of a path in the source. Any other path stays as it is."""
@@ -40,21 +51,28 @@ class Checkout(NamedTuple):
         # Commands of other threads can write the source, so no program in it is trusted to run outside.
         others_write = unique((*permissions.others_write, self.source))
         permissions = permissions._replace(
-            workspace=self.inside(permissions.workspace), others_write=others_write
+            workspace=self.inside(permissions.workspace),
+            others_write=others_write,
+            environment=self._environment(permissions),
         )
         if not permissions.confined:
             return permissions
-        # The active virtualenv is ignored by git and so not copied, but PATH leads to it.
         venv = os.environ.get("VIRTUAL_ENV", "")
-        lent = [venv] if beneath(os.path.dirname(venv), self.source) else []
+        lent = [*self.dependencies, *([venv] if beneath(os.path.dirname(venv), self.source) else [])]
         lent = [path for path in lent if not permissions.blocks_read(path)] + [self.objects or ""]
-        lent = [path for path in lent if os.path.realpath(path) == path]  # a command may have made it a link
+        lent = [path for path in lent if os.path.isdir(path) and os.path.realpath(path) == path]  # not a link
+        # Secrets are masked in these as in the source, where dependency folders are not searched.
+        searched = (path for path in lent if path != self.objects and not is_skipped(path, permissions.home))
         return permissions._replace(
-            searched=moved(permissions.searched),
+            searched=(*moved(permissions.searched), *searched),
             writable=moved(permissions.writable),
             protected=(*moved(permissions.protected), *lent),  # a writable folder may lie above the source
             unprotected=moved(permissions.unprotected),
-            hidden=(*moved(permissions.hidden), self.source),
+            hidden=(
+                *moved(permissions.hidden),
+                self.source,
+                *(p for p in permissions.hidden if depth(p, lent)),
+            ),
             revealed=(*moved(permissions.revealed), *lent),
             readable=permissions.readable and moved((*permissions.readable, self.source)),
             caches=tuple(path for path in permissions.caches if not beneath(path, self.source)),
@@ -62,14 +80,33 @@ class Checkout(NamedTuple):
             kept_home="",
         )
 
+    def _environment(self, permissions: Permissions) -> Environment:
+        """What led programs to the source's code leads them to the copy's."""
+        chosen = dict(permissions.environment.set)
+        given = command_environment(permissions, os.environ)
+        paths = {name: given[name].split(os.pathsep) for name in _SEARCH_PATHS if name in given}
+        venv = given.get("VIRTUAL_ENV")
+        # An active virtualenv that has no counterpart is used where it is.
+        stays = [venv] if venv and venv not in self.dependencies else []
+        moved = {name: [p if depth(p, stays) else self.inside(p) for p in paths[name]] for name in paths}
+        # So is a Python outside the project, which may have the source as an editable install.
+        prefixes = [os.path.dirname(path) for path in paths.get("PATH", ()) if os.path.isabs(path)]
+        prefixes = [path for path in unique(prefixes) if not depth(path, self.dependencies)]
+        roots = editable.import_roots((*prefixes, f"{permissions.home}/.local/lib"), permissions.home)
+        if own := [self.inside(path) for path in roots if beneath(path, self.source)]:
+            moved["PYTHONPATH"] = list(unique((*moved.get("PYTHONPATH", ()), *own)))
+        chosen |= {name: os.pathsep.join(moved[name]) for name in moved if moved[name] != paths.get(name)}
+        return permissions.environment._replace(set=tuple(chosen.items()))
 
-def add(source: str, workspace: str, objects: str | None) -> Checkout:
+
+def add(source: str, workspace: str, objects: str | None, dependencies: Sequence[str], task: str) -> Checkout:
     data = os.environ.get("XDG_DATA_HOME", "")
     data = os.path.realpath(data if os.path.isabs(data) else f"{user_home()}/.local/share")
     if beneath(data, source):
         raise PolicyError(f"A worktree of {source} would lie inside it. Start in a project's folder.")
     name = os.urandom(4).hex()
-    checkout = Checkout(name, f"{data}{_FOLDER}{name}/{os.path.basename(source)}", source, workspace, objects)
+    path = f"{data}{_FOLDER}{name}/{os.path.basename(source)}"
+    checkout = Checkout(name, path, source, workspace, objects, dependencies, task)
     try:
         store.write_json(f"{checkout.state}/record.json", checkout._asdict())
     except OSError as error:
@@ -104,4 +141,4 @@ def existing(project: str | None = None) -> list[Checkout]:
     found = filter(None, (read(entry.name) for entry in entries(f"{agent_home()}/worktrees")))
     there = (checkout for checkout in found if os.path.isdir(checkout.path))
     there = (checkout for checkout in there if project in (None, original(checkout.source)))
-    return sorted(there, key=lambda checkout: os.path.getmtime(f"{checkout.state}/record.json"))
+    return sorted(there, key=lambda checkout: checkout.created)

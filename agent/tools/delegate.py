@@ -37,8 +37,8 @@ if TYPE_CHECKING:
 RunSubagent = Callable[[Subagent, Settings], TurnCompleted | TurnFailed]
 
 _IN_A_COPY = (
-    "You work in a copy of the project, without its ignored files. Where the task names a path in the "
-    "original, use the same file here. Your changes go back as a patch, so do not commit."
+    "You work in a copy of the project, with its packages but no other ignored files. Where the task names "
+    "a path in the original, use the same file here. Your changes go back as a patch, so do not commit."
 )
 
 
@@ -77,7 +77,7 @@ class Delegate(Tool):
             if item.write:
                 from agent.worktrees.worktree import Worktree  # most threads make none
 
-                with (tree := Worktree.new(settings)).in_use():
+                with (tree := Worktree.new(settings, " ".join(item.task[:400].split())[:100])).in_use():
                     ending = self._run(item, tree.settings(settings))
                     changes = tree.changes() if isinstance(ending, TurnCompleted) else None
             else:

@@ -11,6 +11,7 @@ from agent.worktrees.baseline import Baseline
 from agent.worktrees.files import LINK, Files
 from policies import PolicyError
 from sandbox.git import gitconfig, repository
+from sandbox.journal.unified_diff import Side
 
 # The settings that go along. None of them runs a program.
 _SETTINGS = {
@@ -25,13 +26,16 @@ def write_files(baseline: Baseline, top: str) -> None:
     """Folders come first and nothing is overwritten, so no write goes through a link."""
     for folder in {"", *map(os.path.dirname, baseline.names())}:
         os.makedirs(os.path.join(top, folder), exist_ok=True)
-    for name, (mode, data) in baseline:
-        path = os.path.join(top, name)
-        if mode == LINK:
-            os.symlink(os.fsdecode(data), path)
-        else:
-            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o777), "wb") as file:
-                file.write(data)
+    for name, side in baseline:
+        create(os.path.join(top, name), side)
+
+
+def create(path: str, side: Side) -> None:
+    if side.mode == LINK:
+        os.symlink(os.fsdecode(side.data), path)
+    else:
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, side.mode & 0o777), "wb") as file:
+            file.write(side.data)
 
 
 def write_repository(source: Files, objects: str, top: str) -> None:

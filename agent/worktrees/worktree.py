@@ -14,7 +14,7 @@ from agent import config
 from agent.config import Settings, checkouts, store
 from agent.config.checkouts import Checkout
 from agent.config.settings import moved
-from agent.worktrees import baseline, clone, files, merge
+from agent.worktrees import baseline, clone, dependencies, files, merge
 from agent.worktrees.baseline import Changes
 from policies import PolicyError
 from policies.paths import entries
@@ -35,14 +35,15 @@ class Worktree:
         self._draft = checkout.path + _DRAFT
 
     @classmethod
-    def new(cls, settings: Settings) -> Self:
+    def new(cls, settings: Settings, task: str = "") -> Self:
         """Of the project that `settings` are for. Nothing is copied until it is in use."""
         top, permissions = settings.project, settings.permissions
         # A `.git` that leads elsewhere counts only if that place points back: a command may have written it.
         git = repository.outer_git_folder(top, permissions.home) or f"{top}/.git"
         objects = f"{git}/objects"
         usable = os.path.isdir(objects) and permissions.blocks_read(objects) != HIDDEN
-        checkout = checkouts.add(top, permissions.workspace, objects if usable else None)
+        installed = list(dependencies.find(top))
+        checkout = checkouts.add(top, permissions.workspace, objects if usable else None, installed, task)
         for entry in entries(os.path.dirname(os.path.dirname(checkout.path))):
             with suppress(PolicyError):  # it is being made right now
                 if (other := checkouts.read(entry.name)) and os.path.isdir(other.path + _DRAFT):
@@ -119,6 +120,7 @@ class Worktree:
                 with baseline.opened(self._baseline) as start:
                     start.take(source)
                     clone.write_files(start, self._draft)
+                dependencies.write(source, self._checkout, self._draft)
                 if self._checkout.objects:
                     clone.write_repository(source, self._checkout.objects, self._draft)
             os.makedirs(self._draft + self._checkout.workspace[len(self.source) :], exist_ok=True)

@@ -20,6 +20,13 @@ def sources(roots: Iterable[str], home: str) -> Iterator[str]:
                         yield from _named_in(entry.path)
 
 
+def import_roots(roots: Iterable[str], home: str) -> Iterator[str]:
+    """The same, as entries of PYTHONPATH: for a package or a module, the folder that holds it."""
+    for path in sources(roots, home):
+        is_importable = path.endswith(".py") or os.path.exists(f"{path}/__init__.py")
+        yield os.path.dirname(path) if is_importable else path
+
+
 def _named_in(path: str) -> list[str]:
     """A `.pth` file lists folders, and setuptools' finder maps each package to its folder."""
     try:

@@ -155,7 +155,8 @@ class DockerBackend(Backend):
         if not depth("/etc/passwd", plan.kinds):
             binds += mounts.accounts(*arguments.user(self.engine), home.path or permissions.home, folder)
         # The host's PATH means nothing in there, but for a project's own folders, such as .venv/bin.
-        path = [entry for entry in os.environ.get("PATH", "").split(":") if depth(entry, plan.kinds)]
+        given = dict(permissions.environment.set).get("PATH") or os.environ.get("PATH", "")
+        path = [entry for entry in given.split(":") if depth(entry, plan.kinds)]
         path += self._image.environment.get("PATH", _ENGINES_PATH).split(":")
         environment = {"LANG": "C.UTF-8", **self._image.environment, **dict(permissions.environment.set)}
         environment |= {"PATH": ":".join(unique(path)), "HOME": home.path or permissions.home}

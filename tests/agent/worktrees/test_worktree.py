@@ -58,6 +58,10 @@ def test_a_run_starts_from_the_present_state_and_is_applied_whole(project, execu
     assert snapshot(project) == before
     (tree,) = json.loads(agent("apply", "--list", "--json", cwd=project).stdout)
     assert f"agent apply {tree['id']}" in done.stderr
+    assert (
+        f"  {tree['files']} files  go\n" in agent("apply", "--list", cwd=project).stdout
+        and tree["files"] == 11
+    )
     wanted = snapshot(Path(tree["path"]), git=False) | {name: before[name] for name in (".env", "build/out")}
 
     applied = agent("apply", cwd=project)
