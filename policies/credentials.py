@@ -3,12 +3,16 @@
 import os
 import re
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from policies import hosts, request_rules
+from policies import detection, hosts, request_rules
 from policies.errors import PolicyError, suggest
 from policies.paths import beneath, resolve_opened, unique
 from policies.permissions import Credential, Permissions
 from policies.tables.presets import PRESETS
+
+if TYPE_CHECKING:
+    from policies.masked_secrets import Masked
 
 # Where a placeholder is swapped if the credential names no header. Servers do not store these, so a command
 # cannot have the secret saved and then read it back.
@@ -16,6 +20,7 @@ HEADERS = (
     *("authorization", "x-api-key", "api-key", "x-goog-api-key", "x-auth-token"),
     *("private-token", "job-token", "deploy-token", "x-nuget-apikey"),
 )
+_GIT_FETCH = "/git-upload-pack"
 
 
 def parse(text: str, cwd: str) -> Credential:
@@ -76,26 +81,60 @@ def _address(text: str) -> str:
         name, port = "*", None
     if "*" in name or not (port or "." in name or ":" in name):
         raise PolicyError(
-            "A credential's host is one exact name, such as api.example.com or registry:8443, "
-            "with no scheme, path or wildcard."
+            "A credential is for HTTPS requests to one exact name, such as api.example.com or registry:8443: "
+            "not localhost, and no scheme, path or wildcard. For a database's password, use --pass-env."
         )
     return f"{name}:{port or 443}"
 
 
 def missing(credential: Credential) -> str | None:
     """Why there is no secret to use now. A helper is not run to find out."""
-    if credential.file and not os.path.isfile(credential.file):
-        return f"The credential {credential.name} has no secret: {credential.file} is not a file."
-    if not (credential.file or credential.command or os.environ.get(credential.env, "").strip()):
-        return f"The credential {credential.name} has no secret: {credential.env} is not set."
-    if credential.file and not credential.env:
-        from policies import masked_secrets
-
-        for address in credential.hosts:
-            if not masked_secrets.in_file(credential.file, credential.setting, address):
-                which = credential.setting or f"secret for {address} (in a .env, name one: FILE:NAME=HOST)"
-                return f"{credential.file} holds no {which}."
+    if credential.command:
+        return None
+    value = "" if credential.file else os.environ.get(credential.env, "").strip()
+    if not (os.path.isfile(credential.file) if credential.file else value):
+        source = credential.file or credential.env
+        if detection.is_random(os.path.basename(source), 16):  # not quoted: it may be the secret itself
+            return "A credential names no variable or file. Give its name, with no $, and not its value."
+        wanted = "a file" if credential.file else "set"
+        return f"The credential {credential.name} has no secret: {source} is not {wanted}."
+    for address in credential.hosts if credential.file and not credential.env else ():
+        if not masked(credential, address):
+            which = credential.setting or f"secret for {address} (in a .env, name one: FILE:NAME=HOST)"
+            return f"{credential.file} holds no {which}."
+    if "://" in value and not any(masked(credential, address) for address in credential.hosts):
+        where = " or ".join(f"https://{address}" for address in credential.hosts)
+        return f"{credential.env} holds an address, but no password for {where}. Name its own host and port."
     return None
+
+
+def masked(credential: Credential, address: str) -> "list[Masked]":
+    """Its secrets for that host that are masked where they stand: in a file's stand-in, or in an address."""
+    from policies import masked_secrets
+
+    if credential.command or (credential.file and credential.env):
+        return []
+    if credential.file:
+        return masked_secrets.in_file(credential.file, credential.setting, address)
+    return masked_secrets.in_address(credential.env, os.environ.get(credential.env, ""), address)
+
+
+def is_held(credential: Credential, held: Iterable[Credential]) -> bool:
+    """A bare NAME=HOST adds nothing to a table for that secret and host, so it lifts none of its rules."""
+    bare = not (credential.allow or credential.header or credential.command)
+    return any(
+        other == credential
+        or (
+            bare
+            and (other.env == credential.env if credential.env else _same_file(other, credential))
+            and set(credential.hosts) <= set(other.hosts)
+        )
+        for other in held
+    )
+
+
+def _same_file(one: Credential, other: Credential) -> bool:
+    return (one.env, one.file) == (other.env, other.file) and one.setting in ("", other.setting)
 
 
 def preset(name: str) -> Credential:
@@ -119,7 +158,9 @@ def add(permissions: Permissions, credentials: Iterable[Credential]) -> Permissi
     """Also closes each file that is a secret, and shows a stand-in for the user's `.netrc` if it is bound."""
     hidden, settings = list(permissions.hidden), list(permissions.settings)
     network = permissions.network
-    held = tuple(dict.fromkeys((*network.credentials, *credentials)))
+    held = network.credentials
+    for credential in credentials:
+        held += () if is_held(credential, held) else (credential,)
     for credential in held:
         if credential.file and credential.env:
             hidden.append(credential.file)
@@ -138,11 +179,11 @@ def reading_only(permissions: Permissions) -> Permissions:
     """For plan mode and subagents that only read: no secret goes out in a request that changes something."""
     kept, withheld = [], []
     for credential in permissions.network.credentials:
-        rules = [rule.split() for rule in credential.allow or ("GET /**", "POST /**/git-upload-pack")]
+        rules = [rule.split() for rule in credential.allow or ("GET /**", "POST /**")]
         reads = [f"GET {path}" for method, path in rules if method in ("GET", "*")]
-        reads += [
-            f"POST {path}" for method, path in rules if method == "POST" and path.endswith("/git-upload-pack")
-        ]
+        for path in (path for method, path in rules if method in ("POST", "*")):
+            if path.endswith(("/**", _GIT_FETCH)):
+                reads.append(f"POST {path.removesuffix(_GIT_FETCH)}{_GIT_FETCH}")
         if not credential.has_secret:
             kept.append(credential)
         elif reads:
@@ -159,8 +200,6 @@ def for_grant(text: str, permissions: Permissions, cwd: str) -> Credential:
     """What the model may ask for, or the user give in mid-thread."""
     credential = parse(text, cwd)
     keys = {os.environ.get(key) for key in permissions.environment.provider_keys} - {None}
-    if os.environ.get(credential.env) in keys:
-        raise PolicyError(f"{credential.env} holds the model's own key, which no grant opens.")
     copied = (f"{permissions.home}/.netrc", *(path for _, path in permissions.settings))
     if credential.file and credential.file not in (
         *dict(permissions.stand_ins),
@@ -169,6 +208,10 @@ def for_grant(text: str, permissions: Permissions, cwd: str) -> Credential:
         raise PolicyError(f"{credential.file!r} has no masked secret. Name a masked file, or a variable.")
     if problem := missing(credential):
         raise PolicyError(problem)
+    secrets = {os.environ.get(credential.env), *(m.secret for m in masked(credential, credential.hosts[0]))}
+    if not keys.isdisjoint(secrets):
+        source = credential.env or credential.file
+        raise PolicyError(f"{source} holds the model's own key, which no grant opens.")
     return credential
 
 

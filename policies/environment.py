@@ -107,9 +107,8 @@ def _shown(name: str, value: str) -> str | None:
         return value
     from policies import masking
 
-    logins = list(masking.logins(value))
-    only_logins = set(secrets) == {value[start:end] for start, end, _ in logins}
-    return masking.replace(value, logins) if only_logins else None
+    is_address = any(masking.logins(value))
+    return masking.replace(value, masking.inside(value), name) if is_address else None
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:

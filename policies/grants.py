@@ -114,7 +114,9 @@ def needed(grant: Grant, permissions: Permissions) -> bool:
     if grant.kind == "env":
         return grant.target not in (*permissions.environment.keep, *permissions.environment.provider_keys)
     if grant.kind == "credential":
-        return all(grant.target != held.name for held in permissions.network.credentials)
+        from policies import credentials
+
+        return not credentials.is_held(credentials.from_grant(grant.target), permissions.network.credentials)
     if grant.kind == "read" and permissions.readable is None and depth(grant.target, _PRIVATE):
         shown = (permissions.workspace, *permissions.writable, *permissions.revealed, *permissions.caches)
         return not depth(grant.target, shown) or permissions.blocks_read(grant.target) is not None

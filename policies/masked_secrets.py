@@ -33,22 +33,26 @@ def in_file(path: str, setting: str, address: str) -> list[Masked]:
             text, spans = masking.secrets_in(path, file.read(_MAX_BYTES))
     except OSError:
         return []
-    named = [_masked(text, span) for span in spans if setting and span.name == setting]
-    return named[-1:] or _for_host(text, spans, address, netrc=path.endswith("netrc"))
+    if not setting:
+        return _for_host(text, spans, path, address)
+    return [masked for span, masked in _masked(text, spans, path) if span.name == setting][-1:]
 
 
-def in_address(value: str, address: str) -> list[Masked]:
+def in_address(variable: str, value: str, address: str) -> list[Masked]:
     """The password in a variable such as PIP_INDEX_URL."""
-    return _for_host(value, list(masking.logins(value)), address, netrc=False)
+    return _for_host(value, list(masking.inside(value)), variable, address)
 
 
-def _for_host(text: str, spans: list[masking.Span], address: str, *, netrc: bool) -> list[Masked]:
-    found = (masked for span in spans for masked in _candidates(text, span, address, netrc))
+def _for_host(text: str, spans: list[masking.Span], source: str, address: str) -> list[Masked]:
+    netrc = source.endswith("netrc")
+    found = (
+        each for pair in _masked(text, spans, source) for each in _candidates(text, *pair, address, netrc)
+    )
     return sorted(dict.fromkeys(found), key=lambda masked: -len(masked.path))
 
 
-def _candidates(text: str, span: masking.Span, address: str, netrc: bool) -> Iterator[Masked]:
-    masked, line = _masked(text, span), text[text.rfind("\n", 0, span.start) + 1 : span.start]
+def _candidates(text: str, span: masking.Span, masked: Masked, address: str, netrc: bool) -> Iterator[Masked]:
+    line = text[text.rfind("\n", 0, span.start) + 1 : span.start]
     if netrc:
         machine = ["", *_MACHINE.findall(text, 0, span.start)][-1]
         if span.name == "password" and _is(f"{machine}:{hosts.split(address)[1]}", address):
@@ -61,9 +65,10 @@ def _candidates(text: str, span: masking.Span, address: str, netrc: bool) -> Ite
         yield masked._replace(secret=unquote(masked.secret))
 
 
-def _masked(text: str, span: masking.Span) -> Masked:
-    secret = text[span.start : span.end]
-    return Masked(masking.stand_in(secret), secret)
+def _masked(text: str, spans: list[masking.Span], source: str) -> Iterator[tuple[masking.Span, Masked]]:
+    shown = {span[:2]: placeholder for span, placeholder in masking.placeholders(text, spans, source)}
+    for span in (span for span in spans if span[:2] in shown):
+        yield span, Masked(shown[span[:2]], text[span.start : span.end])
 
 
 def _decoded(text: str) -> str:

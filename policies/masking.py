@@ -4,6 +4,8 @@ Each syntax has a function that yields the places of the secrets. All else stays
 """
 
 import re
+import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
@@ -14,6 +16,7 @@ from policies.tables.secret_files import is_env_file
 # `(?>(...)*)`, because in Python 3.11.2 `(...)*+` keeps what a failed repetition matched.
 _QUOTED = r""""(?>(?:[^"\\]++|\\.)*)"|'[^']*+'"""
 _ADDRESS = re.compile(r"://([^\s\"'<>`]++)")
+_IN_AUTHORITY = re.compile(r"://[^\s/;:?&\"']*+\Z")
 _BARE_LOGIN = re.compile(r"(?<![^\s\"'=])[\w.-]++:([^\s\"'@]++)@(?:tcp|unix)\(")  # Go's database drivers
 _PROXY = re.compile(r"(?<![^\s\"'=])[\w.%-]++:([^\s\"'@/]{1,256}+)@[\w.-]++:\d")  # it needs no scheme
 _WORD = re.compile(rf"(?<![\w-])(?:{'|'.join(map(re.escape, TOKEN_PREFIXES))})[\w.-]{{12,}}+", re.ASCII)
@@ -52,14 +55,15 @@ class Span(NamedTuple):
     name: str  # of the setting, or the kind of secret
 
 
-def mask(name: str, data: bytes, *, wary: bool = False) -> bytes:
+def mask(name: str, data: bytes, *, source: str = "", wary: bool = False) -> bytes:
     """The stand-in for a file of this name or path. The same bytes if nothing in it is secret.
 
-    `wary` is for the user's own settings: a random value is masked whatever it is called.
+    `source` is the file's real path, if `name` is not. `wary` is for the user's own settings: a random
+    value is masked whatever it is called.
     """
     text, encoding = _decode(data)
     found = [*_in_file(name, text), *(_opaque(text) if wary else ())]
-    return replace(text, found).encode(encoding, _errors(encoding)) if found else data
+    return replace(text, found, source or name).encode(encoding, _errors(encoding)) if found else data
 
 
 def secrets_in(name: str, data: bytes) -> tuple[str, list[Span]]:
@@ -100,22 +104,39 @@ def unmask(name: str, real: bytes, edited: bytes) -> bytes | None:
     return result if mask(name, result) == mask(name, edited) else None
 
 
-def replace(text: str, spans: Iterable[Span]) -> str:
+def replace(text: str, spans: Iterable[Span], source: str = "") -> str:
     pieces: list[str] = []
     at = 0
-    for start, end, _ in sorted(spans, key=lambda span: (span.start, -span.end)):
-        if start >= at:
-            pieces += text[at:start], stand_in(text[start:end])
-        at = max(at, end)
+    for span, placeholder in placeholders(text, spans, source):
+        pieces += text[at : span.start], placeholder
+        at = span.end
     return "".join((*pieces, text[at:]))
 
 
-def stand_in(secret: str) -> str:
-    """Programs check a key's length, so a long one keeps it, and its base64 padding."""
-    if not len(MASK) < len(secret) <= 256 or not secret.isprintable():
-        return MASK
-    padding = "=" * min(2, len(secret) - len(secret.rstrip("=")))
-    return MASK.ljust(len(secret) - len(padding), "x") + padding
+def placeholders(text: str, spans: Iterable[Span], source: str) -> Iterator[tuple[Span, str]]:
+    """What stands for each secret, in order. Spans that overlap are joined.
+
+    Its digits come from `source` and from what precedes it on its line. So the proxy can tell two secrets
+    apart, and the digits say nothing of either. A long one keeps its length and its base64 padding, which
+    programs check.
+    """
+    joined: list[Span] = []
+    for span in sorted(spans, key=lambda span: (span.start, -span.end)):
+        if joined and span.start < joined[-1].end:
+            joined[-1] = joined[-1]._replace(end=max(joined[-1].end, span.end))
+        else:
+            joined.append(span)
+    at, seen = 0, Counter[str]()
+    for span in joined:
+        label = text[at : span.start].rpartition("\n")[2].removeprefix("\ufeff")
+        secret = text[span.start : span.end]
+        seen[label] += 1
+        shown = f"{MASK}{zlib.crc32(ascii((source, label, seen[label])).encode()) % 100_000:05}"
+        if len(shown) < len(secret) <= 256 and secret.isprintable():
+            padding = "=" * min(2, len(secret) - len(secret.rstrip("=")))
+            shown = shown.ljust(len(secret) - len(padding), "x") + padding
+        yield span, shown
+        at = span.end
 
 
 def logins(text: str) -> Iterator[Span]:
@@ -175,6 +196,8 @@ def _setting(text: str, name: str, start: int, at: int, lines: bool, quoted_only
     if not (login or header or name_kind(name)) or name.lower() == "authorization":  # see _HEADER
         return None
     before = text[max(0, start - 200) : start].rpartition("\n")[2]
+    if text[at - 1] == ":" and _IN_AUTHORITY.search(before):  # a user such as `x-access-token`: see `logins`
+        return None
     first = lines and "=" not in before and "://" not in before and "{" not in before
     if block := _BLOCK.match(text, at):
         return Span(block.end(2), block.end(1), name)

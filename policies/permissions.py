@@ -64,7 +64,7 @@ class Network(NamedTuple):
     public: bool = False  # every public host
     forwards: tuple[str, ...] = ()  # PORT=HOST:PORT: a service elsewhere, on the sandbox's loopback
     sockets: tuple[str, ...] = ()  # the host's unix sockets, by path
-    credentials: tuple[Credential, ...] = ()  # their hosts are reached request by request, never by a tunnel
+    credentials: tuple[Credential, ...] = ()  # the proxy judges each request to their hosts
     git: tuple[Grant, ...] = ()  # where git may use the user's login, and their key: see `policies.remotes`
 
 

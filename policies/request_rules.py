@@ -38,6 +38,14 @@ def allows(rules: Sequence[str], method: str, path: str) -> bool:
     )
 
 
+def is_within(path: str, folder: str) -> bool:
+    """Whether a path as sent is that folder or lies in it, however the server reads it."""
+    if folder == "/":
+        return True
+    pairs = list(zip(_readings(path), _readings(folder), strict=False))
+    return bool(pairs) and all(segments[: len(outer)] == outer for segments, outer in pairs)
+
+
 def _readings(path: str) -> list[list[str]]:
     """Its segments with `%2F` inside a segment, and with `%2F` between two. Empty if it is ambiguous."""
     if path == "/":

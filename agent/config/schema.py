@@ -185,8 +185,10 @@ def credentials(value: Any, key: str) -> dict[str, Credential]:
         return {each.name: each for each in many(parsed(from_grant, line))(value, key)}
     found = {}
     for name, fields in named(table(CREDENTIAL))(value, key).items():
-        if fields.get("allow") == [] or not fields.get("file", "/").startswith(("/", "~")):
-            raise PolicyError(f"{key}.{name}: allow cannot be empty, and file is a full path.")
+        if fields.get("allow") == []:
+            raise PolicyError(f"{key}.{name}: allow is empty. Give a rule, or leave it out to allow all.")
+        if not fields.get("file", "/").startswith(("/", "~")):
+            raise PolicyError(f"{key}.{name}: file must be a full path.")
         found[name] = normalize(Credential(name, **{"hosts": ()} | fields), "/")
     return found
 

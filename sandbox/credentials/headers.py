@@ -35,12 +35,10 @@ def _basic(value: bytes) -> list[bytes]:
         return []
 
 
-def forms(secret: bytes, sent: bytes) -> Iterator[bytes]:
-    """How an echo of the header `sent` would show the secret. There are five at most, whatever is sent."""
+def forms(secret: bytes) -> Iterator[bytes]:
+    """How an echo of a header would show the secret: as it is, in an address, or anywhere within Basic."""
     found = [secret, quote_from_bytes(secret, "").encode()]
-    if (at := b":".join(_basic(sent)).find(secret)) >= 0:
-        # The base64 digits that depend on the secret alone, which differ with its offset.
-        before = at % 3
+    for before in range(3):  # The base64 digits that depend on the secret alone differ with its offset.
         digits = b64encode(bytes(before) + secret)
         found.append(digits[(before * 4 + 2) // 3 : (before + len(secret)) * 4 // 3])
     return (form for form in found if len(form) >= _SHORTEST)

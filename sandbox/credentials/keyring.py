@@ -6,7 +6,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from policies import hosts, masked_secrets
+from policies import hosts
+from policies.credentials import masked
 from policies.detection import TOKEN_PREFIXES
 from policies.errors import PolicyError
 from policies.permissions import Credential, Permissions
@@ -69,15 +70,12 @@ class Keyring:
     @staticmethod
     def sets_variable(credential: Credential) -> bool:
         """An address keeps its place, with its password masked."""
-        return bool(credential.env) and not _masked_in_variable(credential, credential.hosts)
+        return bool(credential.env) and not any(masked(credential, host) for host in credential.hosts)
 
     def entries(self, credential: Credential, address: str) -> list[Entry]:
         if self.sets_variable(credential):
             return [Entry(credential, self._placeholder(credential).encode(), lambda: self._read(credential))]
-        if credential.file:
-            found = masked_secrets.in_file(credential.file, credential.setting, address)
-        else:
-            found = _masked_in_variable(credential, [address])
+        found = masked(credential, address)
         return [Entry(credential, os.fsencode(m.placeholder), m.secret.strip, m.path) for m in found]
 
     def record(self, use: CredentialUse, secret: str, forms: Iterable[bytes]) -> None:
@@ -139,8 +137,3 @@ def _stored(credential: Credential) -> str:
         return os.environ.get(credential.env, "").strip()
     data = files.read(credential.file, MAX_SECRET) if files.real(credential.file) == credential.file else None
     return (data or b"").decode("utf-8-sig", "surrogateescape").strip()
-
-
-def _masked_in_variable(credential: Credential, addresses: Iterable[str]) -> list[masked_secrets.Masked]:
-    value = "" if credential.file or credential.command else os.environ.get(credential.env, "")
-    return [masked for address in addresses for masked in masked_secrets.in_address(value, address)]

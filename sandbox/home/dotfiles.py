@@ -68,7 +68,9 @@ class Settings:
         self._stamps[os.fsencode(path)] = _stamp(os.fsencode(path))
         if beneath(real, permissions.agent_home) or (data := files.read(real)) is None:
             return
-        self.copies[name] = masked = _masked(".gitconfig" if is_git else name, data, permissions.agent_home)
+        self.copies[name] = masked = _masked(
+            ".gitconfig" if is_git else name, real, data, permissions.agent_home
+        )
         if is_git and any(word in masked.lower() for word in (b"path", b"file", b"template")):
             self.copies[name] = self._for_git(masked, os.path.dirname(path), name)
         if not is_git:
@@ -116,7 +118,7 @@ class Settings:
         return self._permissions.home + path[1:] if path.startswith("~/") else path
 
 
-def _masked(name: str, data: bytes, agent_home: str) -> bytes:
+def _masked(name: str, real_path: str, data: bytes, agent_home: str) -> bytes:
     """The result is kept, since the code that masks takes milliseconds to load."""
     text = data.decode(errors="replace")
     if "\0" not in text and not detection.may_hold_secret(text) and not detection.is_random(text, 16):
@@ -125,10 +127,10 @@ def _masked(name: str, data: bytes, agent_home: str) -> bytes:
     def compute() -> bytes:
         from policies.masking import mask
 
-        return mask(name, data, wary=True)
+        return mask(name, data, source=real_path, wary=True)
 
     code = [_stamp(os.fsencode(f"{os.path.dirname(detection.__file__)}/{file}")) for file in _MASKING_CODE]
-    return cached((name, digest(data), code), agent_home, compute)
+    return cached((name, real_path, digest(data), code), agent_home, compute)
 
 
 def _stamp(path: bytes) -> files.Stamp | None:

@@ -24,6 +24,8 @@ _OVERRIDES = {
     *(b"x-http-method-override", b"x-http-method", b"x-method-override"),
     *(b"x-original-url", b"x-rewrite-url"),
 }
+# With these a reply could hold the secret compressed, or a part at a time, where it would not be scrubbed.
+_HIDE_A_SECRET = (b"accept-encoding", b"range", b"if-range", b"request-range")
 
 
 class Interception:
@@ -64,8 +66,8 @@ class Interception:
         headers = http.onward(request, self._address.removesuffix(":443"))
         held = self._credentials(self._access.network)
         if guarded := any(credential.has_secret for credential in held):
-            headers = [(name, value) for name, value in headers if name.lower() != b"accept-encoding"]
-            headers.append((b"Accept-Encoding", b"identity"))  # so that the reply can be scrubbed
+            headers = [(name, value) for name, value in headers if name.lower() not in _HIDE_A_SECRET]
+            headers.append((b"Accept-Encoding", b"identity"))
         entries = self._authorize(request, target, headers, held)
         origin = self._connect()
         for index, entry in entries.items():
@@ -89,7 +91,7 @@ class Interception:
         chosen = {}
         for index, (name, value) in enumerate(headers):
             if carried := [entry for entry in entries if _carries(entry, name, value, target)]:
-                allowed = [entry for entry in carried if _allows(entry.credential, request, target)]
+                allowed = [e for e in carried if _allows(e.credential, request.method, target, headers)]
                 if not allowed:
                     raise self._refuse(request, target, carried[0].credential)
                 chosen[index] = allowed[0]
@@ -97,7 +99,7 @@ class Interception:
         if not chosen and not hosts.allows(self._access.network, self._host, self._port):
             if not held:
                 raise self._deny("its grant was removed")
-            if not any(_allows(credential, request, target) for credential in held):
+            if not any(_allows(credential, request.method, target, headers) for credential in held):
                 raise self._refuse(request, target, held[0])
         return chosen
 
@@ -120,7 +122,7 @@ class Interception:
         if swapped is None or not os.fsdecode(swapped).isprintable():  # h11's own error would quote it
             raise self._deny(f"the secret of the credential {entry.credential.name} does not fit in a header")
         use = CredentialUse(entry.credential.name, self._host, self._port, method, target.partition("?")[0])
-        self._keyring.record(use, secret, secrets.forms(os.fsencode(secret), swapped))
+        self._keyring.record(use, secret, secrets.forms(os.fsencode(secret)))
         return swapped
 
     def _connect(self) -> Peer:
@@ -145,7 +147,7 @@ class Interception:
         headers = [
             (scrubber.whole(name), scrubber.whole(value))
             for name, value in response.headers.raw_items()
-            if name.lower() != b"set-cookie"  # a session is a second secret
+            if name.lower() not in (b"set-cookie", b"accept-ranges")  # a session is a second secret
         ]
         reason = scrubber.whole(response.reason)
         head = h11.Response(status_code=response.status_code, reason=reason, headers=headers)
@@ -156,23 +158,27 @@ def _carries(entry: Entry, name: bytes, value: bytes, target: str) -> bool:
     names = (entry.credential.header,) if entry.credential.header else credentials.HEADERS
     return (
         name.decode().lower() in names
-        and target.startswith(entry.path.rstrip("/"))
+        and request_rules.is_within(target.partition("?")[0], entry.path)
         and secrets.swap(value, entry.placeholder, b"") is not None
     )
 
 
-def _allows(credential: Credential, request: h11.Request, target: str) -> bool:
+def _allows(credential: Credential, method: bytes, target: str, headers: Headers) -> bool:
+    """`headers` are those that go out. Some servers read `_` in a name as `-`, and any of two alike."""
     if not credential.allow:
         return True
     path, _, query = target.partition("?")
-    headers = {name.replace(b"_", b"-"): value for name, value in request.headers}
-    has_body = b"transfer-encoding" in headers or headers.get(b"content-length", b"0") != b"0"
-    if headers.keys() & _OVERRIDES or (has_body and request.method in (b"GET", b"HEAD")):
+    sent: dict[bytes, list[bytes]] = {}
+    for name, value in headers:
+        sent.setdefault(name.lower().replace(b"_", b"-"), []).append(value)
+    has_body = b"transfer-encoding" in sent or sent.get(b"content-length", [b"0"]) != [b"0"]
+    if sent.keys() & _OVERRIDES or (has_body and method in (b"GET", b"HEAD")):
         return False
     if "_method" in (unquote(field.partition("=")[0]) for field in query.replace(";", "&").split("&")):
         return False
-    # An API may take this ending for a file's name, and would then read its arguments from a query or a form.
-    fetches = request.method == b"POST" and unquote(path).rstrip("/").endswith("/git-upload-pack")
-    if fetches and (query or headers.get(b"content-type") != b"application/x-git-upload-pack-request"):
-        return False
-    return request_rules.allows(credential.allow, request.method.decode(), path)
+    # Rules for reading allow this one POST. It must be git's, and not a form for an API's file of that name.
+    if method == b"POST" and unquote(path).rstrip("/").endswith("/git-upload-pack"):
+        types = [(name.lower(), value) for name, value in headers if name.lower().endswith(b"type")]
+        if query or types != [(b"content-type", b"application/x-git-upload-pack-request")]:
+            return False
+    return request_rules.allows(credential.allow, method.decode(), path)

@@ -141,7 +141,7 @@ class Secrets:
     def _examine(self, path: str, kind: Kind, found: Found) -> stand_ins.Secret | None:
         if path in self.included and self._permissions.blocks_read(path) == NOT_READABLE:
             return stand_ins.for_closed_include(found.source)
-        secret = stand_ins.examine(found.source, ".env" if kind == "env" else path, kind)
+        secret = stand_ins.examine(found.source, ".env" if kind == "env" else path, kind, found.file)
         return stand_ins.Secret(None) if secret and found.pin is None else secret
 
     def _admit(self, suspects: Mapping[str, tuple[Kind, Found]], first_scan: bool) -> None:

@@ -24,7 +24,7 @@ class Secret(NamedTuple):
     stand_in: bytes | None  # None: the file is closed
 
 
-def examine(path: str, name: str, kind: Kind) -> Secret | None:
+def examine(path: str, name: str, kind: Kind, real_path: str) -> Secret | None:
     """None if the file holds no secret. `name` picks its syntax."""
     data = None if kind == "key" else files.read(path, MAX_BYTES)
     if data is None:
@@ -49,7 +49,7 @@ def examine(path: str, name: str, kind: Kind) -> Secret | None:
         remote = (span for span in masking.logins(text) if not text.startswith(_LOCAL_HOSTS, span.end))
         if not any(masking.unmistakable(text)) and not any(remote):
             return None
-    stand_in = masking.mask(name, data)
+    stand_in = masking.mask(name, data, source=real_path)
     return Secret(stand_in) if kind == "env" or stand_in != data else None
 
 

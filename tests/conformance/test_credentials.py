@@ -85,6 +85,20 @@ def test_a_command_uses_a_secret_that_it_cannot_see(start, site, monkeypatch):
     assert sees_no_secret(box)
 
 
+@brokered
+def test_each_placeholder_of_a_file_stands_for_its_own_secret(start, site, workspace):
+    admin, tester, other = (TOKEN[:-1] + last for last in "abc")
+    write(workspace, {".env": f"ADMIN_TOKEN={admin}\nTEST_TOKEN={tester}\nOTHER_TOKEN={other}\n"})
+    box = start(credentials=[f".env:{name}_TOKEN={site.named}" for name in ("ADMIN", "TEST")])
+    need_inside(box, "curl")
+    works(
+        box,
+        ". ./.env; for t in $TEST_TOKEN $ADMIN_TOKEN $OTHER_TOKEN; do curl -sH Authorization:$t $URL; done",
+    )
+    sent = [request.headers["Authorization"] for request in site.requests]
+    assert sent[:2] == [tester, admin] and sent[2].startswith("masked-by-sandbox")
+
+
 def test_a_credential_given_to_one_command_ends_with_it(start, site, monkeypatch):
     monkeypatch.setenv("TOKEN", TOKEN)
     box, script = start(), CLIENTS["python"][1]

@@ -83,6 +83,10 @@ def test_a_reply_is_scrubbed_however_it_is_cut(data, size):
         (f"KEY={SECRET}", "one exact name"),
         ("KEY=*.example.com", "one exact name"),
         ("KEY=https://example.com", "one exact name"),
+        (f"{SECRET}=example.com", "not its value"),
+        (f"{SECRET}-x=example.com", "not its value"),
+        ("INDEX=example.com", "no password for https://example.com:443"),
+        (".env:ABSENT=example.com", "holds no ABSENT"),
         ("UNSET=example.com", "UNSET is not set"),
         (".npmrc=example.com", "is not a file"),
         (Credential("c", ("example.com",)), "It needs env"),
@@ -95,6 +99,8 @@ def test_a_reply_is_scrubbed_however_it_is_cut(data, size):
 )
 def test_a_mistake_is_named_and_no_secret_is_quoted(workspace, monkeypatch, given, error):
     monkeypatch.setenv("KEY", SECRET)
+    monkeypatch.setenv("INDEX", f"https://me:{SECRET}@example.com:8443/simple")
+    (workspace / ".env").write_text(f"URL=https://me:{SECRET}@example.com/\n")
     with pytest.raises(PolicyError, match=error) as raised:
         Permissions.workspace_write(workspace, credentials=[given])
     assert SECRET.lower() not in str(raised.value).lower()
@@ -122,7 +128,7 @@ def test_a_grant_opens_one_secret_toward_one_host(workspace, outside, monkeypatc
     monkeypatch.setenv("KEY", SECRET)
     monkeypatch.setenv("OPENAI_API_KEY", "the-models-own-key")
     for folder in (workspace, outside):
-        (folder / ".env").write_text(f"KEY={SECRET}\n")
+        (folder / ".env").write_text(f"KEY={SECRET}\nCOPY_KEY=the-models-own-key\n")
     old = Permissions.workspace_write(workspace)._replace(stand_ins=((f"{workspace}/.env", b""),))
     grants = [
         make_grant("credential", f"{s}=API.example.com", old, str(workspace)) for s in ("$KEY", ".env:KEY")
@@ -135,6 +141,7 @@ def test_a_grant_opens_one_secret_toward_one_host(workspace, outside, monkeypatc
     assert not opened_by(grants, old.with_grants(grants))
     refused = {
         "OPENAI_API_KEY": "model's own key",
+        ".env:COPY_KEY": "model's own key",
         f"{outside}/.env:KEY": "no masked secret",
         ".env": "name one",
     }
@@ -163,5 +170,14 @@ def test_plan_mode_keeps_only_the_requests_that_read(workspace, monkeypatch):
     held = [Credential("c", ("example.com",), env="PLAIN", allow=allow) for allow in rules]
     planning = writing_only_in(Permissions.workspace_write(workspace, credentials=held), None)
     kept = [credential.allow for credential in planning.network.credentials]
-    assert kept == [("GET /**", "POST /**/git-upload-pack"), ("GET /a/**",)]
+    assert kept == [("GET /**", "POST /**/git-upload-pack"), ("GET /a/**", "POST /a/**/git-upload-pack")]
     assert "PLAIN" not in command_environment(planning, {"PLAIN": "word"})
+
+
+def test_a_flag_or_a_grant_lifts_no_rule_of_a_table(workspace, monkeypatch):
+    monkeypatch.setenv("KEY", SECRET)
+    table = Credential("forge", ("a.example.com:443",), env="KEY", allow=("GET /a",))
+    permissions = Permissions.workspace_write(workspace, credentials=[table, "KEY=a.example.com"])
+    same, other = (Grant("credential", f"KEY={host}.example.com:443") for host in "ab")
+    assert permissions.with_grants([same]).network.credentials == (table,)
+    assert len(permissions.with_grants([other]).network.credentials) == 2

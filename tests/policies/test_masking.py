@@ -9,6 +9,7 @@ from policies.detection import MASK
 from policies.environment import command_environment, secret_names
 from policies.masking import mask, masked_names, unmask
 from policies.tables.secret_files import file_kind
+from tests.support.masks import without_digits
 
 RANDOM = "q7Zk2Xv9Lm4Rt8Wb1Nc6Yh3J"
 PEM = f"-----BEGIN PRIVATE KEY-----\n{RANDOM * 2}\n{RANDOM}==\n-----END PRIVATE KEY-----"
@@ -45,7 +46,10 @@ PEM = f"-----BEGIN PRIVATE KEY-----\n{RANDOM * 2}\n{RANDOM}==\n-----END PRIVATE 
 )
 def test_a_stand_in_differs_only_in_its_secrets(name, text, save):
     text = text.replace("@@", "\0")
-    assert mask(name, save(text.replace("\0", "hunter2"))) == save(text.replace("\0", MASK))
+    shown = mask(name, text.replace("\0", "hunter2").encode())
+    assert without_digits(shown.decode()) == text.replace("\0", MASK)
+    saved = mask(name, save(text.replace("\0", "hunter2")))
+    assert saved == save(shown.decode())
 
 
 @pytest.mark.parametrize(
@@ -77,7 +81,7 @@ def test_a_token_is_masked_whatever_stands_before_it(text, name):
 
 def test_an_env_file_keeps_plain_comments_and_no_stray_line():
     shown = mask(".env", b"# Server\n\nsunflower\n# the password is sunflower\n").decode()
-    assert shown.startswith(f"# Server\n\n{MASK}\n# {MASK}") and "sunflower" not in shown
+    assert without_digits(shown).startswith(f"# Server\n\n{MASK}\n# {MASK}") and "sunflower" not in shown
 
 
 def test_a_masked_key_keeps_its_length():
@@ -133,11 +137,15 @@ def test_settings_about_secrets_pass(workspace):
     assert command_environment(Permissions.read_only(workspace), environ).items() >= environ.items()
 
 
-def test_an_address_is_kept_without_its_password(workspace):
-    environ = {"PIP_INDEX_URL": "https://me:hunter2@index.example/simple"}
+@pytest.mark.parametrize("user", ["me", "__token__", "x-access-token", "gitlab-ci-token", "a+password"])
+def test_an_address_is_kept_without_its_password(workspace, user):
+    environ = {"PIP_INDEX_URL": f"https://{user}:hunter2@index.example/simple"}
     permissions = Permissions.read_only(workspace)
     shown = command_environment(permissions, environ)["PIP_INDEX_URL"]
-    assert shown == f"https://me:{MASK}@index.example/simple"
+    assert without_digits(shown) == f"https://{user}:{MASK}@index.example/simple"
+    for name in ("config", "pip.conf", ".env"):
+        line = mask(name, f"url={environ['PIP_INDEX_URL']}\n".encode()).decode()
+        assert without_digits(line) == f"url={without_digits(shown)}\n"
     assert secret_names(permissions, environ) == ([], ["PIP_INDEX_URL"])
 
 
@@ -162,7 +170,7 @@ def test_an_address_is_kept_without_its_password(workspace):
 def test_the_users_settings_keep_no_secret(name, secret, text):
     shown = mask(name, text.replace("@@", secret, 1).encode(), wary=True).decode()
     before, _, after = text.partition("@@")
-    assert shown == before + MASK.ljust(len(secret), "x") + after
+    assert without_digits(shown) == before + MASK.ljust(len(secret) - 5, "x") + after
 
 
 @pytest.mark.parametrize(
@@ -180,4 +188,13 @@ def test_the_users_harmless_settings_stay(text):
 
 def test_a_proxy_with_no_scheme_loses_its_password(tmp_path):
     given = command_environment(Permissions.read_only(tmp_path), {"http_proxy": "me:hunter2@proxy:8080"})
-    assert given["http_proxy"] == f"me:{MASK}@proxy:8080"
+    assert without_digits(given["http_proxy"]) == f"me:{MASK}@proxy:8080"
+
+
+def test_masks_differ_by_setting_and_file_and_never_by_value():
+    def masks(path, first, second):
+        return mask(path, f"A_TOKEN={first}\nB_TOKEN={second}\n".encode()).decode().split()
+
+    one, other = masks("/a/.env", RANDOM, RANDOM), masks("/b/.env", RANDOM, RANDOM)
+    assert len({line.partition("=")[2] for line in (*one, *other)}) == 4
+    assert masks("/a/.env", RANDOM[::-1], RANDOM.swapcase()) == one

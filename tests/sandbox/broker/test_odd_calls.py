@@ -111,10 +111,8 @@ import pyseccomp
 rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
 rules.add_rule(pyseccomp.ERRNO(1), "process_vm_readv"), rules.load()
 """
-    assert (
-        in_a_new_agent(workspace, "echo ok > a; cat a .env", pytestconfig.rootpath, refuse)
-        == "ok\nmasked-by-sandbox"
-    )
+    seen = in_a_new_agent(workspace, "echo ok > a; cat a .env", pytestconfig.rootpath, refuse)
+    assert seen.startswith("ok\nmasked-by-sandbox")
 
 
 @pytest.mark.parametrize("folder", ["/tmp", "/var/tmp"])

@@ -8,6 +8,7 @@ import pytest
 
 from policies.detection import MASK
 from tests.conformance.steps import attempt, cases, python, read_until, snapshot, write
+from tests.support.masks import without_digits
 
 RACE = """
 import ctypes, os, socket, threading, time
@@ -147,7 +148,7 @@ def test_a_pinned_secret_stays_masked_after_the_host_replaces_it(guarded, worksp
     read_until(process, b"pinned")
     write(workspace, {"new": "other"}), (workspace / "new").rename(workspace / ".env")
     process.write(b"\n")
-    assert read_until(process, b"done").split() == [MASK.encode(), b"done"]
+    assert without_digits(read_until(process, b"done")).split() == [MASK.encode(), b"done"]
 
 
 def test_another_letter_case_is_the_same_name(guarded, workspace):

@@ -166,6 +166,32 @@ def test_a_rule_for_gits_fetch_admits_no_other_post(start, service):
     assert proxy.ask(service, "POST", path, "0000", Content_Type=FETCH).status == 404
 
 
+@pytest.mark.parametrize(
+    ("line", "headers"),
+    [
+        ("POST /a/git-upload-pack", f"Content-Type: text/plain\r\nContent_Type: {FETCH}"),
+        ("POST /a/git-upload-pack", f"Content-Type: text/plain\r\nContent-Type: {FETCH}"),
+        ("POST /a/git-upload-pack", f"Content-Type: {FETCH}\r\nConnection: content-type"),
+        ("GET /a", "Content_Length: 0"),
+    ],
+)
+def test_the_headers_that_go_out_are_the_ones_judged(start, service, line, headers):
+    proxy = start(allow=["GET /**", "POST /**/git-upload-pack"])
+    (client := proxy.connect(service.named)).connect()
+    head = f"{line} HTTP/1.1\r\nHost: {service.named}\r\nContent-Length: 14\r\n{headers}\r\n\r\n"
+    client.sock.sendall(head.encode() + b"_method=DELETE")
+    assert client.sock.recv(12) == b"HTTP/1.1 403" and not service.requests
+
+
+def test_an_npm_token_stays_within_its_path(start, service, workspace):
+    (workspace / ".npmrc").write_text(f"//{service.named}/team/:_authToken={TOKEN}\n")
+    proxy = start(f".npmrc={service.named}")
+    [entry] = proxy.keyring.entries(proxy.permissions.network.credentials[0], service.address)
+    for path in ("/team", "/team/@a%2fb", "/team-b/x", "/team/../admin", "/team/%2e%2e/admin"):
+        proxy.ask(service, path=path, Authorization=entry.placeholder.decode())
+    assert [TOKEN in seen.text for seen in service.requests] == [True, True, False, False, False]
+
+
 def test_one_rule_does_not_shadow_or_widen_another(start, service, monkeypatch):
     monkeypatch.setenv("OTHER", "another-secret-1234")
     reader = Credential("reader", (service.address,), env="TOKEN", allow=("GET /**",))
@@ -198,6 +224,8 @@ def test_an_echo_is_scrubbed_and_a_cookie_dropped(start, service):
             text := proxy.ask(service, Authorization=basic(user, proxy.placeholder)).text
         )
         assert text.count("*") > 2 * len(TOKEN)
+    twice = proxy.ask(service, Authorization=basic(proxy.placeholder, proxy.placeholder), Range="bytes=7-26")
+    assert twice.text.count("*") > 3 * len(TOKEN) and "Range" not in service.requests[-1].headers
     service.pages["/later"], service.public = TOKEN.encode(), {"/later"}
     assert proxy.ask(service, path="/later", Authorization=None).text == stars
     assert "WWW-Authenticate" in proxy.ask(service, Authorization=None).headers

@@ -6,6 +6,7 @@ import pytest
 from policies.detection import MASK
 from policies.permissions import Permissions, PolicyError
 from sandbox.secrets import inventory, listings, monitor
+from tests.support.masks import without_digits
 
 
 def test_untracked_env_files_are_hidden_at_any_depth_and_tracked_ones_are_not(repository, sh, start):
@@ -280,9 +281,9 @@ def test_gits_settings_and_what_they_include_get_stand_ins(either_monitor, repos
     session = start(permissions=Permissions.workspace_write(repository, read="minimal"))
     assert not session.hides(".git/config")
     sh(f"git config include.path {outside}/ci; git remote add origin https://ci:abc@forge.example/a")
-    assert f"https://ci:{MASK}@forge".encode() in session.stand_in(".git/config")
+    assert f"https://ci:{MASK}@forge".encode() in without_digits(session.stand_in(".git/config"))
     assert (
-        session.stand_in(outside / "ci")
+        without_digits(session.stand_in(outside / "ci"))
         == f'[http]\n\textraheader = "AUTHORIZATION: basic {MASK}"\n'.encode()
     )
 

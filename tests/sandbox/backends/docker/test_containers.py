@@ -59,7 +59,7 @@ def test_odd_names_stay_text_and_nothing_is_added_to_the_workspace(start, worksp
     write(odd, {"x,y/.env": "secret"})
     before = set(workspace.rglob("*"))
     box = start(odd, hide=["absent/key"])
-    assert box.run("cat x,y/.env").stdout == b"masked-by-sandbox"
+    assert box.run("cat x,y/.env").stdout.startswith(b"masked-by-sandbox")
     works(box, "touch x,y/new")
     box.close()
     assert set(workspace.rglob("*")) - before == {odd / "x,y/new"}
