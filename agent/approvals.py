@@ -105,7 +105,9 @@ class Approvals:
         with self._changing():
             self.reviewing = reviewing
 
-    def settle(self, decision: Decision, question: Question, *, may_last: bool = True) -> tuple[Grant, ...]:
+    def authorize(
+        self, decision: Decision, question: Question, *, may_last: bool = True
+    ) -> tuple[Grant, ...]:
         """Returns the grants that hold for this call alone, or raises Refused."""
         verdict, reason = decision.decision, decision.reason
         question = question._replace(agent=self._name or question.agent)
@@ -152,7 +154,7 @@ class Approvals:
             grant = make_grant("host", target, self.settings.permissions, self.settings.cwd)
             reason = "a command is connecting to a host that is not allowed"
             question = Question("host", target, "", grants=(grant,), command=command.text)
-            self.settle(Decision("ask", reason, False), question)
+            self.authorize(Decision("ask", reason, False), question)
         except PolicyError:
             return False
         except Refused as refusal:
@@ -171,7 +173,7 @@ class Approvals:
             f"it needs your {'key' if request.action == 'sign' else 'login'}, which stays outside the sandbox"
         )
         try:
-            self.settle(Decision("ask", reason, False), question, may_last=not request.each_time)
+            self.authorize(Decision("ask", reason, False), question, may_last=not request.each_time)
         except Refused as refusal:
             self._note_refusal(request.command.tag, f"git {request.action}: {refusal}")
             return False
@@ -181,7 +183,7 @@ class Approvals:
         """Called by the broker while the command waits. A yes covers this content, this once."""
         question = Question("change", change.diff, "", opens=(one_change(change.path),), path=change.path)
         try:
-            self.settle(Decision("ask", change.reason, False), question)
+            self.authorize(Decision("ask", change.reason, False), question)
         except Refused as refusal:
             self._note_refusal(0, f"The change to the protected file {change.path!r} was not made. {refusal}")
             return False

@@ -35,4 +35,4 @@ def _authorize(context: Context, action: Action, facts: Json) -> tuple[Grant, ..
         raise Refused(objection.text)
     if not approval:
         return ()
-    return context.approvals.settle(approval.decision, approval.question, may_last=approval.may_last)
+    return context.approvals.authorize(approval.decision, approval.question, may_last=approval.may_last)

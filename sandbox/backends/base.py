@@ -1,7 +1,7 @@
 """What a backend provides: named protections, and confined launchers.
 
-Commands, output, files, limits, the proxy and denials are written once, for all backends. To add one,
-subclass `Backend` in a package beside this file, and list it in `registry`.
+Commands, output, files, limits, the proxy and denials are written once, for all backends.
+docs/architecture.md has the steps to add one.
 """
 
 import _socket

@@ -37,7 +37,7 @@ def register(monkeypatch):
 
 def test_only_the_pipeline_asks_for_approval():
     sources = Path(agent.tools.__file__).parent.glob("*.py")
-    assert [path.name for path in sources if ".settle(" in path.read_text()] == ["pipeline.py"]
+    assert [path.name for path in sources if ".authorize(" in path.read_text()] == ["pipeline.py"]
 
 
 def test_a_registered_tool_is_offered_and_runs_only_once_approved(driver, register):
