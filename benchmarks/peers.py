@@ -52,6 +52,7 @@ def echoes(who: str, count: int) -> list[Any]:
 
 
 def shell_steps(rig: Rig) -> Iterator[Row]:
+    both(rig, lambda who: echoes(who, 1), lambda _: "step-")  # each fills its home on its very first run
     ours, codex = both(rig, lambda who: echoes(who, 205), lambda n: f"step-{1000 + n}", memory=True)
     usual = median(codex.steps[1:40])
     yield row("A shell step", median(ours.steps[1:40]), usual, STEP_GOAL)

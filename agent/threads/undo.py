@@ -9,9 +9,10 @@ from agent.context.items import note
 from agent.events import Emit, FilesChanged
 from agent.threads.audit import Audit
 from agent.threads.jsonl import StorageError
-from agent.threads.log import Thread, ThreadInfo, ThreadInUse, find_thread, list_threads, log_path
+from agent.threads.log import Thread, ThreadInfo, ThreadInUse, find_thread, log_path
 from agent.threads.resume import restore
 from agent.threads.runs import RUNS
+from policies import PolicyError
 from policies.paths import beneath
 from sandbox import History, UndoError, UndoResult
 
@@ -43,23 +44,23 @@ def find(settings: Settings, name: str, *, redo: bool = False) -> ThreadInfo | s
 
 def _latest(settings: Settings, redo: bool) -> ThreadInfo | str:
     workspace, runs = settings.permissions.workspace, history_of(settings, RUNS)
-    threads = list_threads(settings.home, workspace)
-    which: ThreadInfo | str = RUNS
-    if threads or not runs.store.numbers():
-        which = find_thread(settings.home, workspace, "last")  # if none has anything to undo
-    if due := runs.due(redo) if runs.store.numbers() else 0:
-        which = RUNS
-    for info in threads:
-        if info.updated < due:
-            break  # A thread is saved in each of its turns, and after each undo.
-        history = history_of(settings, info.id, info.workspace)
-        if os.path.isdir(info.workspace) and (own_due := history.due(redo)) > due:
-            due, which = own_due, info
+    candidates: list[tuple[ThreadInfo | str, History]] = [(RUNS, runs)] if runs.store.numbers() else []
+    try:
+        info = find_thread(settings.home, workspace, "last")
+        candidates.insert(0, (info, history_of(settings, info.id, info.workspace)))
+    except PolicyError:
+        if not candidates:
+            raise
     nested = [
         history_of(settings, name, other)
         for other, name in runs.store.others()
         if beneath(other, workspace) or (beneath(workspace, other) and beneath(other, settings.project))
     ]
+    if len(candidates) == 1 and not nested:
+        return candidates[0][0]
+    due, which = max(
+        ((history.due(redo), which) for which, history in candidates), key=lambda found: found[0]
+    )
     for history in nested:
         if os.path.getmtime(history.store.folder) > due and history.due(redo) > due:
             own = which if isinstance(which, str) else which.id[:8]

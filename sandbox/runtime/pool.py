@@ -156,22 +156,18 @@ class Pool:
         with self._lock:
             self._check_open()
             self._refresh()
-            wanted = self.permissions
-            if widen:
-                wider = widen(enforced := self._expand(wanted))
-                wanted = (
-                    wanted._replace(network=wider.network) if _same_confinement(wider, enforced) else wider
-                )
-            widened = not _same_confinement(wanted, self.permissions)
-            active = self._launch(wanted) if widened else self._fresh()
+            active = self._fresh()
+            wider = widen(active.enforced) if widen else active.enforced
+            if widened := not _same_confinement(wider, active.enforced):
+                active = self._launch(wider)
             active.running += 1
             if not self._watchdog:
                 # Without it, nothing would hold the limits, or hide a new secret.
                 self._watchdog = threads.start(
                     "sandbox-watchdog", self._watch, lambda why: self._fail(f"its watchdog failed ({why})")
                 )
-            enforced = active.enforced._replace(network=wanted.network) if widen else active.enforced
-            own = difference(wanted.network, self.permissions.network) if widen else Network()
+            enforced = active.enforced._replace(network=wider.network) if widen else active.enforced
+            own = difference(wider.network, self.permissions.network) if widen else Network()
             return Lease(active, active.next_tag(), enforced, active.running == 1, widened, own)
 
     def begin(self, lease: Lease, command: Command) -> None:
