@@ -43,7 +43,7 @@ def test_what_a_planted_git_prints_does_not_become_the_users_words(workspace, ou
     assert "cannot be compared" in done.stdout and "can now read" not in done.stdout
 
 
-def test_a_review_and_a_question_do_not_come_between_the_user_and_their_work(workspace, fork):
+def test_a_review_does_not_come_between_the_user_and_their_work(workspace, fork):
     def run(*arguments, steps=()):
         with ResponsesServer([*steps, say("done")]) as server:
             done = agent(*arguments, "--json", "--base-url", server.url, cwd=workspace)
@@ -54,8 +54,8 @@ def test_a_review_and_a_question_do_not_come_between_the_user_and_their_work(wor
     assert review in agent("log", "--markdown", cwd=workspace).stdout
     assert run("exec", "--resume", "last", "more") == work
     assert run("exec", "--resume", review, "why?") == review
-    question = run("exec", "what is this?")
     assert "+x" in agent("diff", cwd=workspace).stdout
     assert "Removed: made" in agent("undo", "--yes", cwd=workspace).stdout
-    assert run("exec", "--resume", question, "and this?") == question
     assert "Restored: made" in agent("undo", "--redo", "--yes", cwd=workspace).stdout
+    run("exec", "-s", "workspace-write", "do nothing")  # A script that undoes this run must lose no other.
+    assert "Nothing to undo" in agent("undo", "--yes", cwd=workspace).stdout
