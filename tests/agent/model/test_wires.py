@@ -121,7 +121,7 @@ def test_every_recorded_stream_is_read(shared_data):
 
 @pytest.mark.slow
 def test_a_recorded_stream_split_at_every_byte_is_the_same_and_cut_is_whole_or_nothing(shared_data):
-    """It cuts at the last 40 bytes and 20 others. AGENT_TEST_EVERY_BYTE=1 cuts at all, in some minutes."""
+    """It cuts at the last 40 bytes and 20 others. AGENT_TEST_EVERY_BYTE=1 cuts at all, in about 10 s."""
     for name, wire, data in recordings(shared_data):
         if name in ("anthropic-refusal", "spliced-message-start"):
             continue
