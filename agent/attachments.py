@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from agent.context.images import attachment
-from agent.context.items import Json
 from agent.events import Emit, Notice
+from agent.items import Json
 from policies import Grant, Permissions, mentions
 from policies.paths import depth, unique
 from sandbox import Sandbox

@@ -7,7 +7,6 @@ from agent.config import Settings
 from agent.context import repair
 from agent.context.briefing import TOPICS, Briefing
 from agent.context.compaction import Compactor
-from agent.context.items import Json, estimate_tokens, is_bound, is_call, note, portable, text_of
 from agent.events import (
     AgentMessage,
     Delta,
@@ -21,6 +20,7 @@ from agent.events import (
     UsageUpdated,
     WebSearch,
 )
+from agent.items import Json, estimate_tokens, is_bound, is_call, note, portable, text_of
 from agent.model import Client, ContextOverflow, ModelError, Provider, Rejected, Response
 from agent.threads.log import Entry, Thread
 

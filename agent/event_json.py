@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from agent import events as e
-from agent.context.items import Json
+from agent.items import Json
 from sandbox import CredentialUse, GitRequest
 
 ITEM_TYPES: dict[type, str] = {

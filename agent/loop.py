@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Protocol
 
 from agent.budget import Budget
-from agent.context.items import Json, is_call, message, note, text_of
 from agent.conversation import Conversation
 from agent.interrupt import Interrupt, Stopped
+from agent.items import Json, is_call, message, note, text_of
 from agent.tools.toolbox import Toolbox
 
 MAX_SCHEMA_RETRIES = 2

@@ -4,10 +4,10 @@ import os
 
 from agent.config import Settings
 from agent.context.documents import Warn, read_documents
-from agent.context.items import Json, message
 from agent.context.machine import describe_machine
 from agent.context.prompts import prompt
 from agent.context.skills import Skill, describe_skills, find_skills
+from agent.items import Json, message
 from agent.text import element, inline
 from policies import ApprovalPolicy, Permissions, PolicyError
 from policies.instructions import render

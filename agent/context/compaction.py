@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from agent.context.briefing import TOPICS
-from agent.context.items import (
+from agent.context.prompts import prompt
+from agent.events import Usage
+from agent.items import (
     CALL_TEXT,
     Json,
     clip,
@@ -16,8 +18,6 @@ from agent.context.items import (
     portable,
     text_of,
 )
-from agent.context.prompts import prompt
-from agent.events import Usage
 from agent.model import Client, ContextOverflow, ModelError
 from agent.text import element
 from agent.threads.log import Entry, Thread

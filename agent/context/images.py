@@ -4,7 +4,7 @@ import os
 from binascii import b2a_base64
 from collections.abc import Sequence
 
-from agent.context.items import Json
+from agent.items import Json
 from policies import Grant
 from policies.paths import resolve
 from policies.permissions import HIDDEN

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 from agent.context.briefing import TOPICS
-from agent.context.items import Json, arguments_of, is_call, is_output, message, note, parse_object, portable
 from agent.events import Emit, Notice, Retrying, Usage
+from agent.items import Json, arguments_of, is_call, is_output, message, note, parse_object, portable
 from agent.model import Client, ContextOverflow, Flagged, ModelError, Rejected
 from agent.model.payload import encode
 from agent.threads.log import Entry, Thread

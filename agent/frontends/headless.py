@@ -13,10 +13,10 @@ from agent import events as e
 from agent import exits
 from agent.budget import Limits
 from agent.config import Settings, checkouts
-from agent.context.items import Json, clip
 from agent.event_json import PUBLISHED, RECORDED, is_in, timestamp, to_json
-from agent.frontends.lines import line
+from agent.frontends.lines import line, spent
 from agent.frontends.output_file import OutputFile
+from agent.items import Json, clip
 from agent.library import Agent, AgentError
 from agent.session import Session
 from agent.text import printable
@@ -192,6 +192,8 @@ class _Report:
             self.say(*line(to_json(ending)) or ("", ""))
             # A file or a pipe gets the answer as it is; CI logs and terminals are where stderr goes.
             self._write(sys.stdout, printable(ending.answer) if sys.stdout.isatty() else ending.answer)
+        elif ending.usage.input_tokens:
+            self.say("spent", spent(ending.usage._asdict()))
 
     def say(self, label: str, text: str) -> None:
         """Each line is indented, so that none can pass for a label of ours or a CI runner's command."""

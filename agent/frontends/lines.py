@@ -1,6 +1,6 @@
 """One line of plain text for a record of the event stream: `exec`'s progress and `agent log`."""
 
-from agent.context.items import Json
+from agent.items import Json
 from agent.text import dollars, exact
 from policies import Grant
 from policies.grants import describe
@@ -59,11 +59,7 @@ def _describe(record: Json) -> tuple[str, str] | None:
         case {"type": "item.completed", "item": item}:
             return _item(item)
         case {"type": "turn.completed", "usage": usage}:
-            cached = usage["cached_input_tokens"] / max(usage["input_tokens"], 1)
-            spent = (
-                f"{usage['input_tokens']:,} tokens in ({cached:.0%} cached), {usage['output_tokens']:,} out"
-            )
-            return "done", f"{spent}, {dollars(usage['cost'])}" if usage.get("cost") else spent
+            return "done", spent(usage)
         case {"type": "turn.failed", "error": error}:
             return "failed", error["message"]
     return None
@@ -97,3 +93,9 @@ def _item(item: Json) -> tuple[str, str] | None:
 def _first_line(text: str) -> str:
     first, _, rest = text.strip().partition("\n")
     return first + " …" * bool(rest)
+
+
+def spent(usage: Json) -> str:
+    cached = usage["cached_input_tokens"] / max(usage["input_tokens"], 1)
+    tokens = f"{usage['input_tokens']:,} tokens in ({cached:.0%} cached), {usage['output_tokens']:,} out"
+    return f"{tokens}, {dollars(usage['cost'])}" if usage.get("cost") else tokens

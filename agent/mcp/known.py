@@ -5,7 +5,7 @@ import os
 from hashlib import sha256
 
 from agent.config import Settings, store
-from agent.context.items import Json
+from agent.items import Json
 from agent.mcp.spec import Table
 from policies import PolicyError
 from sandbox.common.log import log

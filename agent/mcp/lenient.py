@@ -8,7 +8,7 @@ from jsonschema import Draft202012Validator
 from mcp_types import ContentBlock
 from pydantic import TypeAdapter, ValidationError
 
-from agent.context.items import Json
+from agent.items import Json
 
 _CONTENT: TypeAdapter[ContentBlock] = TypeAdapter(ContentBlock)
 _METASCHEMA = Draft202012Validator(Draft202012Validator.META_SCHEMA)

@@ -14,7 +14,7 @@ from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from mcp_types import Implementation, ToolListChangedNotification
 
-from agent.context.items import Json
+from agent.items import Json
 from agent.mcp import lenient, transports
 from agent.mcp.spec import Local, Remote
 from sandbox import Denial

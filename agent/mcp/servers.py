@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from agent.context.items import Json, clip
+from agent.items import Json, clip
 from agent.mcp import spec, tools
 from agent.mcp.known import KnownTools
 from agent.mcp.tools import McpResult, McpTool

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from agent.context.items import Json, Output, clip
+from agent.items import Json, Output, clip
 
 MAX_NAME = 64  # the strictest provider's
 MAX_DESCRIPTION = 4_000  # characters

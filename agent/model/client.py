@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from agent.config import Settings
-from agent.context.items import Json
+from agent.items import Json
 from agent.model import catalog
 from agent.model.dialects import after_refusal
 from agent.model.errors import Aborted, ContextOverflow, ModelError, Transient, Unauthorized, redact

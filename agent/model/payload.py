@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from agent.context.items import Json
+from agent.items import Json
 
 _encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 

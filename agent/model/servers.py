@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from agent.context.items import Json
+from agent.items import Json
 from agent.model import catalog
 from agent.model.dialects import DIALECTS
 from agent.model.errors import ModelError, NoModel, Transient, redact

@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from agent.context.items import Json, text_of
+from agent.items import Json, text_of
 from agent.model.errors import ContextOverflow, ModelError
 from agent.model.payload import encode
 from agent.model.provider import Provider

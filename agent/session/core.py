@@ -8,9 +8,9 @@ from agent import events as e
 from agent.attachments import Attachments
 from agent.budget import Budget
 from agent.config import Settings
-from agent.context.items import message
 from agent.event_json import from_json
 from agent.interrupt import Interrupt, Stopped
+from agent.items import message
 from agent.loop import AnswerFormat, run_turn
 from agent.session.changes import Changes
 from agent.session.commands import Commands

@@ -7,10 +7,10 @@ from agent import events as e
 from agent.config import Settings
 from agent.context.briefing import Briefing
 from agent.context.images import ImageError
-from agent.context.items import Json, note
 from agent.context.skills import Skill
 from agent.conversation import Conversation
 from agent.interrupt import Interrupt, Stopped
+from agent.items import Json, note
 from agent.model import Aborted, Client, ModelError, Provider, check_model, list_models, resolve
 from agent.session.policy import Policy
 from agent.session.reporter import Reporter

@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 
 from agent import events as e
-from agent.context.items import Json, clip
 from agent.event_json import RECORDED, is_in, to_json
+from agent.items import Json, clip
 from agent.threads import jsonl
 
 _OUTPUT_CHARACTERS = 2000

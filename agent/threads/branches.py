@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from agent import events as e
 from agent.config.checkouts import Checkout
-from agent.context.items import Json, note
 from agent.event_json import to_json
+from agent.items import Json, note
 from agent.threads import jsonl
 from agent.threads.audit import audit_path, read_audit
 from agent.threads.log import Thread, ThreadInfo, log_path

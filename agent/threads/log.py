@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from agent.config.checkouts import original
-from agent.context.items import Json, is_call, is_output, output_for
+from agent.items import Json, is_call, is_output, output_for
 from agent.threads import jsonl
 from policies import PolicyError
 from policies.paths import entries

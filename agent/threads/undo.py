@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextlib import closing
 
 from agent.config import Settings
-from agent.context.items import note
 from agent.events import Emit, FilesChanged
+from agent.items import note
 from agent.threads.audit import Audit
 from agent.threads.jsonl import StorageError
 from agent.threads.log import Thread, ThreadInfo, ThreadInUse, find_thread, log_path

@@ -1,6 +1,6 @@
 """`apply_patch`: changes to any number of files, in the envelope that OpenAI's models know."""
 
-from agent.context.items import Json
+from agent.items import Json
 from agent.model import Provider
 from agent.patch.envelope import parse
 from agent.tools.editing import Draft, Editor

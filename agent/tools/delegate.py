@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Literal
 
 from agent.config import Settings
-from agent.context.items import Json, clip
 from agent.context.prompts import prompt
 from agent.events import (
     Change,
@@ -21,6 +20,7 @@ from agent.events import (
     TurnCompleted,
     TurnFailed,
 )
+from agent.items import Json, clip
 from agent.model import Provider
 from agent.tools.tool import Action, Approval, Context, Tool, ToolError, field, function, new_item_id, table
 from agent.tools.toolbox import MAX_OUTPUT_BYTES

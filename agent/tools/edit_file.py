@@ -1,6 +1,6 @@
 """`edit_file` and `write_file`, for models that are poor at patches."""
 
-from agent.context.items import Json
+from agent.items import Json
 from agent.model import Provider
 from agent.tools.editing import Draft, Editor
 from agent.tools.tool import field, function, table

@@ -6,8 +6,8 @@ from abc import abstractmethod
 from collections.abc import Callable
 
 from agent.approvals import one_change
-from agent.context.items import Json
 from agent.events import Change, FileChange, ItemCompleted, ItemStarted, Question, SandboxDenied, Status
+from agent.items import Json
 from agent.patch.diffs import diff, encode, whole
 from agent.patch.envelope import PatchError, Section, usable_path
 from agent.patch.replace import replace, rewrite

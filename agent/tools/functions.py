@@ -10,8 +10,8 @@ from typing import Any, get_type_hints
 from pydantic import ConfigDict, Field, ValidationError, create_model
 from pydantic_core import to_json
 
-from agent.context.items import Json, clip
 from agent.events import FunctionCall, ItemCompleted, ItemStarted, Question
+from agent.items import Json, clip
 from agent.tools.tool import Action, Approval, Context, Tool, ToolError, function, new_item_id
 from agent.tools.toolbox import MAX_OUTPUT_BYTES
 from policies.commands.decision import decide_tool

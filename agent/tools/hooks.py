@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from agent.config.files import project_root
 from agent.config.hooks import Hook, HookEvent
-from agent.context.items import Json
 from agent.events import Notice, SandboxDenied
+from agent.items import Json
 from agent.tools.tool import Context
 from sandbox import DEVNULL
 

@@ -3,8 +3,8 @@
 import json
 from typing import TYPE_CHECKING
 
-from agent.context.items import Json, Output, clip, text_of
 from agent.events import ItemCompleted, ItemStarted, McpToolCall, Question
+from agent.items import Json, Output, clip, text_of
 from agent.tools.tool import Action, Approval, Context, Tool, new_item_id
 from policies.commands.decision import decide_tool
 

@@ -1,8 +1,8 @@
 """The path of every tool call: prepare, authorize, execute. No tool asks for its own approval."""
 
 from agent.approvals import Refused
-from agent.context.items import Json, Output
 from agent.events import Decided
+from agent.items import Json, Output
 from agent.tools.hooks import run_hooks
 from agent.tools.tool import Action, Context, Tool
 from policies import Grant

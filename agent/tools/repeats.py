@@ -2,7 +2,7 @@
 
 import threading
 
-from agent.context.items import Json, Output
+from agent.items import Json, Output
 
 _TOLERATED = 1  # one more try is often reasonable
 

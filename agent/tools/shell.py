@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from agent.context.items import Json
 from agent.events import CommandExecution, ItemCompleted, Question
+from agent.items import Json
 from agent.tools.command import Command, as_script
 from agent.tools.command_output import CommandOutput, Logs
 from agent.tools.tool import Action, Approval, Context, Tool, ToolError, field, function, new_item_id, table

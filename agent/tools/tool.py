@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from agent.approvals import Approvals
-from agent.context.items import Json, Output
 from agent.events import Emit, Question
 from agent.interrupt import Interrupt
+from agent.items import Json, Output
 from agent.model import Provider
 from agent.tools.seen import Seen
 from policies import Grant

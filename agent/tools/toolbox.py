@@ -8,9 +8,9 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from agent.approvals import Refused
-from agent.context.items import Json, Output, output_for
 from agent.events import CommandExecution
 from agent.interrupt import Stopped
+from agent.items import Json, Output, output_for
 from agent.model import Provider
 from agent.patch import in_script
 from agent.patch.envelope import PatchError

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from agent.context.items import Json
 from agent.events import Emit, ItemCompleted, Todo, TodoList
+from agent.items import Json
 from agent.tools.tool import Action, Tool, field, function, new_item_id, table
 
 _STEP = table(

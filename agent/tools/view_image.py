@@ -1,7 +1,7 @@
 """`view_image`: shows the model a picture from the disk."""
 
 from agent.context.images import ImageError, image_part
-from agent.context.items import Json, Output
+from agent.items import Json, Output
 from agent.model import Provider
 from agent.tools.tool import Action, Context, Tool, ToolError, field, function, table
 from policies.paths import resolve

@@ -3,8 +3,8 @@
 import os
 import re
 
-from agent.context.items import Json
 from agent.events import Question
+from agent.items import Json
 from agent.patch.in_script import refuse_patch
 from agent.tools.command import Command
 from agent.tools.shell import SESSION_WAIT_MS, Shell, judge, wait_seconds

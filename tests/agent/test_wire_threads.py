@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from agent.context.items import message
+from agent.items import message
 from tests.support.driver import Driver, agent, json_lines, write_config
 from tests.support.responses import (
     Reply,
@@ -253,8 +253,9 @@ def test_exec_shows_the_cost_and_stops_at_a_limit_and_refuses_one_that_it_cannot
         write_config(config + "price = { input = 2, cached_input = 0.2, output = 10 }")
         assert "$0.0120" in agent("exec", "go", cwd=workspace).stderr
         done = agent("exec", "--json", "--max-cost", "0.3", "go", cwd=workspace)
+        assert "3,000 out, $0.36" in agent("exec", "--max-cost", "0.3", "go", cwd=workspace).stderr
     ending = json_lines(done.stdout)[-1]
-    assert (ending["error"]["cause"], ending["usage"]["cost"], len(server.raw)) == ("limit", 0.36, 4)
+    assert (ending["error"]["cause"], ending["usage"]["cost"], len(server.raw)) == ("limit", 0.36, 7)
     assert any(
         '"cost": 0.36' in json.dumps(json_lines(f.read_text())) for f in (home / ".agent/audit").iterdir()
     )

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from agent import config, events
-from agent.context.items import is_call, is_output, text_of
+from agent.items import is_call, is_output, text_of
 from agent.session import open_session
 from tests.support.responses import ResponsesServer, say
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from operator import is_
 from typing import Any, Literal, NamedTuple
 
-from agent.context.items import CALL_TEXT, Json, text_of
 from agent.events import Usage
+from agent.items import CALL_TEXT, Json, text_of
 from agent.model.errors import ModelError, Transient, classify
 from agent.model.payload import at, encode
 from agent.model.provider import Provider

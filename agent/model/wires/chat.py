@@ -7,8 +7,8 @@ keeps its `extra_content`, where Gemini signs it.
 import json
 from collections.abc import Sequence
 
-from agent.context.items import Json, arguments_of, is_call, is_output, parse_object, text_of
 from agent.events import Usage
+from agent.items import Json, arguments_of, is_call, is_output, parse_object, text_of
 from agent.model.errors import Flagged, Transient, classify
 from agent.model.payload import at, count, encode, objects, string
 from agent.model.provider import Provider

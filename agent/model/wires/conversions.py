@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from agent.context.items import Json
+from agent.items import Json
 from agent.model.dialects import Dialect
 from agent.model.payload import encode
 from agent.model.wires.schemas import accepted, plain

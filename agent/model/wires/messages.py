@@ -7,8 +7,8 @@ and goes back untouched.
 from collections.abc import Sequence
 from urllib.parse import quote
 
-from agent.context.items import Json, arguments_of, is_call, is_output, parse_object, text_of
 from agent.events import Usage
+from agent.items import Json, arguments_of, is_call, is_output, parse_object, text_of
 from agent.model.errors import ContextOverflow, Flagged, Transient
 from agent.model.payload import at, count, encode, objects, string
 from agent.model.provider import Provider

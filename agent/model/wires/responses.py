@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from agent.context.items import CALL_TEXT, Json, arguments_of, is_call, is_output, parse_object, text_of
 from agent.events import Usage
+from agent.items import CALL_TEXT, Json, arguments_of, is_call, is_output, parse_object, text_of
 from agent.model.errors import Transient, classify
 from agent.model.payload import at, count, encode, objects, string
 from agent.model.provider import Provider

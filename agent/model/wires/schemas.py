@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from agent.context.items import Json
+from agent.items import Json
 from agent.model.payload import at, objects, string
 
 _TABLES = ("properties", "patternProperties", "$defs", "definitions")  # names, each with a schema

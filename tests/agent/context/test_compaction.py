@@ -1,6 +1,6 @@
 import json
 
-from agent.context.items import message
+from agent.items import message
 from tests.support.driver import Driver, assert_each_call_has_one_output, extends
 from tests.support.responses import Reply, call, overflow, say, status
 

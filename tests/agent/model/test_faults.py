@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from agent.context.items import message
+from agent.items import message
 from agent.model import Aborted, ContextOverflow, Flagged, ModelError, Rejected, transport
 from agent.model import client as client_module
 from agent.model.errors import Transient, Unauthorized, classify

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from agent.context.items import message
 from agent.events import Usage
+from agent.items import message
 from agent.model import Client, ModelError, NoModel, Provider, catalog, resolve
 from agent.model.dialects import DIALECTS
 from agent.model.providers import _build

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from agent.context.items import message, output_for
+from agent.items import message, output_for
 from agent.model import Client, ContextOverflow, NoModel, credentials, resolve, truncation
 from policies import PolicyError
 from tests.support.responses import Json, Reply, ResponsesServer, call, say

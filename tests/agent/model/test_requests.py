@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from agent.context.items import message, output_for
+from agent.items import message, output_for
 from agent.model import Client, ModelError, Provider
 from agent.model.dialects import DIALECTS
 from agent.model.wires import WIRES, responses

@@ -18,7 +18,7 @@ import typer
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from agent.cli import login
-from agent.context.items import message
+from agent.items import message
 from agent.model import Client, ModelError, credentials, resolve, signin
 from policies import PolicyError
 from tests.support.driver import ROOT, agent

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.context.items import message, text_of
 from agent.events import Usage
+from agent.items import message, text_of
 from agent.model import ModelError
 from agent.model.sse import EventParser
 from agent.model.wires import WIRES

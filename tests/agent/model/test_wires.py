@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent.context.items import is_call, message, output_for, text_of
 from agent.events import Usage
+from agent.items import is_call, message, output_for, text_of
 from agent.model import ContextOverflow, Flagged, ModelError, Provider
 from agent.model.dialects import DIALECTS, for_model, for_wire
 from agent.model.errors import Transient

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from agent import events
-from agent.context.items import message
+from agent.items import message
 from agent.threads.log import Thread, list_threads, log_path
 from policies import PolicyError
 from tests.support.driver import agent, assert_each_call_has_one_output, extends
