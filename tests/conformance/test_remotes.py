@@ -266,7 +266,7 @@ def set_up_signing(kind, home, stack):
         settings = "[gpg]\nformat = ssh\n[user]\nsigningKey = ~/.ssh/key\n"
         settings += '[gpg "ssh"]\nallowedSignersFile = ~/signers\n'
     else:
-        stack.callback(subprocess.run, ["gpgconf", "--kill", "gpg-agent"], env=dict(os.environ))
+        stack.callback(subprocess.run, [need("gpgconf"), "--kill", "gpg-agent"], env=dict(os.environ))
         host(f"{need('gpg')} --batch --passphrase '' --quick-gen-key 'Test <test@example.com>' ed25519", home)
         settings = ""
     with open(home / ".gitconfig", "a") as file:
