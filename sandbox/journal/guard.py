@@ -48,6 +48,8 @@ class Guard:
         before = change.before
         if not before or not before.seen or not self._would_run(before.seen, change.path, before.mode):
             return True
+        if before.data is not None:
+            return False  # It comes from a commit, which a command may have made.
         # What was kept by a hard link from an unprotected place could still be written through a descriptor.
         linked = (
             before.content[0] == "/" and str(os.lstat(before.content).st_ino) == before.stamp.split(",")[3]

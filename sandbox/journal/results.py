@@ -29,6 +29,7 @@ class UndoResult(NamedTuple):
     passed: int = 0  # later turns that had changed no file
     scanned: bool = False  # the changes were found by comparing scans, so anyone may have made them
     dry_run: bool = False
+    held: tuple[str, ...] = ()  # files whose committed changes stay, as the user kept the commits
 
     @property
     def summary(self) -> str:
@@ -40,12 +41,13 @@ class UndoResult(NamedTuple):
         labels = ("Restore", "Remove", "Move") if self.dry_run else ("Restored", "Removed", "Moved")
         parts: dict[str, Sequence[str]] = dict(zip(labels, (self.restored, self.removed, moved), strict=True))
         parts["Kept your changes to"] = self.kept
+        parts["The commits that you kept stay, and so do their changes to"] = self.held
         parts |= {f"Ask about ({why})": paths for why, paths in _by_reason(dict(self.conflicts)).items()}
         parts |= {f"Not undone ({why})": paths for why, paths in _by_reason(dict(self.skipped)).items()}
         lines = [f"{label}: {listed(paths)}" for label, paths in parts.items() if paths]
         lines = lines or ["Its changes are gone already."]
         if branches := [name for path in self.kept if (name := path.partition(".git/refs/heads/")[2])]:
-            lines.append(f"No commit was taken off {listed(branches)}. See `git status`.")
+            lines.append(f"No commit was taken off {listed(branches)}. To take one back, use `git revert`.")
         if self.passed:
             lines.append(
                 f"Passed over {self.passed} later turn{'s' * (self.passed > 1)} that changed no file."

@@ -69,12 +69,13 @@ def draft(history: Turns, turn: Turn, keep: Collection[str] = ()) -> Draft:
         history.store.add_aliases({new: old for new, old in databases.alike.items() if new not in aliases})
         conflicts, skipped, meant = databases.conflicts, databases.skipped, False
         git_unit: Callable[[str], str] = str
+        held: Collection[str] = ()
         if any(".git" in (change.at or change.path) for change in changes.changes):
             from sandbox.journal.git.merge import Repositories
 
             git = Repositories(changes, folders, aliases, keep)
             changes, git_unit, meant = changes._replace(changes=git.changes), git.unit_of, git.meant
-            conflicts, skipped = conflicts | git.conflicts, skipped | git.skipped
+            conflicts, skipped, held = conflicts | git.conflicts, skipped | git.skipped, git.held
     protected = (*history.permissions.protected, *turn.first.noted(notes.PROTECTED))
     permissions = history.permissions._replace(protected=protected)
 
@@ -88,7 +89,7 @@ def draft(history: Turns, turn: Turn, keep: Collection[str] = ()) -> Draft:
         going = {step.source for step in plan.steps if not step.state}.intersection(made)
         conflicts = {unit_of(path): ONLY_COPY for path in going if path} | conflicts
     matters = any(not _is_noise(change.at or change.path) for change in changes.changes)
-    plan = plan._replace(conflicts=plan.conflicts | conflicts, skipped=skipped)
+    plan = plan._replace(conflicts=plan.conflicts | conflicts, skipped=skipped, held=held)
     return Draft(plan, matters or meant or bool(skipped or turn.unfinished), changes.scanned)
 
 
@@ -207,6 +208,7 @@ def _result(blank: UndoResult, plan: Plan, failed: Mapping[str, str], workspace:
         removed=tuple(sorted(shown(path, workspace) for path in gone)),
         moved=tuple(sorted(moved)),
         skipped=tuple(skipped.items()),
+        held=tuple(sorted({shown(path, workspace) for path in plan.held} - {*blank.kept, *skipped})),
     )
 
 

@@ -39,6 +39,7 @@ class Plan(NamedTuple):
     conflicts: dict[str, str]  # what must be asked about, and why
     skipped: dict[str, str]  # what cannot be put back, and why
     alike: dict[str, str]  # path: an earlier stamp of the content that it has once the steps are done
+    held: Collection[str] = ()  # files whose changes stay, since commits that the user keeps hold them
 
 
 class Planner:

@@ -8,11 +8,14 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import nullcontext
 
 from policies.paths import beneath
+from policies.remotes import is_ref
+from sandbox.git import gitconfig
 from sandbox.git.gitindex import id_size
 from sandbox.journal.changes import Change, Changes, State, Versions, alike, is_folder
 from sandbox.journal.descriptors import Folders
 from sandbox.journal.git import reachable as stores
 from sandbox.journal.git import states
+from sandbox.journal.git.kept_commits import KeptCommits
 from sandbox.journal.git.reachable import Objects, ids_in
 from sandbox.journal.git.states import (
     PACKED,
@@ -31,6 +34,7 @@ from sandbox.journal.undo_plan import CHANGED, OBJECT, UNKNOWN
 PRUNED = "git has since pruned what it needs"
 SHALLOW = "the commits that were fetched stay, and lack their parents"
 CHECKED_OUT = "you have checked this branch out since"
+ELSEWHERE = "you have checked out other commits since"
 STASH = "refs/stash"
 # Git rewrites these as it goes. They are put back if nobody else has, and never asked about.
 _NOTES = re.compile(r".*/(\w+_(HEAD|EDITMSG)|AUTO_MERGE|gc\.\w+|info/(refs|packs))")
@@ -48,14 +52,18 @@ class Repositories:
         self.changes: list[Change] = []
         self.conflicts: dict[str, str] = {}
         self.skipped: dict[str, str] = {}
+        self.held: set[str] = set()  # files that stay as the commits that the user keeps have them
         self.whole: set[str] = set()  # git folders that are undone file by file, all or nothing
         self.meant = False  # whether any ref or staged file was changed
+        self._files: list[Change] = []  # outside the git folders
+        self._before: dict[str, bytes | None] = {}  # by path, each ref that the turn changed
+        self._planned: dict[str, bytes | None] = {}  # by path, each ref that the undo changes
         inside: dict[str, list[Change]] = {}
         for change in changes.changes:
             if place := locate(change.at or change.path):
                 inside.setdefault(place[0], []).append(change)
             else:
-                self.changes.append(change)
+                self._files.append(change)
         self._spare = changes.objects
         self._returning = changes.objects | {
             change.path: change.before.content
@@ -77,6 +85,7 @@ class Repositories:
             except Unreadable:
                 del self.changes[count:]
                 self._take_whole(git, found)
+        self.changes[:0] = self._files
 
     def unit_of(self, path: str) -> str:
         """A clone or worktree that the turn made is one with its git folder."""
@@ -144,7 +153,7 @@ class Repositories:
             path: kept for path, kept in self._returning.items() if beneath(path, f"{common}/objects")
         }
         with stores.opened(common, returning) as objects:
-            # If the user keeps their commit on this branch, HEAD and what is staged stay with it.
+            # If the user keeps their commit on this branch, HEAD and the committed files stay with it.
             branch = os.fsdecode(self._read("HEAD") or b"").removeprefix("ref: ").strip()
             pinned = f"{git}/HEAD" in self._keep or f"{common}/{branch}" in self._keep
             staying = self._merge_refs(edits, objects, pinned)
@@ -152,12 +161,15 @@ class Repositories:
                 if name.removeprefix("logs/") not in staying:
                     self._merge_log(name, steps, objects)
             self._write_refs()
+            kept = self._kept_commits(edits, objects, pinned)
             try:
-                if not pinned:
-                    self._merge_index(edits, objects)
+                if kept or not pinned:
+                    self._merge_index(edits, objects, kept)
                 merged = {PACKED, "index"}
             except Unreadable:
-                merged = {PACKED}
+                merged = {PACKED, "index"} if pinned else {PACKED}
+            if kept:
+                self._keep_committed(kept)
             changes = [
                 c for c in changes if c.path != f"{git}/shallow" or not self._stays_shallow(c, objects)
             ]
@@ -167,6 +179,50 @@ class Repositories:
             if not done or name.endswith(".lock") or change.is_folder:
                 self._take_file(change, name)
         self._take_pruned()
+
+    def _kept_commits(self, edits: Edits, objects: Objects, pinned: bool) -> KeptCommits | None:
+        self._before |= {f"{self._git}/{name}": edit.before for name, edit in edits.refs.items()}
+        self._planned |= {f"{self._git}/{name}": value for name, value in self._refs.items()}
+        old, new = self._head(self._before), self._head(self._planned)
+        if lines := [line for edit in edits.logs.get("logs/HEAD", ()) for line in edit.added]:
+            old = next(iter(ids_in(lines[0].partition(b" ")[0], self._size)), None)  # on whichever branch
+            moved = old not in ids_in(lines[-1].partition(b" ")[2], self._size)
+            if moved and old != new and not pinned and self._has_gone_on(edits):
+                self.conflicts.setdefault(f"{self._git}/HEAD", ELSEWHERE)
+        elif not old:
+            old = new
+        if not (pinned and new and (top := self._tree_of(self._git) or self._submodule_tree())):
+            return None
+        return KeptCommits(objects.store, self._folders, top, old, new)
+
+    def _head(self, values: Mapping[str, bytes | None]) -> bytes | None:
+        """The commit that is checked out, if the refs at these paths had these values."""
+
+        def value(git: str, name: str) -> bytes | None:
+            return values[path] if (path := f"{git}/{name}") in values else self._read(name, git)
+
+        head, common = value(self._git, "HEAD") or b"", common_of(self._git)
+        if head.startswith(b"ref: "):
+            name = os.fsdecode(head[5:]).strip()
+            head = (value(common, name) if is_ref(name) else None) or b""
+            if not head and f"{common}/{name}" not in values:
+                head = states.packed(self._read(PACKED, common)).get(name, b"")
+        return next(iter(ids_in(head, self._size)), None)
+
+    def _submodule_tree(self) -> str:
+        settings = gitconfig.parse(self._read("config") or b"")[0]
+        trees = [s.value for s in settings if s.key == "core.worktree" and s.value]
+        return os.path.normpath(os.path.join(self._git, trees[-1])) if trees else ""
+
+    def _keep_committed(self, kept: KeptCommits) -> None:
+        try:
+            index = states.staged(self._read("index"), self._size)
+        except Unreadable:
+            index = {}
+        may_copy = stores.is_self_contained(f"{common_of(self._git)}/objects")
+        self._files = kept.uncommitted(self._files, index, may_copy)
+        self.held |= kept.held
+        self.skipped |= kept.skipped
 
     def _stays_shallow(self, change: Change, objects: Objects) -> bool:
         """Fetched commits stay, and the user may have built on them. So must the marks where they end."""
@@ -230,6 +286,9 @@ class Repositories:
             staying.add(os.fsdecode(head).removeprefix("ref: ").strip())  # a kept worktree's branch
         if not edits.refs:
             return staying
+        branches = (f"{self._git}/refs/heads/", f"{self._git}/HEAD")
+        if any(path.startswith(branches) for path in self._keep):  # It may hold what was fetched or pushed.
+            staying.update(name for name in edits.refs if name.startswith("refs/remotes/"))
         packed = states.packed(self._read(PACKED))
         for name, edit in sorted(edits.refs.items()):  # HEAD comes first
             loose = self._read(name)
@@ -292,17 +351,24 @@ class Repositories:
         if lines != now:
             self._write(name, b"".join(lines) or None)
 
-    def _merge_index(self, edits: Edits, objects: Objects) -> None:
+    def _merge_index(self, edits: Edits, objects: Objects, kept: KeptCommits | None) -> None:
         if not (changed := edits.index()):
             return
         self.meant, path = True, f"{self._git}/index"
         entries = states.staged(self._read("index"), self._size)
+        if kept:
+            changed = {
+                name: edit._replace(before=kept.staged(name, entries.get(name), edit.before))
+                for name, edit in changed.items()
+            }
         differing = {
             name: edit for name, edit in changed.items() if meaning(entries.get(name)) != meaning(edit.before)
         }
         before = dict(entries)
         for name, edit in differing.items():
             if edit.disturbed or meaning(entries.get(name)) != meaning(edit.after):
+                if kept:
+                    continue
                 self.conflicts[path] = CHANGED
                 if path in self._keep:
                     continue
@@ -315,8 +381,8 @@ class Repositories:
             status = self._folders.status(path)
             self._write("index", _index(entries, self._size, int(status.st_mtime) if status else 0))
 
-    def _read(self, name: str) -> bytes | None:
-        status = self._folders.status(path := f"{self._git}/{name}")
+    def _read(self, name: str, git: str = "") -> bytes | None:
+        status = self._folders.status(path := f"{git or self._git}/{name}")
         if not status or stat.S_ISDIR(status.st_mode):
             return None
         try:

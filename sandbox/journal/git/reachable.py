@@ -161,14 +161,14 @@ def keep_unreferenced(
                 names = objects.only_for(tip for tip in tips if objects.store.has(tip))
             except Missing:
                 continue  # They are pruned already, which undo reports.
-            for name in names if names and _is_self_contained(f"{common}/objects") else ():
+            for name in names if names and is_self_contained(f"{common}/objects") else ():
                 path = f"{common}/objects/{name[:1].hex()}/{name[1:].hex()}"
                 if path not in touched and (found := objects.store.read(name)):
                     data = zlib.compress(b"%b %d\0%b" % (found.kind.encode(), len(found.data), found.data), 1)
                     segment.append(r.encode(r.OBJECT, 0, path, content=segment.put([data])))
 
 
-def _is_self_contained(objects: str) -> bool:
+def is_self_contained(objects: str) -> bool:
     """Else a command could have us copy, and then restore, objects of a repository that it cannot read."""
     if os.path.realpath(objects) != objects or os.path.lexists(f"{objects}/info/alternates"):
         return False

@@ -99,6 +99,70 @@ def test_head_and_the_index_stay_with_a_commit_that_the_user_keeps(work, reposit
     assert (work.undo(False).restored, work.user("git status -sb")) == ((), state)
 
 
+MINE = "echo mine >c; git add c; git commit -qm mine c"
+
+
+@pytest.mark.parametrize("then", ["true", "git switch -qc mine", "git gc -q"])
+def test_a_pull_that_the_user_built_on_stays_whole(either, repository, then):
+    either.user("git clone -q . .git/up; git remote add -f origin .git/up; git branch -u origin/main")
+    either.user("cd .git/up; echo theirs >>a; git commit -qam theirs")
+    either.turn("git pull -q --rebase; echo agent >>b")
+    either.user(f"{then}; {MINE}")
+    result = either.undo(False)
+    state = either.user("git status -s; cat a b; git log --format=%s origin/main..")
+    assert state == "one\ntheirs\ntwo\nmine\n"
+    assert "The commits that you kept stay, and so do their changes to: a\n" in f"{result.summary}\n"
+    either.undo(redo=True)
+    assert either.user("git status -s") == " M b\n"
+
+
+@pytest.mark.parametrize(
+    ("committed", "uncommitted"),
+    [
+        ("mkdir n; echo new >n/f", "touch n/loose loose"),
+        ("echo new >n; chmod +x n", "echo more >>n"),
+        ("echo 1 >>a", "echo 2 >>a; echo 2 >>b; touch n; git add ."),
+        ("echo 1 >>a", "git rm -q a"),
+        ("echo 1 >>a", "mv a n"),
+        ("echo 1 >>d/f", "mv d e"),
+        ("rm -r a d", "rm b"),
+        ("git mv a n", "true"),
+        ("git mv a n", "echo more >>n"),
+        ("git mv d e", "echo more >>e/f"),
+        ("chmod +x a; ln -s a link", "true"),
+        ("rm -r a d; mkdir a; touch a/f d", "true"),
+        ("echo '* text eol=crlf' >.gitattributes; printf 'new\\r\\n' >n", "true"),
+    ],
+)
+def test_only_uncommitted_changes_go_when_the_branch_is_kept(either, repository, committed, uncommitted):
+    either.user("mkdir d; echo f >d/f; git add d; git commit -qm d")
+    either.turn(f"{committed}; git add -A; git commit -qm agent; {uncommitted}")
+    head = either.user(f"{MINE}; git rev-parse HEAD")
+    assert either.undo(False).skipped == ()
+    assert either.user("git fsck --no-dangling; git status -s; git rev-parse HEAD") == head
+
+
+def test_a_linked_worktree_agrees_with_its_kept_branch(begin, repository, outside):
+    sh(repository, f"git worktree add -q {outside}/linked")
+    (work := begin(outside / "linked")).turn("echo 1 >>a; git commit -qam agent; echo 2 | tee -a a b")
+    work.user(MINE)
+    assert (work.undo(False).held, work.user("git status -s")) == (("a",), "")
+
+
+def test_what_the_user_had_not_committed_is_not_replaced_by_a_kept_commit(work, repository):
+    work.user("echo wip >>a")
+    work.turn("git stash -q; echo 1 >a; git commit -qam agent; git show stash:a >>a")
+    work.user(MINE)
+    assert (list(dict(work.undo(False).skipped)), work.user("cat a")) == (["a"], "1\none\nwip\n")
+
+
+def test_a_protected_file_is_not_written_from_a_kept_commit(work, repository):
+    work.user("echo users >.envrc; git add .envrc; git commit -qm envrc")
+    work.turn("echo 1 | tee a >.envrc; git commit -qam agent; echo 2 | tee a >.envrc")
+    work.user(MINE)
+    assert (list(dict(work.undo(False).skipped)), work.user("cat a .envrc")) == ([".envrc"], "1\n2\n")
+
+
 def test_stash_entries_are_undone_one_by_one(work, repository):
     work.user("for n in 1 2; do echo $n >>a; git stash -qm old$n; done")
     work.turn("git stash drop -q stash@{1}; echo agent >>b; git stash -qm agent")
