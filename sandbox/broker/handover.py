@@ -40,6 +40,8 @@ class Handover:
 
     def tcp(self, client: _socket.socket, loopback: str, host: str, port: int) -> Slow:
         """`loopback` is an address that `client` can be connected to."""
+        # First, as it fails for ::1 where IPv6 is off: the host would get a connection that nobody has.
+        self._listener(loopback)
         gateway = self._ask(host, port)
         blocks = not fcntl.fcntl(client.fileno(), fcntl.F_GETFL) & os.O_NONBLOCK
 

@@ -203,6 +203,13 @@ class TestServices:
         refused(box, fetch(url))
         assert named_site.connections == 2
 
+    def test_a_service_sees_no_connection_that_the_command_did_not_get(self, sandbox, stack):
+        service = stack.enter_context(Site("127.0.0.1"))
+        box = sandbox(allow_ports=[service.port])
+        failed = attempt(box, fetch(f"http://[::1]:{service.port}")).returncode  # where IPv6 is off
+        assert works(box, fetch(service.url)) == "hello"
+        assert service.connections == (1 if failed else 2)
+
     def test_a_forward_to_a_name_does_not_reach_the_hosts_loopback(self, sandbox, named_site):
         box = sandbox(forward=[f"{(port := free_port())}=app.example.com:{named_site.port}"])
         denials = refused(box, fetch(f"http://127.0.0.1:{port}")).denials
