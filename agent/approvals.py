@@ -169,9 +169,12 @@ class Approvals:
         question = Question(
             "git", subject, "", grants=request.grants, opens=opens, command=request.command.text
         )
-        reason = (
-            f"it needs your {'key' if request.action == 'sign' else 'login'}, which stays outside the sandbox"
-        )
+        secret = "key" if request.action == "sign" else "login"
+        reason = f"it needs your {secret}, which stays outside the sandbox"
+        if request.each_time:
+            reason = "force, delete and push options need your yes each time"
+        elif request.action == "push":
+            reason = "no grant covers this push with your login"
         try:
             self.authorize(Decision("ask", reason, False), question, may_last=not request.each_time)
         except Refused as refusal:

@@ -66,7 +66,7 @@ def log(
         elif (shown := line(record)) and markdown:
             print(f"| {record['time'][11:19]} | {shown[0]} | {_code(shown[1])} |")
         elif shown:
-            print(f"{record['time']}  {shown[0]:<9}{shown[1]}")
+            print(f"{record['time']}  {shown[0]:<8} {shown[1]}")
 
 
 def _code(text: str) -> str:

@@ -33,7 +33,8 @@ def _describe(record: Json) -> tuple[str, str] | None:
             return "revoked", describe(Grant(**grant))
         case {"type": "sandbox.denied", "denial": denial}:
             lift = f"; needs a grant to {describe(Grant(**denial['grant']))}" if denial["grant"] else ""
-            return "denied", f"{denial['kind']} {denial['target']} ({denial['rule']}{lift})"
+            what = denial["target"] if denial["kind"] == "git" else f"{denial['kind']} {denial['target']}"
+            return "denied", f"{what} ({denial['rule']}{lift})"
         case {"type": "thread.rewound", "prompt": text}:
             return "rewind", f"to before: {_first_line(text)}"
         case {"type": "subagent.event", "name": name, "event": event} if inner := _describe(event):
@@ -41,7 +42,7 @@ def _describe(record: Json) -> tuple[str, str] | None:
         case {"type": "item.started", "item": {"type": "subagent", "name": name, "task": task}}:
             return "delegate", f"[{name}] {_first_line(task)}"
         case {"type": "git.used", "action": action, "target": target, "details": details}:
-            return f"git {action}", "; ".join((target, *details))
+            return "git", "; ".join((f"{action} {target}", *details))
         case {"type": "credential.used", "name": name, "method": method, "host": host, "path": path}:
             return "secret", f"{name} in {method} {host}{path}"
         case {"type": "host.reached", "host": host, "port": port}:

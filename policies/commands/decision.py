@@ -60,7 +60,10 @@ def decide(
     if approval_policy == "untrusted" and not read_only and not questions:
         questions += filter(None, [next(unproven(script, commands, programs, known), None)])
     if questions:
-        return _question("; ".join(questions), approval_policy)
+        asked = _question("; ".join(questions), approval_policy)
+        if asked.decision == "refuse" and any(risky.needs_push_grant(c, permissions) for c in commands):
+            return asked._replace(reason=f"{asked.reason}; the user can pass --allow-push REMOTE[:BRANCH]")
+        return asked
     if read_only:
         return Decision("run", ONLY_READS, read_only=True)
     if approval_policy == "untrusted":

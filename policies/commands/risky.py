@@ -85,17 +85,25 @@ def find(commands: Sequence[Command], permissions: Permissions) -> Iterator[tupl
 
 def is_guarded_push(command: Command, permissions: Permissions, asks: bool) -> bool:
     """A push to the repository's own remote, which the sandbox decides by what it really sends."""
-    words, network = command.words, permissions.network
-    if [word.text for word in words[:2]] != ["git", "push"] or command.folder != permissions.workspace:
-        return False
-    remote = next((word.text for word in operands(words[2:])), "origin")
+    network = permissions.network
     # With a login and a host of their own, commands push directly unless a grant covers the remote.
     own_login = permissions.environment.keep or permissions.revealed
     direct = any(c.has_secret for c in network.credentials) or (
         own_login and (network.hosts or network.public)
     )
     granted = any(grant.kind == "push" for grant in network.git)
-    return remote in permissions.remotes and (granted or (asks and not direct))
+    return _is_own_push(command, permissions) and (granted or (asks and not direct))
+
+
+def needs_push_grant(command: Command, permissions: Permissions) -> bool:
+    return _is_own_push(command, permissions) and not is_guarded_push(command, permissions, asks=False)
+
+
+def _is_own_push(command: Command, permissions: Permissions) -> bool:
+    words = command.words
+    if [word.text for word in words[:2]] != ["git", "push"] or command.folder != permissions.workspace:
+        return False
+    return next((word.text for word in operands(words[2:])), "origin") in permissions.remotes
 
 
 def _runs_input(command: Command) -> bool:

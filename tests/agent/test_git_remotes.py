@@ -60,7 +60,8 @@ def test_a_no_is_not_asked_again_under_on_failure(driver, forge):
 def test_unattended_runs_push_their_branch_and_keep_its_address(driver, forge, workspace):
     options = {"command": "exec", "sandbox_mode": "workspace-write"}
     session = driver.open(allow_push=["origin:fix"], **options)
-    pushed, refused = driver.turn(push("HEAD:fix"), push("HEAD:main"))
+    pushed, refused, forced = driver.turn(push("HEAD:fix"), push("HEAD:main"), push("+HEAD~3:fix"))
+    assert "each time" in forced and "needs your login" not in refused + forced
     assert list(forge.refs()) == ["fix"] and "remote rejected" in refused, pushed
     host(f"git remote set-url origin {ADDRESS}", workspace)
     resumed = driver.open(resume=session.thread_id, **options)
@@ -71,9 +72,11 @@ def test_unattended_runs_push_their_branch_and_keep_its_address(driver, forge, w
 def test_agent_sandbox_names_the_flag_and_records_the_use(forge, workspace):
     refused = agent("sandbox", "--", "git push origin main", cwd=workspace)
     assert refused.returncode and f"--allow-push '{forge.url} refs/heads/main'" in refused.stderr
+    assert "denied   git push to" in agent("log", cwd=workspace).stdout
     flag = "--allow-push", f"{forge.url} refs/heads/main"
     assert agent("sandbox", *flag, "--", "git push origin main", cwd=workspace).returncode == 0
-    assert "main" in forge.refs() and "push branch main" in agent("log", cwd=workspace).stdout
+    log = agent("log", cwd=workspace).stdout
+    assert "main" in forge.refs() and f"git      push {forge.url}; push branch main" in log
 
 
 @pytest.mark.parametrize(
@@ -134,8 +137,14 @@ def test_only_a_push_that_the_sandbox_decides_skips_the_question_about_the_comma
     assert decide(command, permissions, policy, cwd=str(workspace)).decision == decision
 
 
+@pytest.mark.parametrize(("command", "named"), [("git push", True), ("git -C clone push", False)])
+def test_a_refused_push_names_the_flag_that_would_allow_it(workspace, command, named):
+    permissions = Permissions.workspace_write(workspace)._replace(remotes=("origin",))
+    assert ("--allow-push" in decide(command, permissions, "never", cwd=str(workspace)).reason) == named
+
+
 def test_a_subagents_use_of_a_login_is_recorded(driver, forge, workspace):
     driver.open(allow_remotes=["origin"])
     driver.turn(delegate("look"), call("shell", command="git ls-remote origin"))
     driver.close()
-    assert f"[subagent 1] {forge.url}" in agent("log", cwd=workspace).stdout
+    assert f"[subagent 1] fetch {forge.url}" in agent("log", cwd=workspace).stdout
