@@ -22,7 +22,7 @@ _UPDATE = re.compile(rf"({_ID}) ({_ID}) (refs/.{{1,1000}})")
 _SHALLOW = re.compile(rf"shallow {_ID}")
 
 Read = Callable[[int], bytes]  # exactly that many bytes
-Effect = Literal["update", "force", "delete"]
+Effect = Literal["update", "force", "force unknown", "delete"]  # unknown: the old value is not stored here
 
 
 class Update(NamedTuple):
@@ -100,15 +100,16 @@ def _effect(update: Update, store: Store) -> Effect:
         return "delete"
     if not any(old):
         return "update"
+    forced: Effect = "force" if store.has(old) else "force unknown"
     if update.ref.startswith("refs/tags/"):
-        return "force"  # as git has it: a tag that exists is not meant to move
+        return forced  # as git has it: a tag that exists is not meant to move
     queue, seen = deque([new]), {new}
     while queue and old not in seen and len(seen) <= MAX_COMMITS:
         tree, parents = store.links(queue.popleft())
         unseen = [parent for parent in parents if tree and parent not in seen]
         seen.update(unseen)
         queue += unseen
-    return "update" if old in seen else "force"
+    return "update" if old in seen else forced
 
 
 def rejection(push: Push, reason: str) -> bytes:

@@ -41,14 +41,17 @@ def pin(permissions: Permissions) -> Permissions:
 
 def relayed_remotes(workspace: str) -> tuple[str, ...]:
     """The names of the repository's HTTPS and SSH remotes. Asked before each command."""
-    folder = repository.git_folder_around(workspace)
-    return _names(files.read(f"{repository.common_folder(folder)}/config") or b"") if folder else ()
+    return tuple(sorted({name for name, _ in _remotes_of(repository.git_folder_around(workspace))}))
+
+
+def _remotes_of(folder: str | None) -> list[tuple[str, str]]:
+    return _parse(files.read(f"{repository.common_folder(folder)}/config") or b"") if folder else []
 
 
 @lru_cache(maxsize=4)
-def _names(config: bytes) -> tuple[str, ...]:
+def _parse(config: bytes) -> list[tuple[str, str]]:
     urls = (s for s in gitconfig.parse(config)[0] if s.key in ("remote.*.url", "remote.*.pushurl"))
-    return tuple(sorted({s.subsection or "" for s in urls if remotes.parse_address(s.value or "")}))
+    return [(s.subsection or "", s.value) for s in urls if s.value and remotes.parse_address(s.value)]
 
 
 def git_settings(
@@ -59,23 +62,34 @@ def git_settings(
     has_keys = any(depth(path, stores) for path in permissions.revealed)
     signs = not has_keys and repository.signs(permissions.workspace, permissions.home)
     # Other repositories, such as those that a test suite makes, are not the user's work to sign.
-    everywhere = [(key, "false") for key in repository.SIGNING if signs]
+    unsigned = [(key, "false") for key in repository.SIGNING if signs]
     folder = repository.git_folder_around(permissions.workspace)
-    if not (folder and (signs or permissions.remotes)):
-        return everywhere
+    granted = sorted({remotes.remote_of(grant) for grant in permissions.network.git if grant.kind != "sign"})
+    if not (granted or (folder and (signs or permissions.remotes))):
+        return unsigned
     if not (client := put("git-client", _client(port, token), True)):
-        return everywhere
+        return unsigned
+    routes = [("alias.remote-sandbox", f"!{_quote(client)} remote"), ("protocol.sandbox.allow", "always")]
+    routes += [(f"url.sandbox::{address}.insteadOf", address) for address in granted]
+    if not folder:
+        return unsigned + routes
     own = [Setting("remote", name, "vcs", "sandbox") for name in permissions.remotes]
-    own.append(Setting("alias", None, "remote-sandbox", f"!{_quote(client)} remote"))
-    own.append(Setting("protocol", "sandbox", "allow", "always"))
+    urls = [url for _, url in _remotes_of(folder)]
+    for address in (address for address in granted if any(url.startswith(address) for url in urls)):
+        # Programs read `git remote get-url`, so here the address is not rewritten. It names a remote instead.
+        own.append(Setting("url", address, "insteadOf", address))
+        named = {"url": address, "vcs": "sandbox", "skipDefaultUpdate": "true"}
+        own += (Setting("remote", address, *setting) for setting in named.items())
     if not has_keys:
         own += (Setting("gpg", kind, "program", client) for kind in ("openpgp", "x509", "ssh"))
     if signs:
         own += (Setting(key.partition(".")[0], None, "gpgsign", "true") for key in _signed(permissions))
     if not (path := put("git-settings", gitconfig.render(own), False)):
-        return everywhere
+        return unsigned
     common = "".join(f"\\{c}" if c in "*?[\\" else c for c in repository.common_folder(folder))
-    return everywhere + [(f"includeIf.gitdir:{common}{below}.path", path) for below in ("", "/worktrees/*")]
+    includes = [(f"includeIf.gitdir:{common}{below}.path", path) for below in ("", "/worktrees/*")]
+    # Git takes the last value of a setting, but the first rewrite of an address.
+    return unsigned + includes + routes
 
 
 def _signed(permissions: Permissions) -> list[str]:

@@ -139,12 +139,18 @@ class _Connection:
         return self._servers[address, service]
 
     def _readable(self, request: h11.Request, scheme: str, service: str) -> Address:
-        """The remote's address as the user's settings give it, once the command may read there."""
+        """The remote's address as the user's settings or a grant give it, once the command may read there."""
         url, expected = _named_remote(request)
         named = remotes.parse_address(url)
-        own = (address for *_, address in self._user.remotes if named and address.text == named.text)
-        if not (address := next(own, None)) or address.scheme != scheme:
-            raise PolicyError("That address is not one of this repository's remotes. See `git remote -v`.")
+        granted = (
+            remotes.parse_address(remotes.remote_of(g)) for g in self._access.network.git if g.kind != "sign"
+        )
+        known = chain((address for *_, address in self._user.remotes), filter(None, granted))
+        address = next((address for address in known if named and address.text == named.text), None)
+        if not address or address.scheme != scheme:
+            raise PolicyError(
+                "That address is not one of this repository's remotes. Grant it with --allow-remote."
+            )
         reading = GitRequest("fetch", address.text, (), (Grant("remote", address.text),))
         if service == PUSH and expected and _missing(reading, self._access.network):
             self._require(*self._push_request(address, Push(expected)))  # one question for both
@@ -231,8 +237,11 @@ def _describe(update: Update, effect: Effect) -> str:
     name = update.ref if branch == update.ref else f"branch {branch}"
     if effect == "delete":
         return f"DELETE {name}, now at {update.old[:12]}"
+    forced = f"FORCE {name} from {update.old[:12]} to {update.new[:12]}"
     if effect == "force":
-        return f"FORCE {name} from {update.old[:12]} to {update.new[:12]}, which can discard commits"
+        return f"{forced}, which can discard commits"
+    if effect == "force unknown":
+        return f"{forced}, which DISCARDS commits that were never fetched here, perhaps someone else's"
     return f"push {name} (not forced)"
 
 

@@ -143,12 +143,52 @@ def test_a_grant_stays_with_the_address_that_it_was_given_for(forge, sandbox, re
     works(box, "git fetch -q")
     forge.requests.clear()
     other = forge.url.replace("shop", "payroll")
-    rewritten = attempt(box, f"git -c url.{other}.insteadOf={forge.url} fetch")
+    rewritten = attempt(box, f"git ls-remote sandbox::{other}")
     assert "not one of this repository's remotes" in rewritten.stderr
     host(f"git remote set-url origin {other}", repository)
     assert attempt(box, "git fetch").denials[0].grant == Grant("remote", other) and not forge.requests
     with pytest.raises(PolicyError, match="no HTTPS or SSH remote 'upstream'"):
         sandbox(allow_remotes=["upstream"])
+
+
+@once
+@both
+def test_a_granted_remote_works_by_its_address_too(forge, sandbox, repository):
+    host(
+        """printf '#!/bin/sh\\ngit ls-remote "$2"' >.git/hooks/pre-push; chmod +x .git/hooks/*""", repository
+    )
+    clone = f"git clone -q {forge.url} $TMPDIR/copy"
+    assert attempt(sandbox(), clone).returncode and not forge.requests
+    box = sandbox(allow_push=["origin:fix"])
+    assert "refs/heads/main" in works(box, "git push -q origin HEAD:fix")
+    works(box, f"{clone}; git -C $TMPDIR/copy fetch -q; git fetch -q --all")
+    assert works(box, "git remote get-url origin") == forge.url
+    forge.requests.clear()
+    assert "not one of" in attempt(box, f"cd $TMPDIR; git ls-remote {forge.url}-other").stderr
+    assert not forge.requests
+    assert attempt(box, "git -C $TMPDIR/copy push origin HEAD:other").returncode
+    assert set(forge.refs()) == {"main", "fix"}
+
+
+@once
+@both
+def test_a_submodule_is_fetched_once_its_address_is_granted(forge, sandbox, repository):
+    link = f"git update-index --add --cacheinfo 160000,{head(repository)},lib"
+    settings = "git config -f .gitmodules submodule.lib.path lib; git config -f .gitmodules submodule.lib.url"
+    host(f"git remote remove origin; {link}; {settings} {forge.url}", repository)
+    assert attempt(sandbox(), "git submodule update --init").returncode and not forge.requests
+    works(sandbox(allow_remotes=[forge.url]), "git submodule -q update --init")
+    assert head(repository / "lib") == head(repository) and (repository / "lib/.git").exists()
+
+
+@once
+def test_a_force_over_commits_that_were_never_fetched_says_so(forge, sandbox, user):
+    new = host("git commit-tree -p main -m theirs main^{tree}", forge.repository).stdout.strip()
+    host(f"git update-ref refs/heads/main {new}", forge.repository)
+    user.answer, box = False, sandbox(ask_git=user, allow_push=["origin"])
+    attempt(box, f"{COMMIT} mine; git push -f")
+    attempt(box, "git fetch -q; git push -f")
+    assert ["never fetched" in line for line in user.take()[0]] == [True, False]
 
 
 @once

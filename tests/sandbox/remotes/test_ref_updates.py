@@ -106,7 +106,8 @@ def test_only_a_checked_chain_of_commits_makes_an_update_unforced(workspace):
         return effects([Update(old, new, ref)], str(objects))[0]
 
     assert [effect(a, b), effect(b, merged), effect(ZERO, c)] == ["update"] * 3
-    assert [effect(b, a), effect(b, c), effect(A, c), effect(a, b, "refs/tags/v")] == ["force"] * 4
+    assert [effect(b, a), effect(b, c), effect(a, b, "refs/tags/v")] == ["force"] * 3
+    assert effect(A, c) == "force unknown"
     assert effect(a, ZERO) == "delete"
     stored = objects / c[:2] / c[2:]
     forged = zlib.decompress(stored.read_bytes()).replace(a.encode(), b.encode())
