@@ -76,10 +76,8 @@ def git_settings(
     own = [Setting("remote", name, "vcs", "sandbox") for name in permissions.remotes]
     urls = [url for _, url in _remotes_of(folder)]
     for address in (address for address in granted if any(url.startswith(address) for url in urls)):
-        # Programs read `git remote get-url`, so here the address is not rewritten. It names a remote instead.
+        # Programs read `git remote get-url`, so here the address is not rewritten.
         own.append(Setting("url", address, "insteadOf", address))
-        named = {"url": address, "vcs": "sandbox", "skipDefaultUpdate": "true"}
-        own += (Setting("remote", address, *setting) for setting in named.items())
     if not has_keys:
         own += (Setting("gpg", kind, "program", client) for kind in ("openpgp", "x509", "ssh"))
     if signs:

@@ -155,14 +155,14 @@ def test_a_grant_stays_with_the_address_that_it_was_given_for(forge, sandbox, re
 @both
 def test_a_granted_remote_works_by_its_address_too(forge, sandbox, repository):
     host(
-        """printf '#!/bin/sh\\ngit ls-remote "$2"' >.git/hooks/pre-push; chmod +x .git/hooks/*""", repository
+        """printf '#!/bin/sh\\ngit ls-remote "$1"' >.git/hooks/pre-push; chmod +x .git/hooks/*""", repository
     )
     clone = f"git clone -q {forge.url} $TMPDIR/copy"
     assert attempt(sandbox(), clone).returncode and not forge.requests
     box = sandbox(allow_push=["origin:fix"])
     assert "refs/heads/main" in works(box, "git push -q origin HEAD:fix")
     works(box, f"{clone}; git -C $TMPDIR/copy fetch -q; git fetch -q --all")
-    assert works(box, "git remote get-url origin") == forge.url
+    assert works(box, "git remote get-url $(git remote)") == forge.url
     forge.requests.clear()
     assert "not one of" in attempt(box, f"cd $TMPDIR; git ls-remote {forge.url}-other").stderr
     assert not forge.requests
