@@ -84,6 +84,7 @@ class Sandbox:
             keyring=self._keyring,
             git=partial(routing.serve, git),
             git_token=git.token,
+            on_notice=on_notice,
         )
         self._ask_change, self._history = ask_change, history
         self._notice = on_notice or (lambda _: None)

@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Iterator
 
+from policies.hosts import split_forward
 from policies.permissions import Grant, Permissions
 from sandbox.explain.error_lines import ErrorLine
 from sandbox.values import Denial
@@ -35,9 +36,9 @@ def explain(lines: list[ErrorLine], permissions: Permissions, script: str) -> It
             named = _remote_hosts(f"host {line.after.lstrip(': ').removeprefix('name ')} {line.before}")
             for host in (named or _remote_hosts(line.above) or in_script[1])[:1]:
                 yield Denial("host", host, _DIRECT, None)
-    closed = [
-        port for port in ports if port not in (*permissions.network.ports, *permissions.network.publish)
-    ]
+    network = permissions.network
+    forwarded = [split_forward(forward)[0] for forward in network.forwards]
+    closed = [port for port in ports if port not in (*network.ports, *network.publish, *forwarded)]
     if closed and "host-loopback" not in permissions.waived:
         # Seatbelt refuses a closed port, to clients and servers alike, whether or not anything listens.
         blocked = range(1, 65536) if sys.platform == "darwin" else listening_ports()

@@ -1,19 +1,23 @@
-"""Decides each connection and dials it. Every byte that leaves the sandbox leaves by a socket made here."""
+"""Decides a command's connections to hosts and ports, and dials them. `sandbox.remotes` dials for git."""
 
 import socket
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 
 from policies import grants, hosts
 from policies.permissions import Grant, Network, PolicyError
+from sandbox.common import threads
 from sandbox.common.log import log
 from sandbox.network import upstream
 from sandbox.network.connection import Link
 from sandbox.network.http import Refusal
+from sandbox.network.questions import Decision
 from sandbox.network.shared import Shared
 from sandbox.values import Command, Connection, Denial, DenialKind
 
 CONNECT_TIMEOUT = 30.0
 NEXT_ADDRESS_TIMEOUT = 3.0  # while other addresses remain, so that a dead IPv6 route costs little
+RETRY_TIMEOUT = 0.25  # for the lookup of a name that did not resolve the last time
 MAX_ADDRESSES = 8
 _LOOPBACK = ["127.0.0.1", "::1"]
 
@@ -32,9 +36,9 @@ class Access:
         """As it is now, with the command's own grants."""
         return self._shared.commands.network(self.command.tag)
 
-    def refusal(self, key: Hashable, ask: Callable[[], bool], *, use_up: bool = False) -> str | None:
-        """Waits for `ask`, and returns None on a yes. The answer stands for this command and this key."""
-        return self._shared.questions.refusal(self.command.tag, key, ask, use_up=use_up)
+    def ask_user(self, key: Hashable, ask: Callable[[], bool], *, use_up: bool = False) -> Decision:
+        """Waits for `ask`. The answer stands for this command and this key."""
+        return self._shared.questions.ask(self.command.tag, key, ask, use_up=use_up)
 
     def deny(self, kind: DenialKind, target: str, rule: str, grant: Grant | None) -> Refusal:
         """Reports before the client hears, so that the denial is known by the time its command ends."""
@@ -66,16 +70,35 @@ class Access:
             on_allowed()
             if forward and (on_host := self._shared.callbacks.on_host):
                 on_host(host, far_port)
-            link.attach(_dial(addresses, far_port))
+            far = _dial(addresses, far_port)
         except Refusal:
             raise
-        except OSError:
-            where = hosts.join(host, far_port) if forward else f"the host's port {port}"
-            raise Refusal(502, f"Nothing answers on {where}.") from None
+        except OSError as error:
+            if forward:
+                raise self._forward_failed(forward, error) from None
+            raise Refusal(502, f"Nothing answers on the host's port {port}.") from None
+        if forward:
+            self._shared.failed_forwards.pop(forward, None)
+        link.attach(far)
+
+    def _forward_failed(self, forward: str, error: OSError) -> Refusal:
+        """The client learns only that it was refused, so the user is told: once, as clients try again."""
+        _, host, port = hosts.split_forward(forward)
+        if isinstance(error, socket.gaierror):
+            why = f"Cannot resolve {host}: {error.strerror}. Check its spelling."
+        else:
+            why = (
+                f"Cannot reach {hosts.join(host, port)}: {error.strerror or error}. Check that it is running."
+            )
+        message = f"The forward {forward} failed. {why}"
+        told, self._shared.failed_forwards[forward] = self._shared.failed_forwards.get(forward), why
+        if told != why and (on_notice := self._shared.callbacks.on_notice):
+            on_notice(message)
+        return Refusal(502, message)
 
     def _forwarded_to(self, host: str, port: int) -> list[str]:
         """A name may lead to a private address, but not to the host's loopback unless that is allowed."""
-        found = [str(entry[4][0]) for entry in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
+        found = _resolve(host, port)
         for address in found:
             local = address != host and hosts.is_loopback(hosts.normalize(address.partition("%")[0]))
             if local and not hosts.allows(self.network, address, port):
@@ -116,7 +139,8 @@ class Access:
 
         # Only now is the name looked up: a query is itself a message to the outside.
         proxy = upstream.choose(self._shared.environ, host, port, plain)
-        addresses = self._addresses(widened(self.network), host, port, required=not proxy)
+        lookup = self._addresses_behind_proxy if proxy else self._addresses_to_dial
+        addresses = lookup(widened(self.network), host, port)
 
         def permitted(network: Network) -> bool:
             network = widened(network)
@@ -152,31 +176,66 @@ class Access:
         target = hosts.join(host, port)
         if not (ask := self._shared.callbacks.ask):
             raise self.deny("host", target, "not an allowed host", Grant("host", target))
-        if why := self.refusal((host, port), lambda: ask(Connection(host, port, self.command))):
-            raise self.deny("host", target, f"not an allowed host, and {why}", Grant("host", target))
+        decision = self.ask_user((host, port), lambda: ask(Connection(host, port, self.command)))
+        if not decision.approved:
+            raise self.deny(
+                "host", target, f"not an allowed host, and {decision.reason}", Grant("host", target)
+            )
         # An answer that became a lasting grant ends with that grant.
         return () if hosts.allows(self.network, host, port) else (target,)
 
-    def _addresses(self, network: Network, host: str, port: int, *, required: bool) -> list[str]:
+    def _addresses_to_dial(self, network: Network, host: str, port: int) -> list[str]:
         """Resolves once. What is returned has been checked, and is dialled as it is."""
-        if not required and host in self._shared.unresolved:
-            return []
         try:
-            found = [str(entry[4][0]) for entry in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
+            found = _resolve(host, port)
         except OSError as error:
-            log(f"proxy: cannot resolve {host}: {error}")
-            if required:
-                raise Refusal(502, f"Cannot resolve {host}: {error.strerror}.") from None
-            # Behind a proxy, often only the proxy can resolve, and a lookup here takes seconds to fail.
-            self._shared.unresolved.append(host)
-            return []
+            raise Refusal(502, f"Cannot resolve {host}: {error.strerror}.") from None
         allowed = [address for address in found if hosts.allows_address(network, host, port, address)]
-        # A proxy picks among the addresses itself, so there all of them must pass.
-        if not allowed or (not required and allowed != found):
-            private = next(address for address in found if address not in allowed)
-            rule = f"it resolves to the private address {private}"
-            raise self.deny("host", hosts.join(host, port), rule, Grant("host", hosts.join(private, port)))
+        if not allowed:
+            raise self._deny_private(host, port, found[0])
         return allowed[:MAX_ADDRESSES]
+
+    def _addresses_behind_proxy(self, network: Network, host: str, port: int) -> list[str]:
+        """The proxy picks among them itself, so all must pass. Empty if the name does not resolve here."""
+        found = self._try_to_resolve(host, port)
+        for address in found:
+            if not hosts.allows_address(network, host, port, address):
+                raise self._deny_private(host, port, address)
+        return found
+
+    def _try_to_resolve(self, host: str, port: int) -> list[str]:
+        """Where only the proxy can resolve, a lookup may take seconds to fail. That is waited out once."""
+        shared, found = self._shared, list[str]()
+        if host not in shared.unresolved:
+            try:
+                return _resolve(host, port)
+            except OSError:
+                shared.unresolved.append(host)
+                return []
+
+        def retry() -> None:
+            try:
+                with suppress(OSError, ValueError):  # it fails again, or another retry was first
+                    found.extend(_resolve(host, port))
+                    shared.unresolved.remove(host)
+            finally:
+                shared.retries.release()
+
+        if shared.retries.acquire(blocking=False):
+            threads.start("lookup", retry).join(RETRY_TIMEOUT)
+        return found.copy()
+
+    def _deny_private(self, host: str, port: int, address: str) -> Refusal:
+        rule = f"it resolves to the private address {address}"
+        return self.deny("host", hosts.join(host, port), rule, Grant("host", hosts.join(address, port)))
+
+
+def _resolve(host: str, port: int) -> list[str]:
+    try:
+        return [str(entry[4][0]) for entry in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
+    except OSError as error:
+        log(f"proxy: cannot resolve {host}: {error}")
+        raise
 
 
 def _dial(addresses: list[str], port: int) -> socket.socket:

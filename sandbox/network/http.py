@@ -2,8 +2,8 @@
 
 import re
 import socket
+import struct
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 import h11
@@ -103,6 +103,7 @@ class Peer:
     def __init__(self, stream: socket.socket, role: type[h11.CLIENT | h11.SERVER]) -> None:
         self.stream = stream
         self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEAD)
+        self._failure: OSError | None = None  # met while reading ahead, where the body may be whole already
 
     def receive(self, size: int = CHUNK) -> object:
         while (event := self.http.next_event()) is h11.NEED_DATA:
@@ -125,15 +126,21 @@ class Peer:
 
     def _available(self) -> bytes:
         """TLS gives one record a read. Gathering those that have arrived saves most of the work per piece."""
+        if self._failure:
+            raise self._failure
         pieces = [self.stream.recv(CHUNK)]
         if len(pieces[0]) == _TLS_RECORD:
             import ssl  # a tunnel needs none
 
             timeout = self.stream.gettimeout()
             self.stream.setblocking(False)
-            with suppress(ssl.SSLWantReadError, BlockingIOError):  # nothing more yet
+            try:
                 while len(pieces) < _RECORDS and (more := self.stream.recv(_TLS_RECORD)):
                     pieces.append(more)
+            except (ssl.SSLWantReadError, BlockingIOError):
+                pass  # nothing more yet
+            except OSError as error:
+                self._failure = error
             self.stream.settimeout(timeout)
         return b"".join(pieces)
 
@@ -177,15 +184,15 @@ def onward(request: h11.Request, authority: str) -> Headers:
     return [(b"Host", authority.encode()), *end_to_end(request, (b"host", b"expect"))]
 
 
-def secure(link: Link, host: str, context: "ssl.SSLContext | None" = None) -> socket.socket:
+def secure(link: Link, host: str, context: "ssl.SSLContext") -> socket.socket:
     """Starts TLS with the far end, which must prove that it is `host`."""
     import ssl  # a tunnel needs none
 
     assert link.far
+    # An end without close_notify is an error: anyone on the path could have cut the reply (RFC 9112, 9.8).
+    context.options &= ~getattr(ssl, "OP_IGNORE_UNEXPECTED_EOF", 0)
     try:
-        return link.attach(
-            (context or ssl.create_default_context()).wrap_socket(link.far, server_hostname=host)
-        )
+        return link.attach(context.wrap_socket(link.far, server_hostname=host, suppress_ragged_eofs=False))
     except OSError as error:
         raise Refusal(502, f"TLS to {host} failed: {error}") from None
 
@@ -225,6 +232,11 @@ def response_of(origin: Peer, authority: str) -> Answer:
 def download(origin: Peer, client: Peer, response: Answer, body: Iterable[bytes] | None = None) -> None:
     """`body` takes the place of the origin's."""
     client.send(response)
-    for data in origin.body() if body is None else body:
-        client.send(h11.Data(data))
+    try:
+        for data in origin.body() if body is None else body:
+            client.send(h11.Data(data))
+    except (OSError, h11.ProtocolError):
+        if client.http.their_http_version == b"1.0":  # It has no chunks, so only a reset shows the cut.
+            client.stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        raise
     client.send(h11.EndOfMessage())

@@ -93,14 +93,21 @@ def _forward(client: Peer, request: h11.Request, target: Target, link: Link, acc
     headers += http.WEBSOCKET if websocket else [(b"Connection", b"close")]
     if proxy := access.open_host(link, target.host, target.port, plain=plain and not websocket):
         path = f"http://{target.authority}{path}"
-        headers += proxy.headers()
+        if proxy.login:  # a compressed reply could not be masked
+            headers = [(name, value) for name, value in headers if name.lower() != b"accept-encoding"]
+            headers += [(b"Accept-Encoding", b"identity"), *proxy.headers()]
     assert link.far
-    stream = link.far if plain else http.secure(link, target.host.rstrip("."))
+    stream = link.far
+    if not plain:
+        assert access.keyring
+        stream = http.secure(link, target.host.rstrip("."), access.keyring().origin_context())
     origin = Peer(stream, h11.CLIENT)
     http.upload(client, origin, h11.Request(method=request.method, target=path, headers=headers))
-    response = http.response_of(origin, target.authority)
+    response, body = http.response_of(origin, target.authority), origin.body()
+    if proxy and proxy.login:
+        response, body = proxy.masked(response, body)
     if isinstance(response, h11.Response):
-        http.download(origin, client, response)
+        http.download(origin, client, response, body)
         return
     client.send(response)  # 101: from here on it is a tunnel
     link.near.sendall(origin.http.trailing_data[0])

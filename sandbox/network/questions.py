@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 from sandbox.common import threads
 from sandbox.common.log import log
@@ -11,6 +12,11 @@ MAX_OPEN = 32
 MAX_ANSWERS = 256  # kept for one command; an older question is asked again
 
 
+class Decision(NamedTuple):
+    approved: bool
+    reason: str = ""  # why not
+
+
 class Questions:
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -18,15 +24,13 @@ class Questions:
         self._open = 0
         self._answers: dict[int, dict[Hashable, list[bool]]] = {}  # by tag; an empty list awaits its answer
 
-    def refusal(
-        self, tag: int, key: Hashable, ask: Callable[[], bool], *, use_up: bool = False
-    ) -> str | None:
-        """Why the connection may not go ahead, or None on a yes. After `use_up`, a yes serves no other."""
+    def ask(self, tag: int, key: Hashable, ask: Callable[[], bool], *, use_up: bool = False) -> Decision:
+        """Waits for the answer. After `use_up`, a yes serves no other connection."""
         with self._changed:
             answers = self._answers.setdefault(tag, {})
             if key not in answers and not self._closed:
                 if self._open >= MAX_OPEN:
-                    return "too many questions are open"
+                    return Decision(False, "too many questions are open")
                 awaited: list[bool] = []
                 threads.start("question", lambda: self._put(ask, awaited))
                 answers[key] = awaited
@@ -37,11 +41,11 @@ class Questions:
             self._changed.wait_for(lambda: answer or self._closed, ANSWER_TIMEOUT)
             if use_up and answer == [True]:
                 if answers.get(key) is not answer:
-                    return "another connection has used the yes"
+                    return Decision(False, "another connection has used the yes")
                 del answers[key]
         if not answer:
-            return "the question got no answer"
-        return None if answer[0] else "not approved"
+            return Decision(False, "the question got no answer")
+        return Decision(True) if answer[0] else Decision(False, "not approved")
 
     def forget(self, tag: int | None = None) -> None:
         """The answers for one command, or for all."""

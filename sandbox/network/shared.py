@@ -14,6 +14,7 @@ from sandbox.values import Command, Connection, Denial
 GIT_HOST = "git.sandbox.invalid"
 UNKNOWN = 0  # the tag of a connection where no broker runs: it may be any running command's
 MAX_ENDED = 1024  # commands whose text is kept, as they left a process behind
+MAX_RETRIES = 32  # lookups at once of names that did not resolve
 
 
 class Callbacks(NamedTuple):
@@ -22,16 +23,19 @@ class Callbacks(NamedTuple):
     on_listen: Callable[[int, Command], None] | None = None
     on_denial: Callable[[Denial, int | None], None] | None = None  # with the command's tag, if it is known
     on_failure: Callable[[str], None] | None = None  # why the gateway stopped by itself; it is closed by then
-    keyring: LazyKeyring | None = None  # without one, no credential is served
+    keyring: LazyKeyring | None = None  # without one, no credential is served and no TLS is started
     git: Callable[..., None] | None = None  # takes a request for GIT_HOST: see `sandbox.remotes`
     git_token: str = ""  # which such a request must hold
+    on_notice: Callable[[str], None] | None = None
 
 
 class Shared:
     def __init__(self, network: Network, callbacks: Callbacks) -> None:
         self.commands, self.questions, self.callbacks = Commands(network), Questions(), callbacks
         self.environ = {name: os.environ[name] for name in os.environ if name.lower().endswith("_proxy")}
-        self.unresolved: deque[str] = deque(maxlen=256)  # names that only the user's proxy can resolve
+        self.unresolved: deque[str] = deque(maxlen=256)  # names whose last lookup failed
+        self.retries = threading.Semaphore(MAX_RETRIES)
+        self.failed_forwards: dict[str, str] = {}  # each with the reason that the user was last told
 
 
 class Commands:

@@ -1,9 +1,10 @@
-"""The user's own proxy. Its address and password stay on this side: no command sees them."""
+"""The user's own proxy. Its login stays on this side: no command sees it."""
 
 import base64
 import ipaddress
+import re
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
 
@@ -11,10 +12,11 @@ import h11
 
 from policies.hosts import join
 from sandbox.network import socks
-from sandbox.network.http import Headers, Peer, Refusal
+from sandbox.network.http import PORTS, Answer, Headers, Peer, Refusal
 
 _PORTS = {"http": 80, "socks5": 1080, "socks5h": 1080}
 _ALWAYS_DIRECT = ("localhost", "127.0.0.0/8", "::1")  # to a proxy, these would mean its own machine
+_LONGEST_ESCAPE = len("&#x2F;")
 
 
 class Proxy(NamedTuple):
@@ -23,14 +25,45 @@ class Proxy(NamedTuple):
     socks: bool
     login: tuple[bytes, bytes] | None
 
+    @property
+    def _basic(self) -> bytes:
+        assert self.login
+        return b"Basic " + base64.b64encode(b":".join(self.login))
+
     def headers(self) -> Headers:
-        if not self.login:
-            return []
-        return [(b"Proxy-Authorization", b"Basic " + base64.b64encode(b":".join(self.login)))]
+        return [(b"Proxy-Authorization", self._basic)] if self.login else []
+
+    def masked(self, response: Answer, body: Iterable[bytes]) -> tuple[Answer, Iterator[bytes]]:
+        """A reply to a plain request, without the login: the proxy's own pages may quote the request."""
+        status, fields = response.status_code, dict(response.headers)
+        if status >= 400 and fields.get(b"content-encoding", b"").lower() not in (b"", b"identity"):
+            raise Refusal(502, f"The upstream proxy answered {status} with a compressed page.")
+        # Each sign may be escaped, for an address or for HTML.
+        pattern = re.compile(
+            (b".{1,%d}" % _LONGEST_ESCAPE).join(re.split(b"[ +/]", self._basic.rstrip(b"=")))
+        )
+        # A fixed amount: if it depended on the login, a host could find that a byte at a time.
+        is_stream = status < 300 and b"content-length" not in fields
+        hold_back = 0 if is_stream else len(self._basic) * _LONGEST_ESCAPE
+
+        def mask(data: bytes) -> bytes:
+            return pattern.sub(lambda match: b"*" * len(match[0]), data)
+
+        def pieces() -> Iterator[bytes]:
+            held = b""
+            for piece in body:
+                data = mask(held + piece)
+                end = max(len(data) - hold_back, 0)
+                held = data[end:]
+                yield data[:end]
+            yield held
+
+        headers = [(name, mask(value)) for name, value in response.headers.raw_items()]
+        return type(response)(status_code=status, reason=mask(response.reason), headers=headers), pieces()
 
 
 def choose(environ: Mapping[str, str], host: str, port: int, plain: bool) -> Proxy | None:
-    """Reads the variables as curl does: the scheme's own, then all_proxy; lower case first."""
+    """For a `plain` HTTP request, or else a tunnel. As in curl, a variable in lower case comes first."""
 
     def setting(name: str) -> str:
         return environ.get(name, environ.get(name.upper(), "")).strip()
@@ -38,10 +71,21 @@ def choose(environ: Mapping[str, str], host: str, port: int, plain: bool) -> Pro
     exceptions = (*_ALWAYS_DIRECT, *setting("no_proxy").lower().replace(",", " ").split())
     if any(_matches(entry, host, port) for entry in exceptions):
         return None
-    for name in ("http_proxy" if plain else "https_proxy", "all_proxy"):
+    for name in _variables(port, plain):
         if url := setting(name):
             return _parse(name, url)
     return None
+
+
+def _variables(port: int, plain: bool) -> tuple[str, ...]:
+    """The scheme's own, then all_proxy. A tunnel to any port but TLS's may carry either scheme."""
+    if plain:
+        return "http_proxy", "all_proxy"
+    if port == PORTS["https"]:
+        return "https_proxy", "all_proxy"
+    if port == PORTS["http"]:
+        return "http_proxy", "all_proxy", "https_proxy"
+    return "https_proxy", "all_proxy", "http_proxy"
 
 
 def tunnel(stream: socket.socket, proxy: Proxy, host: str, port: int) -> None:

@@ -190,7 +190,8 @@ class _Connection:
         missing = _missing(request, access.network)
         if missing or request.each_time:
             asked = request._replace(command=access.command)
-            if not ask or access.refusal(("git", request.action, key), lambda: ask(asked), use_up=use_up):
+            topic = ("git", request.action, key)
+            if not (ask and access.ask_user(topic, lambda: ask(asked), use_up=use_up).approved):
                 raise self._denial(request, missing)
         if not (
             missing and _missing(request, access.network)

@@ -210,6 +210,16 @@ class TestServices:
         assert works(box, fetch(service.url)) == "hello"
         assert service.connections == (1 if failed else 2)
 
+    @cases(("name", "why"), {"down": ("app", "Connection refused"), "misspelt": ("ap", "Cannot resolve")})
+    def test_a_forward_that_fails_says_why_once_and_offers_no_port_of_the_host(
+        self, sandbox, named_site, stack, name, why
+    ):
+        own, notices = stack.enter_context(Site("127.0.0.1")), []
+        forward = f"{own.port}={name}.example.com:{free_port()}"
+        box = sandbox(forward=[forward], allow_hosts=[named_site.host], on_notice=notices.append)
+        assert [refused(box, fetch(own.url)).denials for _ in range(2)] == [(), ()]
+        assert ([why in notice for notice in notices if forward in notice], own.connections) == ([True], 0)
+
     def test_a_forward_to_a_name_does_not_reach_the_hosts_loopback(self, sandbox, named_site):
         box = sandbox(forward=[f"{(port := free_port())}=app.example.com:{named_site.port}"])
         denials = refused(box, fetch(f"http://127.0.0.1:{port}")).denials

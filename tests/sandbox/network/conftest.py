@@ -7,8 +7,9 @@ import subprocess
 
 import pytest
 
-from policies.permissions import Network
+from policies.permissions import Network, Permissions
 from sandbox.network.gateway import Gateway
+from sandbox.network.lazy_keyring import LazyKeyring
 from sandbox.network.shared import Callbacks
 from tests.support.needs import need
 from tests.support.servers import Server, Site, echo
@@ -17,7 +18,7 @@ from tests.support.servers import Server, Site, echo
 class Rig:
     """A gateway with its proxy on a port of the host, and a record of its callbacks."""
 
-    def __init__(self, stack, network, ask):
+    def __init__(self, stack, network, ask, workspace):
         self.stack, self.denials, self.reached = stack, [], []
         self.failures = queue.SimpleQueue()
         callbacks = Callbacks(
@@ -25,6 +26,7 @@ class Rig:
             on_denial=lambda denial, tag: self.denials.append(denial),
             on_host=lambda *to: self.reached.append(to),
             on_failure=self.failures.put,
+            keyring=LazyKeyring(lambda: Permissions.workspace_write(workspace), None, lambda _: None),
         )
         self.gateway = Gateway(network, callbacks)
         stack.callback(self.gateway.close)
@@ -74,8 +76,8 @@ def stack():
 
 
 @pytest.fixture
-def rig(stack):
-    return lambda *hosts, ask=None, **fields: Rig(stack, Network(hosts=hosts, **fields), ask)
+def rig(stack, workspace):
+    return lambda *hosts, ask=None, **fields: Rig(stack, Network(hosts=hosts, **fields), ask, workspace)
 
 
 @pytest.fixture
@@ -109,8 +111,8 @@ def dns(monkeypatch):
 
 
 @pytest.fixture
-def secure_site(stack, tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+def secure_site(stack, outside):
+    key, certificate = outside / "key.pem", outside / "certificate.pem"
     options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"
     names = "subjectAltName=IP:127.0.0.2,DNS:app.example.com"
     command = [need("openssl"), *options.split(), names, "-keyout", key, "-out", certificate]

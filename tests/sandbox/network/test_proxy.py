@@ -1,4 +1,5 @@
 import http.client
+import shutil
 import socket
 import threading
 import tracemalloc
@@ -129,11 +130,43 @@ def test_a_dead_or_garbled_server_is_no_denial(rig, echoing):
     assert proxy.denials == []
 
 
-def test_an_https_url_in_the_clear_gets_verified_tls(rig, secure_site, monkeypatch):
-    proxy = rig(secure_site.address)
-    assert b"CERTIFICATE_VERIFY_FAILED" in proxy.get(secure_site.url)
+def test_an_https_url_in_the_clear_is_verified_by_no_file_that_commands_can_write(
+    rig, secure_site, workspace, monkeypatch
+):
+    assert b"CERTIFICATE_VERIFY_FAILED" in rig(secure_site.address).get(secure_site.url)
+    monkeypatch.setenv("SSL_CERT_FILE", shutil.copy(secure_site.certificate, workspace))
+    assert b"CERTIFICATE_VERIFY_FAILED" in rig(secure_site.address).get(secure_site.url)
     monkeypatch.setenv("SSL_CERT_FILE", secure_site.certificate)
-    assert proxy.get(secure_site.url).endswith(b"hello")
+    assert rig(secure_site.address).get(secure_site.url).endswith(b"hello")
+
+
+@pytest.mark.parametrize("size", [5, 16384])  # after a full record, the proxy reads ahead
+@pytest.mark.parametrize("version", ["1.0", "1.1"])
+@pytest.mark.parametrize("end", ["length", "close_notify", "cut"])
+def test_a_tls_reply_is_whole_only_by_its_length_or_close_notify(
+    rig, secure_site, monkeypatch, end, version, size
+):
+    def answer(connection):
+        connection.recv(65536)
+        length = b"Content-Length: %d\r\n" % size if end == "length" else b""
+        connection.sendall(b"HTTP/1.1 200 OK\r\n%s\r\n" % length)
+        connection.sendall(bytes(size))
+        if end == "close_notify":
+            connection.unwrap()
+
+    def fetch():
+        request = f"GET {secure_site.url} HTTP/{version}\r\nHost: x\r\n\r\n"
+        with http.client.HTTPResponse(rig(secure_site.address).connect(request.encode())) as response:
+            response.begin()
+            return response.read()
+
+    secure_site.handle = answer
+    monkeypatch.setenv("SSL_CERT_FILE", secure_site.certificate)
+    if end == "cut":
+        with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
+            fetch()
+    else:
+        assert fetch() == bytes(size)
 
 
 def test_bytes_sent_with_the_connect_are_carried(rig, echoing):

@@ -88,18 +88,18 @@ def test_questions_past_the_limit_deny_at_once(rig, site, user, monkeypatch):
 
 
 def test_closing_releases_those_who_wait(user):
-    held, refusals = questions.Questions(), []
-    waiter = threading.Thread(target=lambda: refusals.append(held.refusal(1, "key", lambda: user("host", 1))))
+    held, decisions = questions.Questions(), []
+    waiter = threading.Thread(target=lambda: decisions.append(held.ask(1, "key", lambda: user("host", 1))))
     waiter.start()
     user.asked.get(timeout=30)
     held.close()
     waiter.join(30)
-    assert "no answer" in refusals[0]
+    assert "no answer" in decisions[0].reason
 
 
 def test_a_command_that_asks_without_end_keeps_only_its_latest_answers(monkeypatch):
     monkeypatch.setattr(questions, "MAX_ANSWERS", 2)
     held, asked = questions.Questions(), []
     for key in "abbca":
-        held.refusal(1, key, lambda key=key: asked.append(key))
+        held.ask(1, key, lambda key=key: asked.append(key))
     assert asked == list("abca")

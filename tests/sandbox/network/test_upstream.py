@@ -1,8 +1,12 @@
 import base64
+import gzip
+import threading
+from urllib.parse import quote
 
+import h11
 import pytest
 
-from sandbox.network import upstream
+from sandbox.network import dialer, upstream
 from sandbox.network.connection import read_exactly
 from tests.support.servers import Server, echo
 
@@ -23,6 +27,7 @@ def test_plain_requests_go_to_the_users_proxy_with_its_password(corporate, rig):
     answer = rig("app.example.com").get("http://app.example.com", "Proxy-Authorization: forged\r\n")
     assert answer.endswith(b"hello")
     assert corporate.requests[0].path == "http://app.example.com/"
+    assert corporate.requests[0].headers["Accept-Encoding"] == "identity"
     assert corporate.requests[0].headers.get_all("Proxy-Authorization") == [LOGIN]
 
 
@@ -44,10 +49,78 @@ def test_it_never_hears_of_what_is_denied(corporate, rig, dns):
     assert corporate.connections == 0
 
 
-def test_a_name_that_only_it_can_resolve_is_looked_up_here_once(corporate, rig, dns):
+def test_a_failed_lookup_does_not_end_the_check_for_private_addresses(corporate, rig, dns, monkeypatch):
+    monkeypatch.setattr(dialer, "RETRY_TIMEOUT", 30)
     proxy = rig("app.example.com")
-    assert [proxy.get("http://app.example.com")[-5:] for _ in range(2)] == [b"hello"] * 2
-    assert dns.asked == ["app.example.com"]
+    assert proxy.get("http://app.example.com").endswith(b"hello")
+    dns.names["app.example.com"] = [corporate.host]
+    assert b"private address" in proxy.get("http://app.example.com")
+    assert (corporate.connections, list(proxy.gateway.unresolved)) == (1, [])
+
+
+def test_a_silent_resolver_holds_up_only_the_first_connection(corporate, rig, stack, monkeypatch):
+    proxy, over = rig("app.example.com"), threading.Event()
+    assert proxy.get("http://app.example.com").endswith(b"hello")
+    stack.callback(over.set)
+    monkeypatch.setattr(dialer, "_resolve", lambda *_: over.wait() and [])
+    assert proxy.get("http://app.example.com").endswith(b"hello")
+
+
+@pytest.mark.parametrize("status", ["503 Unavailable", "200 OK"])
+@pytest.mark.parametrize("escape", [str, quote, lambda text: quote(text, "")])
+def test_a_page_that_quotes_the_request_arrives_without_the_login(rig, stack, monkeypatch, status, escape):
+    token = base64.b64encode(b"me:???>>>secret").decode()
+    assert {"+", "/"} < set(token)
+    quoted = escape(f"Basic {token}")
+    page = f"You sent {quoted}, sorry"
+    reply = f"HTTP/1.1 {status} {quoted}\r\nX-Sent: {quoted}\r\nContent-Length: {len(page)}\r\n\r\n{page}"
+    server = stack.enter_context(Server(answering(reply.encode())))
+    monkeypatch.setenv("http_proxy", f"me:{quote('???>>>')}secret@{server.address}")
+    answer = rig("app.example.com").get("http://app.example.com").decode()
+    assert answer.startswith(f"HTTP/1.1 {status}") and token[-8:] not in answer
+    assert answer.endswith(f"You sent {'*' * len(quoted)}, sorry")
+
+
+def test_the_login_is_masked_across_pieces_and_a_stream_is_not_held_up():
+    proxy = upstream.Proxy("proxy.example.com", 3128, False, (b"me", b"p@ss"))
+    page = f"{'.' * 200}{LOGIN}{'.' * 200}".encode()
+    _, body = proxy.masked(h11.Response(status_code=503, headers=[]), (bytes([byte]) for byte in page))
+    digits = LOGIN.rstrip("=").encode()
+    assert b"".join(body) == page.replace(digits, b"*" * len(digits))
+    _, body = proxy.masked(h11.Response(status_code=200, headers=[]), [b"data: Basic b", b"more"])
+    assert next(body) == b"data: Basic b"
+
+
+def test_a_compressed_error_page_is_withheld(rig, stack, monkeypatch):
+    reply = b"HTTP/1.1 503 No\r\nContent-Encoding: gzip\r\n\r\n" + gzip.compress(LOGIN.encode())
+    monkeypatch.setenv("http_proxy", f"me:p%40ss@{stack.enter_context(Server(answering(reply))).address}")
+    assert b"answered 503 with a compressed page" in rig("app.example.com").get("http://app.example.com")
+
+
+def test_http_proxy_alone_carries_tunnels_and_websockets(site, rig, monkeypatch):
+    monkeypatch.setenv("http_proxy", site.url)
+    proxy = rig("app.example.com")
+    proxy.tunnel("app.example.com:80")
+    assert proxy.get("http://app.example.com:8080", "Upgrade: websocket\r\n").endswith(b"hello")
+    assert [request.path for request in site.requests] == ["app.example.com:80", "app.example.com:8080", "/"]
+
+
+@pytest.mark.parametrize(
+    ("names", "port", "plain", "chosen"),
+    [
+        ("http https all", 8080, True, "http"),
+        ("http https all", 80, False, "http"),
+        ("http https all", 8080, False, "https"),
+        ("http all", 8080, False, "all"),
+        ("https", 80, False, "https"),
+        ("http", 22, False, "http"),
+        ("http", 443, False, None),
+        ("https", 80, True, None),
+    ],
+)
+def test_which_variable_names_the_proxy(names, port, plain, chosen):
+    proxy = upstream.choose({f"{name}_proxy": name for name in names.split()}, "example.com", port, plain)
+    assert (proxy and proxy.host) == chosen
 
 
 def test_its_refusal_is_explained_without_its_page(rig, stack, monkeypatch):
