@@ -67,7 +67,7 @@ class Process:
     def start(
         self, env: dict[str, str], ends: streams.Streams, drain: bool, on_exit: Callable[["Process"], None]
     ) -> None:
-        self._streams, self._drains, self._on_exit = ends, drain, on_exit
+        self._env, self._streams, self._drains, self._on_exit = env, ends, drain, on_exit
         self.awaited = not drain
         if isinstance(self.args, str):
             for shell in _SHELLS:
@@ -119,6 +119,8 @@ class Process:
                     if sink and (backlog := output.peek()[0]):
                         sink(backlog)
                 self._pump(deadline, sinks)
+                for index, stream in enumerate(self._redacted if self.returncode is None else ()):
+                    self._deliver(index, stream.release(self._env.values()), sinks)
                 (stdout, omitted), (stderr, more) = (output.take() for output in self._outputs)
                 returncode = self.returncode
             finally:

@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from sandbox.common.log import conceal
 
@@ -66,21 +66,31 @@ class Stream:
     def feed(self, data: bytes, *, last: bool = False) -> bytes:
         forms = [form.encode(errors="surrogateescape") for form in self._redactor.forms]
         text, pieces, done = self._held + data, [], 0
-        hold = len(text) if last else unfinished(text, 0, forms)
+        hold = len(text) if last else _unfinished(text, 0, forms)
         present = [form for form in forms if form in text]
         for match in re.finditer(b"|".join(map(re.escape, present)), text) if present else ():
             if match.start() >= hold:
                 break
             pieces += [text[max(done, self._shown) : match.start()], MARK.encode()]
             if (done := match.end()) > hold:
-                hold = unfinished(text, done, forms)
+                hold = _unfinished(text, done, forms)
         end = len(text) if len(text) - hold <= _HARMLESS_START else hold
         pieces.append(text[max(done, self._shown) : end])
         self._held, self._shown = text[hold:], max(end, self._shown) - hold
         return b"".join(pieces)
 
+    def release(self, given: Collection[str]) -> bytes:
+        """What is held back, unless it begins a secret among the values that the command was `given`.
 
-def unfinished(text: bytes, start: int, forms: Iterable[bytes]) -> int:
+        Otherwise a command could learn any other secret a byte at a time, from which guess is not shown.
+        """
+        known = (f for f in self._redactor.forms if any(f.replace("\r\n", "\n") in value for value in given))
+        end = _unfinished(self._held, 0, [form.encode(errors="surrogateescape") for form in known])
+        shown, self._shown = self._held[self._shown : end], max(end, self._shown)
+        return shown
+
+
+def _unfinished(text: bytes, start: int, forms: Iterable[bytes]) -> int:
     """Where the longest end of `text` begins that more bytes could make a secret; else its length."""
     earliest = len(text)
     for form in forms:

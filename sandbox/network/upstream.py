@@ -11,6 +11,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 import h11
 
 from policies.hosts import join
+from sandbox.credentials.headers import masked_stream
 from sandbox.network import socks
 from sandbox.network.http import PORTS, Answer, Headers, Peer, Refusal
 
@@ -42,24 +43,13 @@ class Proxy(NamedTuple):
         pattern = re.compile(
             (b".{1,%d}" % _LONGEST_ESCAPE).join(re.split(b"[ +/]", self._basic.rstrip(b"=")))
         )
-        # A fixed amount: if it depended on the login, a host could find that a byte at a time.
-        is_stream = status < 300 and b"content-length" not in fields
-        hold_back = 0 if is_stream else len(self._basic) * _LONGEST_ESCAPE
 
         def mask(data: bytes) -> bytes:
             return pattern.sub(lambda match: b"*" * len(match[0]), data)
 
-        def pieces() -> Iterator[bytes]:
-            held = b""
-            for piece in body:
-                data = mask(held + piece)
-                end = max(len(data) - hold_back, 0)
-                held = data[end:]
-                yield data[:end]
-            yield held
-
+        pieces = masked_stream(body, mask, len(self._basic) * _LONGEST_ESCAPE)
         headers = [(name, mask(value)) for name, value in response.headers.raw_items()]
-        return type(response)(status_code=status, reason=mask(response.reason), headers=headers), pieces()
+        return type(response)(status_code=status, reason=mask(response.reason), headers=headers), pieces
 
 
 def choose(environ: Mapping[str, str], host: str, port: int, plain: bool) -> Proxy | None:

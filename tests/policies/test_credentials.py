@@ -181,3 +181,10 @@ def test_a_flag_or_a_grant_lifts_no_rule_of_a_table(workspace, monkeypatch):
     same, other = (Grant("credential", f"KEY={host}.example.com:443") for host in "ab")
     assert permissions.with_grants([same]).network.credentials == (table,)
     assert len(permissions.with_grants([other]).network.credentials) == 2
+
+
+def test_the_sizes_of_a_replys_pieces_say_nothing_of_the_secret():
+    def sizes(guess):
+        return [len(piece) for piece in Scrubber([SECRET.encode()]).stream([b"." * 99 + guess, b"." * 99])]
+
+    assert sizes(SECRET[:9].encode()) == sizes(b"123456789")

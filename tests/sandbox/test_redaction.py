@@ -2,6 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from policies import Permissions
+from sandbox import PIPE, Sandbox
 from sandbox.redaction import Redactor, Stream
 
 SECRETS = ["sk-ABCDEFGHIJ", "sk-ABCDEFGHIJ-LONGER", "xyxyxyZZZZ"]
@@ -40,3 +42,17 @@ def test_a_prompt_that_ends_like_the_start_of_a_secret_is_not_held_back():
 )
 def test_a_password_inside_a_value_is_redacted_by_itself(value, printed, shown):
     assert knowing(value)(printed) == shown
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_a_running_command_cannot_tell_a_right_guess_at_a_secret_that_it_lacks(workspace, given):
+    secret = "Zq81mXw4TkRb27LcVn95HsYd"
+    with Sandbox(Permissions.read_only(workspace), redact=knowing(secret)) as box:
+        script = f"printf ready{secret[:9]}; read; printf {secret[9:]}"
+        process = box.spawn(script, stdin=PIPE, env={"KEY": secret * given})
+        seen = b""
+        while not seen:
+            seen = process.collect(0.05).stdout
+        assert seen.decode() == "ready" + secret[:9] * (not given)
+        process.write(b"\n")
+        assert process.collect().stdout == b"[redacted]"

@@ -87,8 +87,8 @@ def test_the_login_is_masked_across_pieces_and_a_stream_is_not_held_up():
     _, body = proxy.masked(h11.Response(status_code=503, headers=[]), (bytes([byte]) for byte in page))
     digits = LOGIN.rstrip("=").encode()
     assert b"".join(body) == page.replace(digits, b"*" * len(digits))
-    _, body = proxy.masked(h11.Response(status_code=200, headers=[]), [b"data: Basic b", b"more"])
-    assert next(body) == b"data: Basic b"
+    _, body = proxy.masked(h11.Response(status_code=200, headers=[]), [b"data: Basic b\n", b"more"])
+    assert next(body) == b"data: Basic b\n"
 
 
 def test_a_compressed_error_page_is_withheld(rig, stack, monkeypatch):
