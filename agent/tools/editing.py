@@ -13,7 +13,7 @@ from agent.patch.envelope import PatchError, Section, usable_path
 from agent.patch.replace import replace, rewrite
 from agent.patch.update import update
 from agent.tools.tool import Action, Approval, Context, Tool, ToolError, new_item_id
-from policies import Grant, PolicyError
+from policies import Grant, Permissions, PolicyError
 from policies.commands.decision import Decision, decide_patch
 from policies.grants import make_grant
 from policies.paths import beneath, resolve
@@ -252,12 +252,12 @@ class Draft:
         if path in self._after:
             return self._after[path]
         box, data = self._context.box, None
+        _refuse_stand_in(path, box.permissions)
         try:
             data = box.read_file(
                 path, limit=MAX_FILE_BYTES + 1, truncate=True, grants=self._grants_to_read(path)
             )
-            if path in dict(box.permissions.stand_ins):
-                raise PatchError(f"{path} is hidden behind a stand-in. {_MASKED}")
+            _refuse_stand_in(path, box.permissions)  # The read may have found a new secret.
         except FileNotFoundError:
             pass
         except OSError as error:
@@ -270,6 +270,11 @@ class Draft:
             raise PatchError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB. Edit it with a command.")
         self._before[path] = self._after[path] = data
         return data
+
+
+def _refuse_stand_in(path: str, permissions: Permissions) -> None:
+    if path in dict(permissions.stand_ins):
+        raise PatchError(f"{path} is hidden behind a stand-in. {_MASKED}")
 
 
 def _misread(old: bytes, new: bytes, redact: Callable[[str], str]) -> str | None:

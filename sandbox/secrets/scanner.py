@@ -69,8 +69,13 @@ class SecretScanner:
             for found in self._secrets.found.values()
             if found.stand_in is not None and self._gets_stand_in(found.file, permissions)
         }
+        # To reveal a secret is not to let it be changed.
+        revealed = self._hidden().intersection(permissions.revealed).difference(permissions.unprotected)
+        protected = sorted(path for path in revealed if permissions.blocks_write(path) is None)
         return permissions._replace(
-            hidden=unique((*permissions.hidden, *hidden)), stand_ins=tuple(sorted(stand_ins.items()))
+            hidden=unique((*permissions.hidden, *hidden)),
+            protected=unique((*permissions.protected, *protected)),
+            stand_ins=tuple(sorted(stand_ins.items())),
         )
 
     def refresh(self, written: Callable[[], Iterable[str]]) -> bool:

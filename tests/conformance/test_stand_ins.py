@@ -48,6 +48,18 @@ def test_programs_take_a_stand_in_for_an_ordinary_still_file(project, box):
     assert attempt(box, "cat .env", grants=[Grant("read", str(project / ".env"))]).stdout == REAL
 
 
+@pytest.mark.parametrize("by", ["option", "update"])
+def test_a_grant_to_read_it_does_not_let_it_be_changed(project, sandbox, by):
+    box = sandbox(allow_read=[".env"] * (by == "option"))
+    box.update(box.permissions.with_grants([Grant("read", str(project / ".env"))]))
+    assert works(box, "cat .env") == REAL.strip()
+    for script in ("echo gone > .env", "rm .env", "mv .env x", "sed -i s/3000/1/ .env", "truncate -s0 .env"):
+        attempt(box, script)
+        assert (project / ".env").read_text() == REAL, script
+    works(sandbox(add_dirs=[".env"]), "echo changed > .env")
+    assert (project / ".env").read_text() == "changed\n"
+
+
 def test_its_folder_can_be_renamed_and_it_stays_masked(project, box, sandbox):
     assert shown(box, "mkdir b; mv app b/c; mv b node_modules; cat node_modules/c/.env") == SHOWN
     assert shown(box, "cat node_modules/c/.env") == shown(sandbox(), "cat node_modules/c/.env") == SHOWN

@@ -78,7 +78,7 @@ def test_hooks_and_hidden_files_are_out_of_a_patchs_reach(driver, workspace):
         edit("*** Add File: pre-commit", "+x"),
     )
     assert "Refused" in hook and not (workspace / ".git/hooks/pre-commit").exists()
-    assert "hidden" in secret and "hunter2" not in secret
+    assert "stand-in" in secret and "hunter2" not in secret and "allow-read" not in secret
     assert "Applied" in control
 
 
