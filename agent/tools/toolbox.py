@@ -110,7 +110,7 @@ class Toolbox:
 
     def end_turn(self, answer: str, refusals: int) -> str | None:
         """Why the turn must go on, if a `turn_end` hook refuses to let it end."""
-        nothing_to_check = self._context.approvals.held_read_only
+        nothing_to_check = self._context.box.permissions.mode == "read-only"
         if nothing_to_check or not (objection := run_hooks(self._context, "turn_end", {"answer": answer})):
             self._repeats = Repeats()
             return None

@@ -85,6 +85,12 @@ def test_a_turn_that_a_hook_never_lets_end_fails_and_its_changes_can_be_undone(d
     assert not (workspace / "log").exists()
 
 
+def test_a_read_only_turn_has_no_work_for_a_hook_to_refuse(driver):
+    driver.open(sandbox_mode="read-only", hooks=[hook("turn_end", "exit 2")])
+    driver.turn()
+    assert len(driver.server.requests) == 1
+
+
 def test_a_project_adds_hooks_only_once_trusted_and_removes_none(workspace):
     write_config(toml("turn_end", "mine"))
     (workspace / ".agent").mkdir()
@@ -110,7 +116,7 @@ def test_sigkill_in_a_hook_leaves_nothing_running(workspace, tmp_path):
 
     write_config(toml("turn_end", f"setsid bash -c 'exec -a {tmp_path} sleep 600' & sleep 600"))
     with ResponsesServer([say("done")]) as server:
-        command = [*AGENT, "exec", "--json", "--base-url", server.url, "go"]
+        command = [*AGENT, "exec", "--json", "-s", "workspace-write", "--base-url", server.url, "go"]
         with subprocess.Popen(
             command, cwd=workspace, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL
         ) as run:
