@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from sandbox.common.log import conceal
 
@@ -99,3 +99,18 @@ def _unfinished(text: bytes, start: int, forms: Iterable[bytes]) -> int:
             at = text.find(form[:1], at + 1, earliest)
         earliest = earliest if at < 0 else at
     return earliest
+
+
+def masked_stream(pieces: Iterable[bytes], mask: Callable[[bytes], bytes], longest: int) -> Iterator[bytes]:
+    """Holds back up to `longest` bytes of an unfinished line: no secret spans lines, and events end one.
+
+    If what is held depended on the secret, the sizes of the pieces would give it away a byte at a time.
+    """
+    held = b""
+    for piece in pieces:
+        data = mask(held + piece)
+        start = max(len(data) - longest, 0)
+        end = max(start, data.rfind(b"\n", start) + 1, data.rfind(b"\r", start) + 1)
+        held = data[end:]
+        yield data[:end]
+    yield held

@@ -2,8 +2,10 @@
 
 import binascii
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from urllib.parse import quote_from_bytes
+
+from sandbox.redaction import masked_stream
 
 _SHORTEST = 8  # bytes. Anything shorter occurs by chance, and scrubbing it would damage downloads
 
@@ -55,18 +57,3 @@ class Scrubber:
 
     def stream(self, pieces: Iterable[bytes]) -> Iterator[bytes]:
         return masked_stream(pieces, self.whole, max(map(len, self._secrets), default=0))
-
-
-def masked_stream(pieces: Iterable[bytes], mask: Callable[[bytes], bytes], longest: int) -> Iterator[bytes]:
-    """Holds back up to `longest` bytes of an unfinished line: no secret spans lines, and events end one.
-
-    If what is held depended on the secret, the sizes of the pieces would give it away a byte at a time.
-    """
-    held = b""
-    for piece in pieces:
-        data = mask(held + piece)
-        start = max(len(data) - longest, 0)
-        end = max(start, data.rfind(b"\n", start) + 1, data.rfind(b"\r", start) + 1)
-        held = data[end:]
-        yield data[:end]
-    yield held

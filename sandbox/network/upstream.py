@@ -11,9 +11,9 @@ from urllib.parse import unquote_to_bytes, urlsplit
 import h11
 
 from policies.hosts import join
-from sandbox.credentials.headers import masked_stream
 from sandbox.network import socks
 from sandbox.network.http import PORTS, Answer, Headers, Peer, Refusal
+from sandbox.redaction import masked_stream
 
 _PORTS = {"http": 80, "socks5": 1080, "socks5h": 1080}
 _ALWAYS_DIRECT = ("localhost", "127.0.0.0/8", "::1")  # to a proxy, these would mean its own machine

@@ -61,7 +61,7 @@ def test_a_failing_host_gives_errors_without_the_secret_and_the_next_request_wor
         "/silent": reply(""),
         "/garbled": reply(f"{TOKEN}\r\n\r\n"),
         "/bad-chunk": reply(f"{chunked}{TOKEN}\r\n"),
-        "/cut": reply(f"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\nstart {TOKEN[:-1]}"),
+        "/cut": reply(f"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\nstart\n{TOKEN[:-1]}"),
     }
     script = f"{GET} /silent /garbled /bad-chunk /cut /"
     flag = ("--credential", f"TOKEN={service.address}")
@@ -71,7 +71,7 @@ def test_a_failing_host_gives_errors_without_the_secret_and_the_next_request_wor
     silent, garbled, bad_chunk, cut, after = done.stdout.splitlines()
     assert "gave no valid HTTP answer" in silent and "gave no valid HTTP answer" in garbled
     assert bad_chunk.startswith("IncompleteRead") and (cut, after) == (
-        "IncompleteRead b'start '",
+        "IncompleteRead b'start\\n'",
         "b'private'",
     )
     stored = b"".join(path.read_bytes() for path in home.rglob("*") if path.is_file())
