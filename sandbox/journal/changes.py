@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from sandbox.journal.descriptors import Folders, read_whole
-from sandbox.journal.records import LOST, NONE, stamp_of
+from sandbox.journal.records import LOST, NONE, digest_of, stamp_of
 from sandbox.journal.segment import READ_FILE, data_ranges
 
 
@@ -70,6 +70,7 @@ class Changes(NamedTuple):
     scanned: bool  # some were found by comparing scans, so their author is not known
     git: list["Versions"]  # of git's refs, reflogs and index, one for each command or savepoint
     objects: dict[str, str]  # path: kept content, of git objects that lost their last ref
+    digests: dict[str, str]  # by stamp, of some files as a command left them
 
 
 # For each path, its content before and after, as in `State`. None: there was no such file.
@@ -95,6 +96,25 @@ def alike(aliases: Mapping[str, str], one: str | None, other: str | None) -> boo
         return stamp
 
     return one == other or original(one) == original(other)
+
+
+def with_present_stamps(changes: Changes, folders: Folders) -> Changes:
+    """A file that was written again as the command left it, as by `git stash pop`, is the command's."""
+
+    def restamped(change: Change) -> Change:
+        if not (change.at and change.after in changes.digests):
+            return change
+        try:
+            now = folders.status(change.at)
+            if not now or now.st_mode != mode_of(change.after) or (stamp := stamp_of(now)) == change.after:
+                return change
+            with folders.open(change.at) as fd:
+                same = digest_of(fd, stamp) == changes.digests[change.after]
+        except OSError:
+            return change  # It cannot be read, so undo will ask.
+        return change._replace(after=stamp) if same else change
+
+    return changes._replace(changes=list(map(restamped, changes.changes)))
 
 
 def has_content(folders: Folders, at: str, now: os.stat_result, before: State) -> bool:

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 SMALL = 64 << 10  # a file of this size is copied even if it only moves, so that it can come back unaltered
+MAX_DIGESTS = 100  # files of one command: enough for edits, and no burden on an install
 YES = b"y"
 IDLE_MS, STILL_OPEN_MS = 20, 500
 BUSY_SECONDS = 0.5
@@ -42,7 +43,7 @@ class _Entry:
 
     def __init__(self, tag: int, backups: Backups, savepoint: int) -> None:
         self.tag, self.backups, self.segment, self.savepoint = tag, backups, backups.segment, savepoint
-        self.begun = False
+        self.begun, self.digests_left = False, MAX_DIGESTS
         self.unstamped: dict[str, int] = {}  # each with its inode, or 0 for a new file
         self.waiting: list[str] = []  # those of them that `keep_up` saw last time
         self.noted: set[str] = set()  # paths that need only one record
@@ -328,7 +329,11 @@ class Recorder:
                 continue
             if ".git/" in place and self._scope == EVERYTHING and is_git_state(place):
                 content = entry.backups.git_state(place, status)
-            log.append(encode(r.AFTER, entry.tag, place, stamp_of(status), content))
+            stamp, digest = stamp_of(status), NONE
+            if entry.digests_left and stat.S_ISREG(status.st_mode) and "/.git/" not in place:
+                entry.digests_left -= 1
+                digest = _digest(place, stamp)
+            log.append(encode(r.AFTER, entry.tag, place, stamp, content, digest))
         try:
             entry.segment.append(b"".join(log))
         except OSError:
@@ -389,3 +394,11 @@ def _status(parent: int | None, name: str) -> os.stat_result | None:
 
 def _record(kind: str, tag: int, place: str, status: os.stat_result, content: str) -> bytes:
     return encode(kind, tag, place, stamp_of(status), content, str(status.st_ctime_ns))
+
+
+def _digest(place: str, stamp: str) -> str:
+    try:
+        with open(os.open(place, segments.READ_FILE), "rb", buffering=0) as file:
+            return r.digest_of(file.fileno(), stamp)
+    except OSError:
+        return NONE  # Then only its stamp tells whether it has changed.

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import os
 import stat
+from _blake2 import blake2b
 
 VERSION = 2
 LOG = "log"
 NONE = "-"  # an empty field
 LOST = "!"  # as content: it could not be kept
+MAX_DIGESTED = 1 << 18  # bytes
 OFFSET_BITS = 40  # a savepoint is a log's number, and below it an offset into that log
 
 # Stamp and content are those of the path before the change.
@@ -23,7 +25,7 @@ MOVE, EXCHANGE = "M", "X"  # to, or with, the other path
 MODE = "P"
 NAMED = "N"  # changed, inside the other path: a folder that can be made again
 FAILED = "F"  # withdraws as many of this command's records as its stamp field says
-AFTER = "A"  # how the command left the path; with its content, if that is git's refs or index
+AFTER = "A"  # how the command left the path; with its content if that is git's state, or else its digest
 OBJECT = "O"  # a git object that no ref leads to any more, in case git prunes it
 SCANNED = "S"  # what follows comes from two scans, so anyone may have done it
 UNCOVERED = "U"  # the scans saw it change, but it cannot be put back; the other field says why
@@ -45,6 +47,15 @@ def stamp_of(status: os.stat_result) -> str:
     if stat.S_ISDIR(mode := status.st_mode):
         return f"{mode:o},{status.st_uid},{status.st_gid}"
     return f"{mode:o},{status.st_uid},{status.st_gid},{status.st_ino},{status.st_size},{status.st_mtime_ns}"
+
+
+def digest_of(fd: int, stamp: str) -> str:
+    """Of a small regular file that has this stamp before and after it is read. Else NONE."""
+    status = os.fstat(fd)
+    if stamp_of(status) != stamp or not stat.S_ISREG(status.st_mode) or status.st_size > MAX_DIGESTED:
+        return NONE
+    digest = blake2b(os.pread(fd, status.st_size, 0), digest_size=16).hexdigest()
+    return digest if stamp_of(os.fstat(fd)) == stamp else NONE
 
 
 def stamp_at(path: str) -> str | None:

@@ -37,6 +37,7 @@ class Replay:
         self._scanned = False
         self._contents: set[str] = set()
         self._objects: dict[str, str] = {}
+        self._digests: dict[str, str] = {}
         self._git: list[Versions] = []
         self._versions: dict[str, Versions] = {}  # by tag
         self._since: dict[str, int] = {}  # by tag
@@ -70,6 +71,8 @@ class Replay:
                 parent, name = self._slot(path)
                 if node := parent.children.get(name):
                     node.after, node.stamped = stamp, True
+                if other != NONE:
+                    self._digests[stamp] = other
             elif kind == r.CREATE:
                 self._create(*self._slot(path), is_folder(stamp)).tag = int(tag)
             else:
@@ -110,7 +113,14 @@ class Replay:
                 rest = node.after, moved, node.disturbed, node.tag, node.since
                 changes.append(Change(node.path, node.before, at, *rest))
         return Changes(
-            changes, self._named, self._began, self._uncovered, self._scanned, self._git, self._objects
+            changes,
+            self._named,
+            self._began,
+            self._uncovered,
+            self._scanned,
+            self._git,
+            self._objects,
+            self._digests,
         )
 
     def superseded(self) -> set[str]:

@@ -10,7 +10,7 @@ from contextlib import closing, nullcontext
 from typing import NamedTuple
 
 from sandbox.journal import store as notes
-from sandbox.journal.changes import Changes, is_folder
+from sandbox.journal.changes import Changes, is_folder, with_present_stamps
 from sandbox.journal.databases import NOT_WHOLE, Databases
 from sandbox.journal.descriptors import Folders
 from sandbox.journal.results import Confirm, Conflict, Resolve, UndoError, UndoResult, shown
@@ -56,7 +56,8 @@ def changes_of(history: Turns, turns: Sequence[Turn]) -> Changes:
     changes = history.store.replay(*(p.number for t in turns for p in (t.last, t.unfinished) if p)).result()
     for why in (why for turn in turns for why in turn.last.noted(notes.UNRECORDED)):
         changes.uncovered[history.permissions.workspace] = why
-    return changes
+    with closing(Folders()) as folders:
+        return with_present_stamps(changes, folders)
 
 
 def draft(history: Turns, turn: Turn, keep: Collection[str] = ()) -> Draft:

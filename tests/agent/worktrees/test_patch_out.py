@@ -94,3 +94,13 @@ def test_a_removed_secret_is_not_in_the_patch_and_what_undo_cannot_keep_is(proje
     script = "mv src lib; rm -rf lib; echo new >node_modules/x.js"
     _, patch = run(project, outside, [call("shell", command=script)])
     assert patch == {"src/a": ["-one", "-unstaged"], "node_modules/x.js": ["-old", "+new"]}
+
+
+@brokered
+def test_a_file_that_the_user_stashed_and_popped_is_in_the_patch(project, outside):
+    steps = [
+        call("shell", command="echo run >>b"),
+        meanwhile("git stash -q; git stash pop -q", project, say("done")),
+    ]
+    done, patch = run(project, outside, steps)
+    assert (done.returncode, patch) == (0, {"b": ["+run"]}), done.stderr

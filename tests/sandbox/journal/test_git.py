@@ -72,6 +72,14 @@ def test_a_commit_is_undone_after_the_user_has_staged_and_packed(either, reposit
     assert either.user("git fsck --no-dangling; git log -1 --format=%s new") == "second\n"
 
 
+def test_a_file_that_the_user_stashed_and_popped_is_still_the_turns(work, repository):
+    before = work.user("cat a b")
+    work.turn("echo agent >>a; echo agent >>b; echo new >c")
+    work.user("git stash -qu; git stash pop -q; sed -i s/agent/yours/ b")
+    assert work.undo(False).kept == ("b",)
+    assert work.user("cat a b; ls") == f"{before}yours\na\nb\n"
+
+
 def test_a_branch_that_both_moved_is_asked_about(work, repository):
     work.turn("git commit -q --allow-empty -m agent; git branch new")
     work.user("git commit -q --allow-empty -m mine")
