@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -145,9 +146,11 @@ def test_a_kill_loses_nothing_repeats_nothing_and_leaves_nothing(
     assert set(Counter((workspace / "ran").read_text().split()).values()) == {1}
     assert not list(outside.iterdir()) and not wait_until_none(lambda: list(temp.iterdir()))
     names = {path.name for path in workspace.iterdir()} - {"ran", ".git"}
-    assert all((workspace / name).read_text() == "whole\n" and name.endswith((".a", ".b")) for name in names)
-    if victim == "agent":  # the launcher finishes a patch that it has begun
-        assert set(Counter(name[:-2] for name in names).values()) == {2}
+    whole = {name for name in names if (workspace / name).read_text() == "whole\n"}
+    applied = set(re.findall(r"\\nA (\d+\.[ab])", server.raw[-1].decode()))
+    assert applied and applied <= whole and all(name.endswith((".a", ".b")) for name in names)
+    if victim != "helper":  # A launcher that lives finishes the patch that it has begun.
+        assert names == whole and set(Counter(name[:-2] for name in names).values()) == {2}
     assert agent("log", cwd=workspace).returncode == agent("diff", "--thread", cwd=workspace).returncode == 0
 
 
