@@ -1,4 +1,4 @@
-"""SIGKILL at random points. AGENT_TEST_KILLS sets how many times; CI asks for 200."""
+"""SIGKILL at random points. AGENT_TEST_KILLS sets how many times; CI asks for 40."""
 
 import itertools
 import json
