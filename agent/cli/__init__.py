@@ -7,7 +7,7 @@ import sys
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # importing makes many objects and no garbage
+    gc.set_threshold(100_000)  # importing makes many objects and no garbage
     arguments = sys.argv[1:]
     _restore_variables()
     if arguments[:1] in (["sandbox"], ["exec"]):
