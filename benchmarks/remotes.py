@@ -10,14 +10,18 @@ from unittest import mock
 from benchmarks.rig import Rig, Row, medians, ms
 from policies import Permissions
 from sandbox import Sandbox
-from tests.support.forge import Forge
+from tests.support.forge import SSHD, Forge
 
 PUSH = "head -c {}M /dev/urandom > f && git add f && git commit -qm f && git push -q origin main"
 
 
 def pushing(rig: Rig) -> Iterator[Row]:
     for way in ("https", "ssh"):
-        yield [f"Commit and push over {way}, in MB", *(_push(rig, way, size) for size in (2, 20))]
+        work = f"Commit and push over {way}, in MB"
+        if way == "ssh" and not os.path.exists(SSHD):
+            yield [work, "not run: sshd is not installed", ""]
+        else:
+            yield [work, *(_push(rig, way, size) for size in (2, 20))]
 
 
 def _push(rig: Rig, way: str, size: int) -> str:
