@@ -200,10 +200,14 @@ class Recorder:
             entry = self._enter(tag)
             if entry and not entry.begun:
                 return entry.savepoint
+            unfinished = self._take_unfinished(entry) if entry and self._scope == EVERYTHING else {}
             self.settle(tag)
             if self._scope == FROM_SAVEPOINTS:
                 self._start_afresh(tag)
-            return entry.savepoint if (entry := self._enter(tag)) else 0
+            if not (entry := self._enter(tag)):
+                return 0
+            entry.unstamped |= unfinished
+            return entry.savepoint
         except OSError:
             return 0
 
@@ -236,6 +240,11 @@ class Recorder:
             if backups:
                 backups.segment.close()
         self._backups, self._entries = None, {}
+
+    def _take_unfinished(self, entry: _Entry) -> dict[str, int]:
+        """Files that outlast a savepoint, as in `git diff > file`. Git's state is kept at each savepoint."""
+        places = [p for p in entry.unstamped if not is_git_state(p) and is_open(p, to_write=True)]
+        return {place: entry.unstamped.pop(place) for place in places}
 
     def _before_folder_moves(self, moves: dict[str, str]) -> None:
         """Stamps what can be, while the paths still lead there. What is still being written moves along."""
@@ -316,7 +325,7 @@ class Recorder:
         log = []
         for place in list(entry.unstamped) if places is None else places:
             inode = entry.unstamped.pop(place, 0)
-            if own := self._owners.get(place) is entry:
+            if own := place in self._owners and self._owners[place].tag == entry.tag:
                 del self._owners[place]
             try:
                 status, content = os.lstat(place), NONE

@@ -104,3 +104,12 @@ def test_a_file_that_the_user_stashed_and_popped_is_in_the_patch(project, outsid
     ]
     done, patch = run(project, outside, steps)
     assert (done.returncode, patch) == (0, {"b": ["+run"]}), done.stderr
+
+
+@brokered
+@pytest.mark.parametrize("backend", ["linux", "landlock"])
+def test_a_file_that_is_open_when_git_starts_is_the_runs_own(project, outside, backend):
+    script = "echo one >log; git config core.bare >new; { git config core.bare; echo two; } >>log"
+    done, lines = run(project, outside, [call("shell", command=script), say("done")], "--backend", backend)
+    assert done.returncode == 0, done.stderr
+    assert lines == {"new": ["+false"], "log": ["+one", "+false", "+two"]}
