@@ -105,7 +105,7 @@ class AgentLink:
             if git and self.recorder and not allowed and not self.abandoned:
                 self.gits.kill(tag, git)
                 self.on_stopped(git)
-                self.recorder.settle(tag)
+                self.recorder.before_roll_back(tag)
                 self.rolling_back.add(tag)
                 self.send(("roll_back", tag, git.savepoint))
         return tag not in self._asked and tag not in self.rolling_back

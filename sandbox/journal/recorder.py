@@ -198,18 +198,24 @@ class Recorder:
         """0 if none can be made."""
         try:
             entry = self._enter(tag)
+            if entry and self._scope == EVERYTHING:
+                return self._next_entry(entry, list(entry.unstamped)).savepoint
             if entry and not entry.begun:
                 return entry.savepoint
-            unfinished = self._take_unfinished(entry) if entry and self._scope == EVERYTHING else {}
             self.settle(tag)
             if self._scope == FROM_SAVEPOINTS:
                 self._start_afresh(tag)
-            if not (entry := self._enter(tag)):
-                return 0
-            entry.unstamped |= unfinished
-            return entry.savepoint
+            return entry.savepoint if (entry := self._enter(tag)) else 0
         except OSError:
             return 0
+
+    def before_roll_back(self, tag: int) -> None:
+        """Settles what the command has changed since its savepoint. The command goes on afterwards."""
+        if (entry := self._entries.get(tag)) and self._scope == EVERYTHING:
+            older = [place for place in entry.unstamped if self._owners.get(place) is not entry]
+            self._next_entry(entry, older)
+        else:
+            self.settle(tag)
 
     def settle(self, tag: int) -> None:
         """Notes how the command left each path, so that later changes can be told from its own."""
@@ -241,10 +247,14 @@ class Recorder:
                 backups.segment.close()
         self._backups, self._entries = None, {}
 
-    def _take_unfinished(self, entry: _Entry) -> dict[str, int]:
-        """Files that outlast a savepoint, as in `git diff > file`. Git's state is kept at each savepoint."""
-        places = [p for p in entry.unstamped if not is_git_state(p) and is_open(p, to_write=True)]
-        return {place: entry.unstamped.pop(place) for place in places}
+    def _next_entry(self, entry: _Entry, places: list[str]) -> _Entry:
+        """Settles an entry, but passes on those `places` that are still open, as in `git diff > file`."""
+        still_open = [place for place in places if not is_git_state(place) and is_open(place, to_write=True)]
+        unstamped = {place: entry.unstamped.pop(place) for place in still_open}
+        self.settle(entry.tag)
+        following = self._add_entry(entry.tag, entry.backups)
+        following.unstamped = unstamped
+        return following
 
     def _before_folder_moves(self, moves: dict[str, str]) -> None:
         """Stamps what can be, while the paths still lead there. What is still being written moves along."""
@@ -272,8 +282,11 @@ class Recorder:
         except OSError as error:
             self._may_lose("", error)
             raise
-        savepoint = self._turn << r.OFFSET_BITS | os.fstat(self._backups.segment.log).st_size
-        self._entries[tag] = entry = _Entry(tag, self._backups, savepoint)
+        return self._add_entry(tag, self._backups)
+
+    def _add_entry(self, tag: int, backups: Backups) -> _Entry:
+        savepoint = self._turn << r.OFFSET_BITS | os.fstat(backups.segment.log).st_size
+        self._entries[tag] = entry = _Entry(tag, backups, savepoint)
         return entry
 
     def _open(self, name: str) -> Backups:

@@ -113,3 +113,13 @@ def test_a_file_that_is_open_when_git_starts_is_the_runs_own(project, outside, b
     done, lines = run(project, outside, [call("shell", command=script), say("done")], "--backend", backend)
     assert done.returncode == 0, done.stderr
     assert lines == {"new": ["+false"], "log": ["+one", "+false", "+two"]}
+
+
+@brokered
+@pytest.mark.parametrize("backend", ["linux", "landlock"])
+def test_a_file_that_is_open_when_git_is_rolled_back_is_the_runs_own(project, outside, backend):
+    refused = "git config core.fsmonitor ./run 2>/dev/null || echo refused"
+    script = f"{{ {refused}; echo kept >new; {refused}; echo end; }} >log"
+    done, lines = run(project, outside, [call("shell", command=script), say("done")], "--backend", backend)
+    assert done.returncode == 0, done.stderr
+    assert lines == {"new": ["+kept"], "log": ["+refused", "+refused", "+end"]}
