@@ -11,6 +11,7 @@ import errno
 from sandbox.broker import git_processes
 from sandbox.broker.call import Wait, error
 from sandbox.ipc import protocol
+from sandbox.kernel import tags
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -115,7 +116,7 @@ class AgentLink:
         self.verdicts.pop(tag, None)
         self.gits.forget(tag)
         if self.recorder:
-            self.recorder.settle(tag)
+            self.recorder.ended(tag, lambda: bool(tags.find(tag, tags.COMMAND)))
         self.send(("settled", tag))
 
     def starting_git(self, call: Call) -> None:

@@ -217,6 +217,14 @@ class Recorder:
         else:
             self.settle(tag)
 
+    def ended(self, tag: int, left_processes: Callable[[], bool]) -> None:
+        """Settles a command, but not the open files of what it left running, as in `server > log &`."""
+        if (entry := self._entries.get(tag)) and self._scope == EVERYTHING:
+            entry = self._next_entry(entry, list(entry.unstamped))
+            if entry.unstamped and left_processes():
+                return
+        self.settle(tag)
+
     def settle(self, tag: int) -> None:
         """Notes how the command left each path, so that later changes can be told from its own."""
         self._last = None

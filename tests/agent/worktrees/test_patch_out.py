@@ -123,3 +123,28 @@ def test_a_file_that_is_open_when_git_is_rolled_back_is_the_runs_own(project, ou
     done, lines = run(project, outside, [call("shell", command=script), say("done")], "--backend", backend)
     assert done.returncode == 0, done.stderr
     assert lines == {"new": ["+kept"], "log": ["+refused", "+refused", "+end"]}
+
+
+@brokered
+@pytest.mark.parametrize("backend", ["linux", "landlock"])
+@pytest.mark.parametrize("then", ["", "sleep 600"], ids=["ends", "runs-on"])
+def test_what_a_command_left_running_writes_later_is_the_runs_own(project, outside, backend, then):
+    wait = "until [ -s {} ]; do sleep 0.01; done".format
+    steps = [
+        call("shell", command=f"exec >log; {{ {wait('go')}; echo late; {then}\n}} &"),
+        call("shell", command=f"echo now >go; {wait('log')}"),
+        say("done"),
+    ]
+    done, lines = run(project, outside, steps, "--backend", backend)
+    assert done.returncode == 0, done.stderr
+    assert lines == {"go": ["+now"], "log": ["+late"]}
+    undone = agent("undo", "--yes", cwd=project)
+    assert (undone.returncode, (project / "log").exists()) == (0, False), undone.stderr
+
+
+@brokered
+def test_a_file_that_only_the_user_holds_open_is_not_the_runs_after_its_command(project, outside):
+    with open(project / "b", "a", buffering=1) as users:
+        steps = [call("shell", command="echo run >>b"), lambda _: (users.write("user\n"), say("done"))[1]]
+        done, lines = run(project, outside, steps)
+    assert (done.returncode, lines) == (1, {}) and "b (someone else changed it" in done.stderr
