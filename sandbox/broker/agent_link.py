@@ -11,7 +11,6 @@ import errno
 from sandbox.broker import git_processes
 from sandbox.broker.call import Wait, error
 from sandbox.ipc import protocol
-from sandbox.kernel import tags
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -116,7 +115,7 @@ class AgentLink:
         self.verdicts.pop(tag, None)
         self.gits.forget(tag)
         if self.recorder:
-            self.recorder.ended(tag, lambda: bool(tags.find(tag, tags.COMMAND)))
+            self.recorder.ended(tag)
         self.send(("settled", tag))
 
     def starting_git(self, call: Call) -> None:

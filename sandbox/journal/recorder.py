@@ -11,7 +11,7 @@ import os
 import stat
 import time
 
-from sandbox.common.open_files import is_open
+from sandbox.common.open_files import open_to_write_by
 from sandbox.journal import records as r
 from sandbox.journal import segment as segments
 from sandbox.journal.backups import Backups, is_git_state, packed_refs_of
@@ -26,6 +26,7 @@ from sandbox.journal.records import (
     stamp_of,
 )
 from sandbox.journal.segment import Segment
+from sandbox.kernel import tags
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -47,6 +48,10 @@ class _Entry:
         self.unstamped: dict[str, int] = {}  # each with its inode, or 0 for a new file
         self.waiting: list[str] = []  # those of them that `keep_up` saw last time
         self.noted: set[str] = set()  # paths that need only one record
+
+    def still_writing(self, places: list[str]) -> set[str]:
+        """Only the command's own processes count: what a program of the user's writes there is the user's."""
+        return open_to_write_by(lambda: tags.find(self.tag, tags.COMMAND), places)
 
 
 class Recorder:
@@ -217,11 +222,11 @@ class Recorder:
         else:
             self.settle(tag)
 
-    def ended(self, tag: int, left_processes: Callable[[], bool]) -> None:
+    def ended(self, tag: int) -> None:
         """Settles a command, but not the open files of what it left running, as in `server > log &`."""
         if (entry := self._entries.get(tag)) and self._scope == EVERYTHING:
             entry = self._next_entry(entry, list(entry.unstamped))
-            if entry.unstamped and left_processes():
+            if entry.unstamped:
                 return
         self.settle(tag)
 
@@ -234,7 +239,7 @@ class Recorder:
                 del self._entries[tag]
 
     def catch_up(self) -> None:
-        """Stamps what is no longer open to write, so that a long command absorbs no edit of the user's."""
+        """Stamps what each command has closed, so that a long one absorbs no edit of the user's."""
         for entry in self._entries.values():
             self._stamp_closed(entry, list(entry.unstamped))
         self.idle = STILL_OPEN_MS if any(entry.unstamped for entry in self._entries.values()) else None
@@ -257,7 +262,7 @@ class Recorder:
 
     def _next_entry(self, entry: _Entry, places: list[str]) -> _Entry:
         """Settles an entry, but passes on those `places` that are still open, as in `git diff > file`."""
-        still_open = [place for place in places if not is_git_state(place) and is_open(place, to_write=True)]
+        still_open = entry.still_writing([place for place in places if not is_git_state(place)])
         unstamped = {place: entry.unstamped.pop(place) for place in still_open}
         self.settle(entry.tag)
         following = self._add_entry(entry.tag, entry.backups)
@@ -340,7 +345,8 @@ class Recorder:
 
     def _stamp_closed(self, entry: _Entry, places: list[str]) -> None:
         self._last = None
-        self._stamp(entry, [place for place in places if not is_open(place, to_write=True)])
+        still_open = entry.still_writing(places)
+        self._stamp(entry, [place for place in places if place not in still_open])
 
     def _stamp(self, entry: _Entry, places: list[str] | None = None) -> None:
         log = []

@@ -143,6 +143,47 @@ def test_an_edit_is_asked_about_though_the_command_never_pauses(work):
     assert work.history.undo(dry_run=True).conflicts == (("f", "changed again since"),)
 
 
+@pytest.mark.parametrize(
+    "then",
+    ["sleep 600 &", "sleep 600 <f &", "read _", "git config core.bare; read _", "read _ 3<f"],
+)
+def test_what_a_program_of_the_users_writes_to_its_open_file_is_asked_about(work, then):
+    work.user("touch f")
+    work.history.begin_turn("a task")
+    with open(work.folder / "f", "a", buffering=1) as users:
+        process = work.box.spawn(f"echo agent >>f; {then}", stdin=subprocess.PIPE)
+        if then.endswith("&"):
+            process.collect(30)
+        stamped = b"\0A\0%d\0%b/f\0" % (process.tag, bytes(work.folder))
+        eventually(lambda: stamped in work.history.store.log(1))
+        users.write("mine\n")
+    process.close_stdin()
+    process.collect(30)
+    assert work.history.undo(dry_run=True).conflicts == (("f", "changed again since"),)
+
+
+def test_what_a_command_writes_through_a_mapping_is_its_own(work):
+    work.user("echo old >f")
+    work.history.begin_turn("a task")
+    script = """
+import mmap, os
+with open("f", "r+b") as file:
+    mapped = mmap.mmap(file.fileno(), 0)
+os.closerange(3, 100)
+open("closed", "w").close()
+input()
+mapped[:3] = b"new"
+"""
+    process = work.box.spawn([sys.executable, "-c", script], stdin=subprocess.PIPE)
+    eventually(
+        lambda: b"\0A\0%d\0%b/closed\0" % (process.tag, bytes(work.folder)) in work.history.store.log(1)
+    )
+    process.write(b"\n")
+    assert (process.collect(30).returncode, (work.folder / "f").read_text()) == (0, "new\n")
+    work.undo()
+    assert (work.folder / "f").read_text() == "old\n"
+
+
 def test_a_save_by_rename_over_a_file_that_a_command_holds_is_asked_about(workspace):
     (workspace / "f").write_text("old")
     with History(Permissions.workspace_write(workspace)) as history:
