@@ -46,6 +46,7 @@ class BrokerLink:
         self._lock = threading.Lock()  # for `closed` and `_awaited`
         self._awaited: dict[ToAgent, threading.Lock] = {}  # each is held until its reply comes
         self._numbers = itertools.count()
+        self._ended = threading.Event()
         self._expected = False  # the broker's end is no failure
 
     def start(self) -> None:
@@ -81,6 +82,10 @@ class BrokerLink:
 
     def expect_end(self) -> None:
         self._expected = True
+
+    def await_end(self) -> None:
+        """Once its launcher is closed, a broker writes its last records and exits."""
+        self._ended.wait(FLUSH_SECONDS)
 
     def close(self) -> None:
         self._expected = True
@@ -129,6 +134,7 @@ class BrokerLink:
                     self._awaited.popitem()[1].release()
             with self._sending:
                 self._socket.close()
+            self._ended.set()
 
     def _act(self, message: "ToAgent", fds: list[int]) -> None:
         match message[0]:

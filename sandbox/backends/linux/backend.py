@@ -200,6 +200,8 @@ class _Launcher(Launcher):
         if self._mountinfo >= 0:
             os.close(self._mountinfo)
             self._mountinfo = -1
+            if self.broker:
+                self.broker.await_end()  # The release can unmount folders that it has yet to look at.
             try:
                 self._backend.mounter.send(("release", self._number)).close()
             except SandboxError:

@@ -162,6 +162,13 @@ def test_what_a_program_of_the_users_writes_to_its_open_file_is_asked_about(work
     assert work.history.undo(dry_run=True).conflicts == (("f", "changed again since"),)
 
 
+@pytest.mark.parametrize("attempt", range(5))
+def test_a_file_that_is_open_when_the_sandbox_closes_is_undone_unasked(work, attempt):
+    work.turn("exec >log; sleep 600 2>&1 &")
+    work.box.close()
+    assert work.undo().removed == ("log",)
+
+
 def test_what_a_command_writes_through_a_mapping_is_its_own(work):
     work.user("echo old >f")
     work.history.begin_turn("a task")
