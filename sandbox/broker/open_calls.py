@@ -114,6 +114,7 @@ def _create_new(
     call.adopt_umask()
     # Only ever a new file: one that is there may be a FIFO or a device, and is checked as such.
     fd = call.hold(os.open(name, flags | os.O_EXCL, mode & 0o7777, dir_fd=parent))
+    files.recorder.created(files.tag, fd, place)
     return Descriptor(fd, bool(flags & os.O_CLOEXEC), at_once=not mode & 0o111)
 
 

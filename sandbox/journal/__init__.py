@@ -2,6 +2,7 @@
 
 Recording
     recorder    in the broker: logs each change before it happens, and keeps what it would destroy
+    writers     tells it who has a file open: the command, or a program of the user's
     scan/       where there is no broker, writes the same log by comparing two scans
     store       the logs and kept files on disk, in a `segment` for each turn or undo
     turns       begins and ends turns; `history` adds the public undo and diff

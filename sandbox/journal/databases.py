@@ -40,6 +40,11 @@ class Databases:
         for main, found in members.items():
             self._add(main, found, changes.began)
 
+    def companions(self, changing: set[str]) -> list[str]:
+        """The other files of each database that is about to change. Even a reader may rewrite those."""
+        mains = {main for path, main in self.units.items() if path in changing}
+        return [path for path, main in self.units.items() if main in mains and path not in changing]
+
     def _add(self, main: str, changes: list[Change], began: int) -> None:
         # Readers write the `-shm` file too, and make an empty `-wal`.
         if all(is_void(c, self._folders, self._aliases) or self._is_readers(c) for c in changes):

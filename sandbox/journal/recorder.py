@@ -11,7 +11,6 @@ import os
 import stat
 import time
 
-from sandbox.common.open_files import open_to_write_by
 from sandbox.journal import records as r
 from sandbox.journal import segment as segments
 from sandbox.journal.backups import Backups, is_git_state, packed_refs_of
@@ -26,7 +25,7 @@ from sandbox.journal.records import (
     stamp_of,
 )
 from sandbox.journal.segment import Segment
-from sandbox.kernel import tags
+from sandbox.journal.writers import OtherWriters, still_writing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,13 +44,9 @@ class _Entry:
     def __init__(self, tag: int, backups: Backups, savepoint: int) -> None:
         self.tag, self.backups, self.segment, self.savepoint = tag, backups, backups.segment, savepoint
         self.begun, self.digests_left = False, MAX_DIGESTS
-        self.unstamped: dict[str, int] = {}  # each with its inode, or 0 for a new file
+        self.unstamped: dict[str, int] = {}  # each with its inode, or 0 where that is not known
         self.waiting: list[str] = []  # those of them that `keep_up` saw last time
         self.noted: set[str] = set()  # paths that need only one record
-
-    def still_writing(self, places: list[str]) -> set[str]:
-        """Only the command's own processes count: what a program of the user's writes there is the user's."""
-        return open_to_write_by(lambda: tags.find(self.tag, tags.COMMAND), places)
 
 
 class Recorder:
@@ -74,6 +69,7 @@ class Recorder:
         self.idle: int | None = None  # milliseconds without a call, after which the broker calls `catch_up`
         self._due = 0.0  # of `keep_up`
         self._owners: dict[str, _Entry] = {}  # paths whose present content that entry need not keep
+        self._others = OtherWriters()
         self._last: tuple[_Entry, int, str, str, int | None] | None = None  # what `failed` takes back
 
     def creating(self, tag: int, parent: int, name: str, place: str, is_folder: bool) -> None:
@@ -88,12 +84,18 @@ class Recorder:
         if is_folder:
             self._rebuilt.known[place] = ""
 
+    def created(self, tag: int, fd: int, place: str) -> None:
+        """The command may hold the new file for long, while someone else saves another under its name."""
+        if (entry := self._entries.get(tag)) and place in entry.unstamped:
+            entry.unstamped[place] = os.fstat(fd).st_ino
+
     def writing(self, tag: int, fd: int, place: str) -> None:
         entry = self._enter(tag)
         if self._is_nameless(fd, place) or not entry or self._owners.get(place) is entry:
             return
         if not self._only_named(entry, place):
             status = os.fstat(fd)
+            self._others.opening(tag, place, status)
             content = self._keep(place, entry.backups.changing, fd, place, status)
             self._log(entry, place, _record(r.WRITE, tag, place, status, content))
             entry.unstamped[place] = status.st_ino
@@ -262,7 +264,7 @@ class Recorder:
 
     def _next_entry(self, entry: _Entry, places: list[str]) -> _Entry:
         """Settles an entry, but passes on those `places` that are still open, as in `git diff > file`."""
-        still_open = entry.still_writing([place for place in places if not is_git_state(place)])
+        still_open = still_writing(entry.tag, [place for place in places if not is_git_state(place)])
         unstamped = {place: entry.unstamped.pop(place) for place in still_open}
         self.settle(entry.tag)
         following = self._add_entry(entry.tag, entry.backups)
@@ -287,6 +289,7 @@ class Recorder:
         if self._clock >= 0 and (turn := int.from_bytes(os.pread(self._clock, 8, 0))) != self._turn:
             self.close()
             self._rebuilt.known.clear()
+            self._others = OtherWriters()
             self._turn = turn
         if entry := self._entries.get(tag):
             return entry
@@ -345,7 +348,7 @@ class Recorder:
 
     def _stamp_closed(self, entry: _Entry, places: list[str]) -> None:
         self._last = None
-        still_open = entry.still_writing(places)
+        still_open = still_writing(entry.tag, places)
         self._stamp(entry, [place for place in places if place not in still_open])
 
     def _stamp(self, entry: _Entry, places: list[str] | None = None) -> None:
@@ -358,9 +361,10 @@ class Recorder:
                 status, content = os.lstat(place), NONE
             except OSError:
                 continue  # It is gone, so there is nothing to stamp.
-            if inode and inode != status.st_ino:
-                # Someone else has replaced it. No file matches a stamp that holds only the mode.
-                if own and not is_git_state(place):
+            replaced = inode and inode != status.st_ino
+            if replaced or (not is_git_state(place) and self._others.may_have_changed(status)):
+                # It is not as the command alone left it. No file matches a stamp that holds only the mode.
+                if (own or not replaced) and not is_git_state(place):
                     log.append(encode(r.AFTER, entry.tag, place, f"{status.st_mode:o}"))
                 continue
             if ".git/" in place and self._scope == EVERYTHING and is_git_state(place):

@@ -6,7 +6,7 @@ So what an undo removes or overwrites is kept, and one that was cut short can be
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from policies.permissions import Permissions
@@ -27,7 +27,7 @@ class Restorer:
         self._failed: dict[str, str] = {}
         self._waiting: dict[str, str] = {}  # path: where it is meanwhile
 
-    def apply(self, steps: list[Step]) -> dict[str, str]:
+    def apply(self, steps: list[Step], companions: Collection[str] = ()) -> dict[str, str]:
         """Returns the paths that failed, each with its reason. A full disk raises OSError."""
         self._here, self._there = Folders(), Folders()
         # Folders that come, go or move. All other folders have the same path throughout.
@@ -35,6 +35,8 @@ class Restorer:
             p for s in steps if s.moved or not (s.state and s.source) for p in (s.path, s.source)
         }
         try:
+            for path in companions:
+                self._try(self._keep, Step(path, None))
             leaving = [step for step in steps if step.source and (step.moved or not step.state)]
             for step in sorted(leaving, key=lambda step: (step.source or "").split("/"), reverse=True):
                 self._try(self._take_away, step)
@@ -61,6 +63,11 @@ class Restorer:
             self._failed[path] = HOLDS_MORE if error.errno == errno.ENOTEMPTY else reason(error)
             if step.state and path in self._waiting:
                 self._failed[path] += f"; it is now at {self._waiting[path]}"
+
+    def _keep(self, step: Step) -> None:
+        if (now := self._here.status(step.path)) and stat.S_ISREG(now.st_mode):
+            with self._here.open(step.path) as fd:
+                self._recorder.writing(self._tag, fd, step.path)
 
     def _take_away(self, step: Step) -> None:
         assert step.source

@@ -190,7 +190,7 @@ class Store:
         from sandbox.journal.restore import Restorer
 
         with self.recorder(number) as recorder:
-            failed = Restorer(permissions, recorder, tag).apply(plan.steps)
+            failed = Restorer(permissions, recorder, tag).apply(plan.steps, plan.companions)
         stamps = ((r.stamp_at(path), old) for path, old in plan.alike.items() if path not in failed)
         self.add_aliases({new: old for new, old in stamps if new})
         return failed

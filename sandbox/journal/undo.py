@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing, nullcontext
 from typing import NamedTuple
 
+from sandbox.common.open_files import is_open
 from sandbox.journal import store as notes
 from sandbox.journal.changes import Changes, is_folder, with_present_stamps
 from sandbox.journal.databases import NOT_WHOLE, Databases
@@ -20,6 +21,7 @@ from sandbox.journal.undo_plan import NOT_KEPT, TEMPORARY, Plan, Planner, Step, 
 
 SCANNED = "found by comparing two scans, so perhaps your own"
 ONLY_COPY = "perhaps the only copy of what was not kept"
+BEING_WRITTEN = "a program has it open to write, and would lose what it writes next"
 
 
 class Turn(NamedTuple):
@@ -90,7 +92,14 @@ def draft(history: Turns, turn: Turn, keep: Collection[str] = ()) -> Draft:
         going = {step.source for step in plan.steps if not step.state}.intersection(made)
         conflicts = {unit_of(path): ONLY_COPY for path in going if path} | conflicts
     matters = any(not _is_noise(change.at or change.path) for change in changes.changes)
-    plan = plan._replace(conflicts=plan.conflicts | conflicts, skipped=skipped, held=held)
+    unlinked = (step.source for step in plan.steps if step.source and (step.write or not step.state))
+    being_written = {unit_of(path): BEING_WRITTEN for path in unlinked if is_open(path, to_write=True)}
+    plan = plan._replace(
+        conflicts=being_written | plan.conflicts | conflicts,
+        skipped=skipped,
+        held=held,
+        companions=databases.companions({step.path for step in plan.steps}),
+    )
     return Draft(plan, matters or meant or bool(skipped or turn.unfinished), changes.scanned)
 
 

@@ -40,6 +40,7 @@ class Plan(NamedTuple):
     skipped: dict[str, str]  # what cannot be put back, and why
     alike: dict[str, str]  # path: an earlier stamp of the content that it has once the steps are done
     held: Collection[str] = ()  # files whose changes stay, since commits that the user keeps hold them
+    companions: Collection[str] = ()  # files that stay as they are, but without which a redo is no use
 
 
 class Planner:

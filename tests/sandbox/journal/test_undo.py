@@ -14,6 +14,7 @@ from policies import Grant, Permissions
 from sandbox import Conflict, History, UndoError
 from sandbox.journal import databases, prune
 from sandbox.journal.scan import walk
+from sandbox.journal.undo import BEING_WRITTEN
 from tests.support.boxes import eventually
 from tests.support.recorded import Recorded, tree
 
@@ -189,6 +190,32 @@ mapped[:3] = b"new"
     assert (process.collect(30).returncode, (work.folder / "f").read_text()) == (0, "new\n")
     work.undo()
     assert (work.folder / "f").read_text() == "old\n"
+
+
+@pytest.mark.parametrize("saved", [True, False])
+def test_a_save_by_rename_over_a_file_that_a_command_made_and_holds_is_asked_about(work, saved):
+    work.history.begin_turn("a task")
+    process = work.box.spawn("{ echo agent; read _; } >f", stdin=subprocess.PIPE)
+    eventually(lambda: (work.folder / "f").exists() and (work.folder / "f").read_text())
+    work.user("sed -i s/agent/mine/ f" if saved else "cat f")
+    process.close_stdin()
+    process.collect(30)
+    assert work.history.undo(dry_run=True).conflicts == ((("f", "changed again since"),) if saved else ())
+
+
+@pytest.mark.parametrize("mode", ["a", "r"])
+def test_a_file_that_a_program_has_open_to_write_is_asked_about(work, mode):
+    work.user("echo old >changed")
+    work.turn("echo agent | tee -a changed >made")
+    with open(work.folder / "changed", mode), open(work.folder / "made", mode):
+        conflicts = dict(work.history.undo(dry_run=True).conflicts)
+    assert conflicts == dict.fromkeys(("changed", "made") if mode == "a" else (), BEING_WRITTEN)
+
+
+def test_a_file_that_only_the_sandboxs_own_server_held_is_not_asked_about(work):
+    work.turn("exec >>log 2>&1; sleep 600 &", "echo more >>log")
+    work.box.close()
+    assert work.undo().removed == ("log",)
 
 
 def test_a_save_by_rename_over_a_file_that_a_command_holds_is_asked_about(workspace):
@@ -370,6 +397,36 @@ def test_a_database_that_only_the_users_program_writes_is_left_alone(work, datab
         db.execute("insert into t values (3)")
         assert work.undo().summary.split("\n")[1:] == ["Removed: a"]
         assert db.execute("select count(*) from t").fetchone() == (3,)
+
+
+@pytest.mark.parametrize("journal", ["wal", "delete"])
+def test_a_commit_of_the_users_while_a_command_reads_is_asked_about(work, database, journal):
+    with closing(sqlite3.connect(database, isolation_level=None)) as db:
+        db.executescript(f"pragma journal_mode={journal}; insert into t values (2)")
+        work.history.begin_turn("a task")
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        process = work.box.spawn([sys.executable, "-ISc", f"{READ}; open('a', 'w'); input()"], **pipes)
+        eventually((work.folder / "a").exists)
+        db.execute("insert into t values (3)")
+    process.write(b"\n")
+    assert process.collect(30).returncode == 0
+    with pytest.raises(Conflict, match=r": dev\.db\."):
+        work.undo()
+    work.undo(False)
+    with closing(sqlite3.connect(database)) as db:
+        assert db.execute("select count(*) from t").fetchone() == (3,)
+
+
+def test_a_database_is_redone_whole_though_it_was_read_since_the_undo(work, database):
+    work.user(MIGRATE.replace("new", "mine"))  # which stays in the `-wal` file
+    work.turn(MIGRATE)
+    work.undo()
+    tables = "select name from sqlite_master where type = 'table' order by 1"
+    with closing(sqlite3.connect(database)) as db:
+        assert db.execute(tables).fetchall() == [("mine",), ("t",)]
+    assert work.undo(True, redo=True).skipped == ()
+    with closing(sqlite3.connect(database)) as db:
+        assert db.execute(tables).fetchall() == [("mine",), ("new",), ("t",)]
 
 
 @pytest.mark.parametrize("since", ["nothing", "written", "open"])
