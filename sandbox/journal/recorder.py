@@ -95,7 +95,8 @@ class Recorder:
             return
         if not self._only_named(entry, place):
             status = os.fstat(fd)
-            self._others.opening(tag, place, status)
+            if self._agent >= 0:  # In the agent's own recorder, the agent is who has the file open.
+                self._others.opening(tag, place, status)
             content = self._keep(place, entry.backups.changing, fd, place, status)
             self._log(entry, place, _record(r.WRITE, tag, place, status, content))
             entry.unstamped[place] = status.st_ino
