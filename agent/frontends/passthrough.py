@@ -233,6 +233,7 @@ def _forward_keys(process: Process, console: Console, undo: Undo) -> None:
         try:
             while data := _read(0):
                 console.typed(data)
+            process.close_stdin()  # our terminal was closed, and a program may outlive SIGHUP
         except BrokenPipeError:
             pass  # the command has ended
         finally:

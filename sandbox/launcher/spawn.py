@@ -18,6 +18,14 @@ INTERRUPTED = (
     -_signal.SIGKILL,
 )  # the last: a script that was cut short
 _IGNORED_BY_PYTHON = (_signal.SIGPIPE, _signal.SIGXFSZ)
+_PASSED_ON = (
+    _signal.SIGHUP,
+    _signal.SIGINT,
+    _signal.SIGQUIT,
+    _signal.SIGTERM,
+    _signal.SIGUSR1,
+    _signal.SIGUSR2,
+)
 
 
 def spawn(argv: list[str], env: dict[str, str], stdio: list[int], terminal: int | None) -> int:
@@ -84,12 +92,25 @@ def _become_session(stdio: list[int], terminal: int | None) -> None:
     _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
 
 
+def _await_exit(command: int) -> int:
+    """Signals come to our process group, which a command such as an interactive shell leaves."""
+    _signal.pthread_sigmask(_signal.SIG_BLOCK, {_signal.SIGCHLD})
+    while not (ended := os.waitpid(command, os.WNOHANG))[0]:
+        number = _signal.sigwait({_signal.SIGCHLD, *_PASSED_ON})
+        try:
+            if number != _signal.SIGCHLD and os.getpgid(command) != os.getpgrp():
+                os.kill(command, number)
+        except ProcessLookupError:
+            continue  # It has just ended.
+    return ended[1]
+
+
 def _lead_session(command: int) -> None:
     """When a session's leader ends, the kernel hangs up on the rest. After Ctrl-C, git ends at once, and its
     hook has yet to put the user's files back. So the leader is this process, which waits as a shell would."""
     _signal.set_wakeup_fd(-1)
     os.closerange(0, 1 << 16)
-    code = os.waitstatus_to_exitcode(os.waitpid(command, 0)[1])
+    code = os.waitstatus_to_exitcode(_await_exit(command))
     if code in INTERRUPTED:
         tags.await_clean_up(tags.tag_of(0), time.monotonic() + tags.CLEAN_UP_SECONDS)
     if code < 0 and code != -_signal.SIGKILL:

@@ -5,9 +5,11 @@ import os
 import subprocess
 import threading
 
+import psutil
 import pytest
 
 from agent.frontends.terminal.paint import PROMPT
+from tests.support.boxes import eventually
 from tests.support.driver import AGENT
 from tests.support.responses import call, say, stall
 from tests.support.tmux import Terminal
@@ -154,6 +156,31 @@ def test_a_skill_is_completed_and_called_by_its_name(stage, workspace):
     assert "/cut-v2 today" in stage.told() and f"{folder}/SKILL.md" in stage.told()
     terminal.send("/cut-v3")
     terminal.see("Did you mean /cut-v2?")
+
+
+def test_a_closed_terminal_ends_the_input_of_a_command_that_outlives_the_signal(workspace):
+    script = "trap '' HUP; echo reading; cat; touch ended"
+    with Terminal([*AGENT, "sandbox", "--", "sh", "-c", script], workspace) as terminal:
+        terminal.see("reading")
+        assert not (workspace / "ended").exists()
+    eventually((workspace / "ended").exists)
+
+
+def test_a_closed_terminal_ends_a_sandboxed_shell_and_its_job(workspace):
+    with Terminal([*AGENT, "sandbox", "--", "bash"], workspace) as terminal:
+        terminal.see("(sandbox) ")
+        terminal.type("sh -c 'echo job-$((1 + 1)); sleep 60'\r")
+        terminal.see("job-2")
+        processes = psutil.Process(terminal.shell_pid).children(recursive=True)
+        assert "bash" in [process.name() for process in processes]
+
+    def ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    eventually(lambda: all(map(ended, processes)))
 
 
 def test_a_sandboxed_shell_says_so_and_keeps_the_users_editor(workspace):
