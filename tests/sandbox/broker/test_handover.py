@@ -14,7 +14,9 @@ def test_a_dead_connection_from_the_same_port_is_not_taken_for_the_commands():
 
     handover = Handover(None)
     listener = handover._listener("127.0.0.1")
-    with socket.create_connection(listener.getsockname()) as earlier, socket.socket() as client:
+    with socket.socket() as earlier, socket.socket() as client:
+        earlier.bind(("127.0.0.1", 0))  # A port that `connect` picks may be shared with other connections.
+        earlier.connect(listener.getsockname())
         address = earlier.getsockname()
         earlier.sendall(b"another command's")
         earlier.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
