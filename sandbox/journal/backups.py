@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import stat
 
+from sandbox.journal.quota import Quota
 from sandbox.journal.records import LOST, NONE
 from sandbox.journal.segment import CHUNK, READ_FILE, Segment
 
@@ -32,8 +32,8 @@ def packed_refs_of(path: str) -> list[str]:
 class Backups:
     """Each method returns a record's content."""
 
-    def __init__(self, segment: Segment, roots: dict[str, int], limit: int) -> None:
-        self.segment, self._roots, self._room = segment, roots, limit
+    def __init__(self, segment: Segment, roots: dict[str, int], quota: Quota) -> None:
+        self.segment, self._roots, self._quota = segment, roots, quota
         # By path and inode: the ctime at the latest copy, that copy, and whether it is the first.
         self._large: dict[tuple[str, int], tuple[int, str, bool]] = {}
 
@@ -58,7 +58,7 @@ class Backups:
         if changed == status.st_ctime_ns and os.access(content, os.F_OK, dir_fd=self.segment.folder):
             return content
         if content and not first:
-            self._room += self.segment.discard(content)
+            self._quota.give_back(self.segment.discard(content))
         # Within one tick of the clock, a file can change again and keep its ctime.
         changed = status.st_ctime_ns if status.st_ctime_ns < self.segment.now() else 0
         fresh = self._copy(status, path, os.O_RDONLY, None)
@@ -97,8 +97,9 @@ class Backups:
     def _copy_open(self, source: int, status: os.stat_result) -> str:
         """Every copy counts against the limit. That of a small file has no holes."""
         size = max(status.st_blocks * 512, status.st_size if status.st_size <= CHUNK else 0)
-        if size > self._room:
-            raise OSError(errno.EDQUOT, "")
-        content = self.segment.copy(source)
-        self._room -= size
-        return content
+        self._quota.take(size)
+        try:
+            return self.segment.copy(source)
+        except OSError:
+            self._quota.give_back(size)
+            raise

@@ -14,6 +14,7 @@ import time
 from sandbox.journal import records as r
 from sandbox.journal import segment as segments
 from sandbox.journal.backups import Backups, is_git_state, packed_refs_of
+from sandbox.journal.quota import Quota
 from sandbox.journal.rebuilt import Rebuilt
 from sandbox.journal.records import (
     EVERYTHING,
@@ -57,9 +58,10 @@ class Recorder:
 
         Without the last two, as in an undo, `settings` gives the turn, and what cannot be kept is refused.
         """
-        self._scope, self._limit, roots, began, self._turn = settings
+        self._scope, limit, roots, began, self._turn = settings
         self._roots = dict(zip(roots, fds[1:], strict=False))
         self._store, self._clock, self._agent = (*fds[:1], *fds[1 + len(roots) :], -1, -1, -1)[:3]
+        self._quota = Quota(limit, self._clock)
         self._rebuilt = Rebuilt(roots, began)
         self._backups: Backups | None = None
         self._entries: dict[int, _Entry] = {}
@@ -307,7 +309,7 @@ class Recorder:
         return entry
 
     def _open(self, name: str) -> Backups:
-        return Backups(Segment(self._store, name), self._roots, self._limit)
+        return Backups(Segment(self._store, name), self._roots, self._quota)
 
     def _start_afresh(self, tag: int) -> None:
         """Drops this command's last segment, and those that the agent has removed as their commands ended."""

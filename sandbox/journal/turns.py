@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Self
 from policies.paths import outermost
 from policies.permissions import Permissions
 from sandbox.common import threads
+from sandbox.journal import quota
 from sandbox.journal import store as notes
 from sandbox.journal.recorder import YES
 from sandbox.journal.records import EVERYTHING, RecorderSettings
@@ -53,7 +54,7 @@ class Turns:
         self._began = time.time_ns()
         self._open = False
         self._protected = set(permissions.protected)  # undo must know, whichever process runs it
-        self._clock: int | None = None
+        self._clock: int | None = None  # holds the turn's number; its offset is the `Quota`'s count
         self._held: int | None = None
         self._scanner: Scanner | None = None
         self._lock = threading.RLock()
@@ -194,6 +195,7 @@ class Turns:
         if os.path.isdir(self.store.segment(number)):
             self._held = notes.lock(self.store.segment(number))
         if self._clock is not None:
+            quota.reset(self._clock)
             os.pwrite(self._clock, number.to_bytes(8), 0)
 
     def grown(self, size: int) -> None:

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from policies import Permissions
+from policies import Grant, Permissions
 from sandbox import History
 from sandbox.common import files
 from sandbox.journal.descriptors import Folders
@@ -145,3 +145,17 @@ def test_copies_stay_within_the_limit(begin, home, scripts):
     for script in scripts:
         work.user(script[5:]) if script.startswith("user:") else work.run(script)
     assert stored(home) < 2_100_000
+
+
+def test_the_brokers_of_a_turn_share_its_limit_and_the_next_turn_has_its_own(begin, home, outside):
+    (work := begin(limit=2_000_000)).user("for f in a b c d; do head -c 900000 /dev/urandom >$f; done")
+    work.history.begin_turn("a task")
+    for name in "abcd":  # A command with a grant of its own gets a new broker.
+        work.box.run(f"echo >>{name}", grants=[Grant("write", str(outside))], check=True)
+    assert 1_800_000 < stored(home) < 2_100_000
+    assert [text.split()[4] for text in work.told] == ["c", "d"]
+
+    before = work.user("cksum c d")
+    work.turn("echo >>c; echo >>d")
+    work.undo()
+    assert work.user("cksum c d") == before
