@@ -43,3 +43,9 @@ def guarded(workspace, sandbox):
     host("git init -q; mkdir -p .git/hooks", workspace)
     write(workspace, {".env": "SECRET"})
     return sandbox(read="all")
+
+
+@pytest.fixture
+def one_launcher(monkeypatch):
+    """These homes lie in the system's temp folder, where other programs keep adding files."""
+    monkeypatch.setattr("sandbox.backends.landlock.allow_list.Rights.outdated", lambda _: False)

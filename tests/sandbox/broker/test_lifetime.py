@@ -40,11 +40,7 @@ ON_THE_BROKER = {
     "limit it": "resource.prlimit(pid, resource.RLIMIT_NOFILE, (9, 9))",
 }
 
-
-@pytest.fixture(autouse=True)
-def one_launcher(monkeypatch):
-    """These homes lie in the system's temp folder, where other programs keep adding files."""
-    monkeypatch.setattr("sandbox.backends.landlock.allow_list.Rights.outdated", lambda _: False)
+pytestmark = pytest.mark.usefixtures("one_launcher")
 
 
 def family(box):

@@ -30,6 +30,7 @@ def on_the_host(kind):
         return {int(row.split()[1]) for row in list(table)[1:]}
 
 
+@pytest.mark.usefixtures("one_launcher")
 def test_commands_share_system_v_objects_by_key_and_none_is_left(box):
     make = """
 segment = call(libc.shmget(7, 4096, 0o3600))
