@@ -77,7 +77,6 @@ class Screen:
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._set_aside = ""  # the draft, while the input searches a list
         self._live, self._status = ANSI(""), ANSI("")
-        self._branch = (0.0, "")  # when it was read, and its name
         self._turn_began = 0.0
         self.buffer = Buffer(
             history=Recall(driver),
@@ -255,9 +254,7 @@ class Screen:
         parts = [Text(mode, f"bold {BAD}" if mode == "danger-full-access" else FAINT)]
         if session.policy.planning:
             parts = [Text("plan mode", f"bold {ACCENT}")]
-        if time.monotonic() - self._branch[0] > 1:
-            self._branch = time.monotonic(), git_state(session.settings.cwd, files.read) or ""
-        if branch := self._branch[1]:
+        if branch := git_state(session.settings.cwd, files.read):
             parts.append(clip(Text(views.one_line(branch), FAINT), self.transcript.width // 3))
         if known := self.transcript.usage:
             left = max(0, 1 - known.context_tokens / max(known.context_window, 1))
