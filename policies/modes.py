@@ -204,9 +204,7 @@ def parse_size(size: int | str) -> int:
     except (KeyError, ValueError, OverflowError):
         count = 0
     if not _MIN_MEMORY <= count < 1 << 62:
-        raise PolicyError(
-            f"{size!r} is not a memory limit. Write a size of at least 16M, such as 512M or 4G."
-        )
+        raise PolicyError(f"{size!r} cannot be a limit. Write a size of at least 16M, such as 512M or 4G.")
     return count
 
 
