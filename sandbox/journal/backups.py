@@ -34,8 +34,8 @@ class Backups:
 
     def __init__(self, segment: Segment, roots: dict[str, int], quota: Quota) -> None:
         self.segment, self._roots, self._quota = segment, roots, quota
-        # By path and inode: the ctime at the latest copy, that copy, and whether it is the first.
-        self._large: dict[tuple[str, int], tuple[int, str, bool]] = {}
+        # By path and inode: the ctime at the latest copy, and that copy.
+        self._large: dict[tuple[str, int], tuple[int, str]] = {}
 
     def going(self, parent: int, name: str, place: str, status: os.stat_result) -> str:
         """What is about to lose its name."""
@@ -50,19 +50,17 @@ class Backups:
         return self._copy(status, name, READ_FILE, parent)
 
     def changing(self, fd: int, place: str, status: os.stat_result) -> str:
-        """Of a large file, such as a database, a turn keeps only the first copy and the latest."""
+        """A large file, such as a database, is copied again only if it has changed."""
         path = f"/proc/self/fd/{fd}"
         if status.st_size <= CHUNK:
             return self._copy(status, path, os.O_RDONLY, None)
-        changed, content, first = self._large.get((place, status.st_ino), (0, "", False))
+        changed, content = self._large.get((place, status.st_ino), (0, ""))
         if changed == status.st_ctime_ns and os.access(content, os.F_OK, dir_fd=self.segment.folder):
             return content
-        if content and not first:
-            self._quota.give_back(self.segment.discard(content))
         # Within one tick of the clock, a file can change again and keep its ctime.
         changed = status.st_ctime_ns if status.st_ctime_ns < self.segment.now() else 0
         fresh = self._copy(status, path, os.O_RDONLY, None)
-        self._large[place, status.st_ino] = changed, fresh, not content
+        self._large[place, status.st_ino] = changed, fresh
         return fresh
 
     def git_state(self, place: str, status: os.stat_result) -> str:

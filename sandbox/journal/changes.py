@@ -46,6 +46,16 @@ class State(NamedTuple):
         with self.open() as fd:
             return read_whole(fd)
 
+    def digest(self) -> str:
+        """Of a small kept file. Else NONE."""
+        if not self.content.startswith("/"):
+            return NONE
+        try:
+            with self.open() as fd:
+                return digest_of(fd, stamp_of(os.fstat(fd)))
+        except OSError:
+            return NONE  # Then only its stamp tells whether it has changed.
+
 
 class Change(NamedTuple):
     path: str  # where it was
@@ -56,6 +66,7 @@ class Change(NamedTuple):
     disturbed: bool = False  # someone else changed it between two of these changes
     tag: int = 0  # the last command to change it
     since: int = 0  # the file system's time before the first change to it
+    by_user: bool = False  # `before` is what the user left in mid-turn, so it goes back if they keep theirs
 
     @property
     def is_folder(self) -> bool:
@@ -71,6 +82,7 @@ class Changes(NamedTuple):
     git: list["Versions"]  # of git's refs, reflogs and index, one for each command or savepoint
     objects: dict[str, str]  # path: kept content, of git objects that lost their last ref
     digests: dict[str, str]  # by stamp, of some files as a command left them
+    user_edits: list[Change]  # only what commands did to a file after the user's last edit in between
 
 
 # For each path, its content before and after, as in `State`. None: there was no such file.
@@ -114,7 +126,9 @@ def with_present_stamps(changes: Changes, folders: Folders) -> Changes:
             return change  # It cannot be read, so undo will ask.
         return change._replace(after=stamp) if same else change
 
-    return changes._replace(changes=list(map(restamped, changes.changes)))
+    return changes._replace(
+        changes=list(map(restamped, changes.changes)), user_edits=list(map(restamped, changes.user_edits))
+    )
 
 
 def has_content(folders: Folders, at: str, now: os.stat_result, before: State) -> bool:

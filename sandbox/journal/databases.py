@@ -39,6 +39,17 @@ class Databases:
                 self.alike[change.after] = change.before.stamp
         for main, found in members.items():
             self._add(main, found, changes.began)
+        # No one file of these is a whole database, so none may go back alone.
+        self.inseparable = {*self.conflicts, *self.skipped, *(m for m in members if len(members[m]) > 1)}
+        self.user_edits: list[Change] = []  # less those that readers make
+        for edit in changes.user_edits:
+            main = (place := edit.at or edit.path).rpartition("-")[0]
+            if place.endswith(_SIDES) and (main in mains or self._has_header(main, None)):
+                if place.endswith("-shm"):
+                    continue
+                self.units[place] = main
+                self.inseparable |= {main, place}
+            self.user_edits.append(edit)
 
     def companions(self, changing: set[str]) -> list[str]:
         """The other files of each database that is about to change. Even a reader may rewrite those."""

@@ -48,6 +48,7 @@ class Journal:
             yield
             return
         with self._keep.store.recorder(self._keep.turn) as recorder:
+            recorder.join(tag)
             recorder.writing(tag, fd, place)
             yield
 
@@ -72,7 +73,7 @@ class Journal:
                 replay.read(f"{self._scratch[0]}/{tag}.{number}")
             else:
                 return [NO_RECORD]
-            planner = Planner(replay.result(), permissions, keep.store.aliases() if keep else {})
+            planner = Planner(changes := replay.result(), permissions, keep.store.aliases() if keep else {})
             plan = planner.plan()
             if conflicts := plan.conflicts:
                 plan = planner.plan(keep=conflicts)
@@ -82,7 +83,7 @@ class Journal:
                 failed = Restorer(permissions, Recorder(NOT_RECORDED, []), tag).apply(plan.steps)
         except OSError:
             return [NO_RECORD]
-        left = {*conflicts, *plan.skipped, *failed}
+        left = {*conflicts, *plan.skipped, *failed, *(edit.at or edit.path for edit in changes.user_edits)}
         return sorted(path for path in left if not path.endswith("/__pycache__"))
 
     def end(self, tag: int) -> None:

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 SMALL = 64 << 10  # a file of this size is copied even if it only moves, so that it can come back unaltered
 MAX_DIGESTS = 100  # files of one command: enough for edits, and no burden on an install
-YES = b"y"
+YES, MAKE_ROOM = b"y", b"room"
 IDLE_MS, STILL_OPEN_MS = 20, 500
 BUSY_SECONDS = 0.5
 
@@ -58,10 +58,9 @@ class Recorder:
 
         Without the last two, as in an undo, `settings` gives the turn, and what cannot be kept is refused.
         """
-        self._scope, limit, roots, began, self._turn = settings
+        self._scope, self._limit, roots, began, self._turn = settings
         self._roots = dict(zip(roots, fds[1:], strict=False))
         self._store, self._clock, self._agent = (*fds[:1], *fds[1 + len(roots) :], -1, -1, -1)[:3]
-        self._quota = Quota(limit, self._clock)
         self._rebuilt = Rebuilt(roots, began)
         self._backups: Backups | None = None
         self._entries: dict[int, _Entry] = {}
@@ -73,6 +72,11 @@ class Recorder:
         self._owners: dict[str, _Entry] = {}  # paths whose present content that entry need not keep
         self._others = OtherWriters()
         self._last: tuple[_Entry, int, str, str, int | None] | None = None  # what `failed` takes back
+
+    def join(self, tag: int) -> None:
+        """What follows continues a command's changes, which its broker is in the middle of recording."""
+        if entry := self._enter(tag):
+            entry.begun = True
 
     def creating(self, tag: int, parent: int, name: str, place: str, is_folder: bool) -> None:
         if not (entry := self._enter(tag)) or self._only_named(entry, place):
@@ -309,7 +313,9 @@ class Recorder:
         return entry
 
     def _open(self, name: str) -> Backups:
-        return Backups(Segment(self._store, name), self._roots, self._quota)
+        return Backups(
+            Segment(self._store, name), self._roots, Quota(self._limit, self._clock, self._make_room)
+        )
 
     def _start_afresh(self, tag: int) -> None:
         """Drops this command's last segment, and those that the agent has removed as their commands ended."""
@@ -419,6 +425,11 @@ class Recorder:
             if self._may_lose(place, error):
                 return LOST
             raise
+
+    def _make_room(self) -> None:
+        """Waits while the agent drops the copies that undo will not need."""
+        os.write(self._agent, MAKE_ROOM)
+        os.read(self._agent, 1)
 
     def _may_lose(self, place: str, error: OSError) -> bool:
         """Tells the agent, and waits. With no place, the log has failed, and the change is refused anyway."""

@@ -1,30 +1,47 @@
 """Folds logs into net changes. Each file and folder is followed through its moves."""
 
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from sandbox.journal import records as r
 from sandbox.journal.backups import is_git_state
-from sandbox.journal.changes import Change, Changes, State, Versions, is_folder
+from sandbox.journal.changes import Change, Changes, State, Versions, is_folder, mode_of
 from sandbox.journal.records import LOST, NONE, stamp_at
+
+NO_PLACE = "a command changed a file of yours there, and another has its place"
+_NOT_EDITED = re.compile(r"/(\.git|__pycache__)/")
 
 
 class _Node:
     __slots__ = (
-        *("after", "before", "children", "disturbed", "folder", "gone", "held"),
-        *("name", "new", "origin", "parent", "path", "since", "stamped", "tag"),
+        *("after", "before", "children", "displaces", "disturbed", "edited", "folder", "gone"),
+        *("name", "new", "origin", "parent", "path", "since", "stamped", "tag", "vacated"),
     )
 
     def __init__(self, parent: "_Node | None", name: str, new: bool = False) -> None:
         self.parent, self.name = self.origin = parent, name  # no parent: the root, or removed
         self.path: str = f"{parent.path}/{name}" if parent else ""  # before any move
         self.new, self.folder, self.disturbed, self.tag, self.since = new, True, False, 0, 0
+        # Its path is one that something else is to get back.
+        self.displaces: bool = bool(parent and (parent.displaces or name in parent.vacated))
         self.before: State | None = None
         self.after: str | None = None
         self.stamped = False  # `after` was taken when the command had finished with it
+        self.edited = ""  # its stamp as someone else left it, if no command has written it since
         self.children: dict[str, _Node] = {}
-        self.held: set[str] = set()  # the names that something is to get back
+        self.vacated: set[str] = set()  # the names here that something was moved from, and is to get back
         self.gone: dict[str, _Node] = {}  # what first had each of these names here, and has been removed
+
+
+class _UserEdit(NamedTuple):
+    """A file as the user had left it when a command overwrote or removed it."""
+
+    node: _Node
+    parent: _Node
+    name: str
+    state: State
 
 
 class Replay:
@@ -32,6 +49,7 @@ class Replay:
         self._root = _Node(None, "")
         self._touched: dict[_Node, None] = {}
         self._named: dict[str, dict[str, int]] = {}
+        self._user_edits: dict[str, _UserEdit] = {}  # the last, by path before any folder's move
         self._began = 0
         self._uncovered: dict[str, str] = {}
         self._scanned = False
@@ -78,7 +96,9 @@ class Replay:
             else:
                 self._contents.add(content)
                 changed = int(other) if kind in (r.WRITE, r.REMOVE) else 1 << 63
-                node = self._existing(path, State(stamp, content, path, changed), by_command=tag != "0")
+                node = self._existing(path, state := State(stamp, content, path, changed), tag != "0")
+                if node.edited and kind in (r.WRITE, r.REMOVE):
+                    self._note_user_edit(node, state)
                 node.tag, node.since = int(tag), node.since or self._since.get(tag, 0)
                 if kind == r.MODE and other != NONE:  # the other side of an exchange
                     node.after = stamp
@@ -102,18 +122,18 @@ class Replay:
                 places[each] = None if folder is None else f"{folder}/{each.name}"
             return places[node]
 
-        changes = []
+        changes: dict[_Node, Change] = {}
         for node in self._touched:
             at = locate(node)
             if node.new and at and node.parent:
                 path = f"{node.parent.path}/{node.name}"
-                changes.append(Change(path, None, at, node.after, False, node.disturbed, node.tag))
+                changes[node] = Change(path, None, at, node.after, False, node.disturbed, node.tag)
             elif node.before:
                 moved = bool(at) and (node.parent, node.name) != node.origin
                 rest = node.after, moved, node.disturbed, node.tag, node.since
-                changes.append(Change(node.path, node.before, at, *rest))
+                changes[node] = Change(node.path, node.before, at, *rest)
         return Changes(
-            changes,
+            list(changes.values()),
             self._named,
             self._began,
             self._uncovered,
@@ -121,16 +141,46 @@ class Replay:
             self._git,
             self._objects,
             self._digests,
+            list(self._since_user_edits(changes, locate)),
         )
 
     def superseded(self) -> set[str]:
         """Contents that only rolling back a single command could need."""
         needed = {node.before.content for node in self._touched if node.before}
+        needed |= {edit.state.content for edit in self._user_edits.values()}
         return (
             self._contents
             - needed
             - {str(c) for each in self._git for version in each.values() for c in version}
         )
+
+    def _since_user_edits(
+        self, changes: dict[_Node, Change], locate: Callable[[_Node], str | None]
+    ) -> Iterator[Change]:
+        """From each of the user's versions to whatever the commands have left under its name."""
+        by_place = {change.at: node for node, change in changes.items()} if self._user_edits else {}
+        for path, edit in self._user_edits.items():
+            folder = locate(edit.parent)
+            node = by_place.get(at := path if folder is None else f"{folder}/{edit.name}")
+            rewritten = node and (
+                node is edit.node or (changes[node].path == path and not changes[node].moved)
+            )
+            if node and rewritten and not node.edited:
+                yield Change(path, edit.state, at, node.after, by_user=True)
+            else:  # Nothing is there, or another file that must not be replaced.
+                yield Change(path, edit.state, None, by_user=True)
+
+    def _note_user_edit(self, node: _Node, state: State) -> None:
+        state, node.edited = state._replace(stamp=node.edited), ""
+        # Git's own files are undone by their meaning, and Python makes its caches again.
+        if not node.parent or state.content == NONE or _NOT_EDITED.search(state.seen):
+            return
+        path = f"{node.parent.path}/{node.name}"
+        if node.parent.displaces or path in self._user_edits:
+            self._uncovered[path] = NO_PLACE
+        else:
+            state = state._replace(seen="" if state.seen == path else state.seen)
+            self._user_edits[path] = _UserEdit(node, node.parent, node.name, state)
 
     def _note_version(self, kind: str, tag: str, path: str, stamp: str, content: str, other: str) -> None:
         if kind in (r.MODE, r.NAMED, r.UNCOVERED, r.OBJECT) or is_folder(stamp):
@@ -150,7 +200,6 @@ class Replay:
         for name in names:
             if name not in node.children:
                 node.children[name] = _Node(node, name)
-                node.held.add(name)
             node = node.children[name]
         return node, last
 
@@ -172,22 +221,20 @@ class Replay:
         """An undo has asked about whatever it changes, so it need not be asked about again."""
         parent, name = self._slot(path)
         node = parent.children.get(name)
-        if node is None and name in parent.gone:  # someone else has put a file there since
+        # Someone else has put a file at a name that a command had freed.
+        put = not node and (name in parent.gone or name in parent.vacated or parent.displaces)
+        edited = put or (node and not self._is_as_left(node, state))
+        if by_command and (edited or not node):
+            self._user_edits.pop(f"{parent.path}/{name}", None)  # This is a later version of theirs.
+        if put:
             node = self._create(parent, name, is_folder(state.stamp))
-            node.disturbed = True
-        elif node is None:
+        elif not node:
             node = parent.children[name] = _Node(parent, name)
-            parent.held.add(name)
+        assert node
         if not by_command:
-            node.disturbed = False
-        elif node.after and node.stamped:
-            node.disturbed |= node.after != state.stamp
-        elif node.after:  # as it was moved, and the command may have gone on writing it
-            node.disturbed |= node.after.split(",")[3:4] != state.stamp.split(",")[3:4]
-        if node.disturbed and node.new and state.kept and name not in parent.held:
-            # The user has edited a file that a command made, so their version is what goes back.
-            node.new, node.origin, node.path = False, (parent, name), f"{parent.path}/{name}"
-            parent.held.add(name)
+            node.disturbed, node.edited = False, ""
+        elif edited:
+            node.disturbed, node.edited = True, state.stamp
         if not node.new and not (node.before and node.before.content != NONE):
             stamp = node.before.stamp if node.before else state.stamp
             node.before = State(stamp, state.content, "" if path == node.path else path, state.changed)
@@ -195,14 +242,21 @@ class Replay:
         self._touched[node] = None
         return node
 
+    def _is_as_left(self, node: _Node, state: State) -> bool:
+        """Also if it was written again with the same content, as by `git stash pop`."""
+        if not node.after or node.after == state.stamp:
+            return True
+        if not node.stamped:  # as it was moved, and the command may have gone on writing it
+            return node.after.split(",")[3:4] == state.stamp.split(",")[3:4]
+        digest = self._digests.get(node.after)
+        return bool(digest) and mode_of(node.after) == state.mode and digest == state.digest()
+
     def _remove(self, node: _Node) -> None:
         if node.parent:
             del node.parent.children[node.name]
         node.parent = None
         if node.before and (home := node.origin[0]):
             home.gone.setdefault(node.origin[1], node)
-        elif node.disturbed and not node.folder:
-            self._uncovered[node.path] = "a command removed it after you had changed it"
 
     def _move(self, node: _Node, parent: _Node, name: str, exchange: bool) -> None:
         above: _Node | None = parent
@@ -211,6 +265,8 @@ class Replay:
         if above or not node.parent:
             return  # into itself, which the kernel refused
         del node.parent.children[node.name]
+        if not node.new and (node.parent, node.name) == node.origin:
+            node.parent.vacated.add(node.name)
         if (other := parent.children.get(name)) and exchange:
             other.parent, other.name = node.parent, node.name
             node.parent.children[node.name] = other
@@ -220,7 +276,7 @@ class Replay:
             node.parent = None  # an editor's save: a new file is renamed over the old one
             self._create(parent, name, False)
             old.tag, old.after, old.stamped = node.tag, node.after, False
-            old.disturbed |= node.disturbed
+            old.disturbed, old.edited = old.disturbed or node.disturbed, node.edited
         else:
             node.parent, node.name = parent, name
             parent.children[name] = node
@@ -229,9 +285,15 @@ class Replay:
 def withdrawals(records: list[list[str]]) -> bytes:
     """Records that take back a last move or removal which its writer was killed too soon to make."""
     found = []
+    # By path, the last record that put something there. What is there now may be that.
+    arrivals = {
+        other if kind == r.MOVE else path: at
+        for at, (kind, _, path, _, _, other) in enumerate(records)
+        if kind in (r.CREATE, r.MOVE)
+    }
     for at in {record[1]: at for at, record in enumerate(records)}.values():
         kind, tag, path, stamp, _, other = records[at]
-        if kind in (r.MOVE, r.EXCHANGE, r.REMOVE) and stamp_at(path) == stamp:
+        if kind in (r.MOVE, r.EXCHANGE, r.REMOVE) and arrivals.get(path, 0) <= at and stamp_at(path) == stamp:
             replaces = kind != r.REMOVE and records[at - 1][:3] == [r.REMOVE, tag, other] and stamp_at(other)
             found.append(r.encode(r.FAILED, int(tag), NONE, "2" if replaces else "1"))
     return b"".join(found)

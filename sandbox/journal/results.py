@@ -46,7 +46,8 @@ class UndoResult(NamedTuple):
         parts |= {f"Not undone ({why})": paths for why, paths in _by_reason(dict(self.skipped)).items()}
         lines = [f"{label}: {listed(paths)}" for label, paths in parts.items() if paths]
         lines = lines or ["Its changes are gone already."]
-        if branches := [name for path in self.kept if (name := path.partition(".git/refs/heads/")[2])]:
+        untouched = (path for path in self.kept if ".git/refs/heads/" in path and path not in self.restored)
+        if branches := [path.partition(".git/refs/heads/")[2] for path in untouched]:
             lines.append(f"No commit was taken off {listed(branches)}. To take one back, use `git revert`.")
         if self.passed:
             lines.append(

@@ -78,16 +78,12 @@ class Segment:
             file.writelines(pieces)
         return name
 
-    def discard(self, content: str) -> int:
-        """Returns the bytes that it held."""
+    def discard(self, content: str) -> None:
         try:
             if is_file(content):
-                size = os.lstat(content, dir_fd=self.folder).st_blocks * 512
                 os.unlink(content, dir_fd=self.folder)
-                return size
         except OSError:
             pass  # Pruning removes it with its segment.
-        return 0
 
     def close(self) -> None:
         os.close(self.log)

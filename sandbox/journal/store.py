@@ -9,7 +9,7 @@ import fcntl
 import os
 from _blake2 import blake2b  # hashlib would load OpenSSL
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from policies.paths import entries
@@ -150,19 +150,29 @@ class Store:
 
     def seal(self, number: int, hold: Callable[[], AbstractContextManager[object]]) -> int:
         """Ends a segment: keeps the git objects that its undo needs, and drops large files that it won't."""
-        log, path = self.log(number), self.segment(number)
+        log = self.log(number)
         if b".git/" in log and b"refs" in log:
             from sandbox.journal.git.reachable import keep_unreferenced
 
             with closing(self.open(number)) as segment:
                 keep_unreferenced(self.replay(number).result(), segment, hold)
-        sizes = {entry.path: entry.stat(follow_symlinks=False).st_blocks * 512 for entry in entries(path)}
+        size = self.drop_superseded(number)[0]
+        self.note(number, (SIZE, str(size)))
+        return size
+
+    def drop_superseded(self, number: int) -> tuple[int, int]:
+        """Removes the large files that undo will not need. Returns the bytes that stay, and those that go."""
+        sizes, dropped, path = {}, 0, self.segment(number)
+        for entry in entries(path):
+            with suppress(FileNotFoundError):  # A broker may discard one meanwhile.
+                sizes[entry.path] = entry.stat(follow_symlinks=False).st_blocks * 512
         large = {name for name, size in sizes.items() if size > CHUNK and name != f"{path}/{r.LOG}"}
         for name in large & self.replay(number).superseded() if large else ():
-            os.unlink(name)
-            del sizes[name]
-        self.note(number, (SIZE, str(size := sum(sizes.values()))))
-        return size
+            size = sizes.pop(name)
+            with suppress(FileNotFoundError):  # Another broker has asked for room too.
+                os.unlink(name)
+                dropped += size
+        return sum(sizes.values()), dropped
 
     def aliases(self) -> dict[str, str]:
         return {new: old for _, _, new, old, _, _ in _read(f"{self.shared}/{ALIASES}")}

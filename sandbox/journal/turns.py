@@ -15,7 +15,7 @@ from policies.permissions import Permissions
 from sandbox.common import threads
 from sandbox.journal import quota
 from sandbox.journal import store as notes
-from sandbox.journal.recorder import YES
+from sandbox.journal.recorder import MAKE_ROOM, YES
 from sandbox.journal.records import EVERYTHING, RecorderSettings
 from sandbox.journal.results import Changed, UndoError, shown
 from sandbox.journal.segment import PIN_FOLDER, READ_FOLDER
@@ -242,6 +242,10 @@ class Turns:
         """A broker waits here before a change that it cannot keep. If this thread dies, that is refused."""
         try:
             while question := broker.recv(1 << 13):
+                if question == MAKE_ROOM:
+                    self._make_room()
+                    broker.send(YES)
+                    continue
                 code, _, place = os.fsdecode(question).partition(" ")
                 cause = (
                     "it exceeds undo_max_size"
@@ -257,6 +261,15 @@ class Turns:
             pass  # The broker has ended.
         finally:
             broker.close()
+
+    def _make_room(self) -> None:
+        """It takes no lock: whoever holds ours may be waiting for the broker that asks."""
+        try:
+            dropped = self.store.drop_superseded(self.turn)[1]
+        except OSError:
+            return  # The broker finds no more room, and says so.
+        if self._clock is not None:
+            quota.lower(self._clock, dropped)
 
     def _may_lose(self, text: str) -> bool:
         if text in self._told:

@@ -18,6 +18,7 @@ from sandbox.journal.results import Confirm, Conflict, Resolve, UndoError, UndoR
 from sandbox.journal.store import REDO, TURN, UNDO, UNTITLED, Part
 from sandbox.journal.turns import Turns
 from sandbox.journal.undo_plan import NOT_KEPT, TEMPORARY, Plan, Planner, Step, lies_in
+from sandbox.journal.user_edits import OVERWRITTEN, UserEdits
 
 SCANNED = "found by comparing two scans, so perhaps your own"
 ONLY_COPY = "perhaps the only copy of what was not kept"
@@ -64,11 +65,14 @@ def changes_of(history: Turns, turns: Sequence[Turn]) -> Changes:
 
 def draft(history: Turns, turn: Turn, keep: Collection[str] = ()) -> Draft:
     changes, aliases = changes_of(history, [turn]), history.store.aliases()
-    if not (changes.changes or changes.named or changes.uncovered):
+    if not (changes.changes or changes.named or changes.uncovered or changes.user_edits):
         return Draft(Plan([], {}, {}, {}), bool(turn.unfinished), False)
     with closing(Folders()) as folders:
         databases = Databases(changes, folders, aliases)
-        changes = changes._replace(changes=databases.changes)
+        edits = UserEdits(databases.user_edits, folders, aliases)
+        changes = changes._replace(
+            changes=edits.with_kept(databases.changes, {*keep} - databases.inseparable)
+        )
         history.store.add_aliases({new: old for new, old in databases.alike.items() if new not in aliases})
         conflicts, skipped, meant = databases.conflicts, databases.skipped, False
         git_unit: Callable[[str], str] = str
@@ -91,11 +95,12 @@ def draft(history: Turns, turn: Turn, keep: Collection[str] = ()) -> Draft:
         made = (c.at for c in changes.changes if c.at and not c.before and not c.is_folder)
         going = {step.source for step in plan.steps if not step.state}.intersection(made)
         conflicts = {unit_of(path): ONLY_COPY for path in going if path} | conflicts
-    matters = any(not _is_noise(change.at or change.path) for change in changes.changes)
+    overwritten = {unit_of(path): OVERWRITTEN for path in edits.at_stake(plan.steps)}
+    matters = bool(overwritten) or any(not _is_noise(change.at or change.path) for change in changes.changes)
     unlinked = (step.source for step in plan.steps if step.source and (step.write or not step.state))
     being_written = {unit_of(path): BEING_WRITTEN for path in unlinked if is_open(path, to_write=True)}
     plan = plan._replace(
-        conflicts=being_written | plan.conflicts | conflicts,
+        conflicts=being_written | plan.conflicts | overwritten | conflicts,
         skipped=skipped,
         held=held,
         companions=databases.companions({step.path for step in plan.steps}),

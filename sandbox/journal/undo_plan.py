@@ -32,6 +32,7 @@ class Step(NamedTuple):
     source: str | None = None  # the file or folder that becomes `path`; None: it is made anew
     write: bool = False  # the content comes from `state`
     moved: bool = False
+    by_user: bool = False  # it brings back the user's own version, so it is part of keeping that
 
 
 class Plan(NamedTuple):
@@ -57,12 +58,12 @@ class Planner:
         self._made = {c.at for c in changes.changes if c.before is None}
         self._removed = {c.path for c in changes.changes if c.at is None}
         self._by_place = {c.at: c for c in changes.changes}
-        self._arrived = self._made | {c.at for c in changes.changes if c.moved}
 
     def plan(self, keep: Collection[str] = ()) -> Plan:
         """`keep` holds the conflicts that are to stay as they are. The other conflicts are overwritten."""
         self._folders = Folders()
         self._moved = {c.path: c.at for c in self._all.changes if c.moved and c.at}
+        self._arrived = self._made | {c.at for c in self._all.changes if c.moved}
         self._slots: dict[str, str | None] = {}
         try:
             self._guard = Guard(self._permissions, self._folders, self._all)
@@ -132,7 +133,7 @@ class Planner:
             self._add(change, Step(change.path, None, change.at), ours or self._is_intact(change, now))
 
     def _add(self, change: Change, step: Step, intact: bool) -> None:
-        self._plan.steps.append(step)
+        self._plan.steps.append(step._replace(by_user=True) if change.by_user and intact else step)
         if not intact:
             self._plan.conflicts[self._unit_of(step.source or step.path)] = (
                 CHANGED if change.after else UNKNOWN
@@ -175,7 +176,11 @@ class Planner:
     def _feasible(self, keep: Collection[str]) -> list[Step]:
         """Drops the steps that are kept, and then those whose way is blocked by what stays."""
         skipped = self._plan.skipped
-        steps = [step for step in self._plan.steps if self._unit_of(step.source or step.path) not in keep]
+        steps = [s for s in self._plan.steps if s.by_user or self._unit_of(s.source or s.path) not in keep]
+        users = {step.path for step in steps if step.by_user}
+        displaced = [step for step in steps if step.state and step.path in users and not step.by_user]
+        skipped |= {step.source or step.path: TAKEN for step in displaced}
+        steps = [step for step in steps if step not in displaced]
         removed = {step.path for step in steps if not step.state}
         mixed = self._guard.mixed_git_folders({step.path for step in steps}, removed)
         skipped |= dict.fromkeys(mixed, UNSAFE)
@@ -184,6 +189,7 @@ class Planner:
             self._moved = {s.path: s.source for s in steps if s.moved and s.source}
             self._slots = {}
             leaving = {s.source: s for s in steps if s.source and (s.moved or not s.state)}
+            self._arrived &= leaving.keys()  # A folder that stays still holds its names.
             blocked = {
                 step.path
                 for step in steps

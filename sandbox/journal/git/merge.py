@@ -35,6 +35,7 @@ PRUNED = "git has since pruned what it needs"
 SHALLOW = "the commits that were fetched stay, and lack their parents"
 CHECKED_OUT = "you have checked this branch out since"
 ELSEWHERE = "you have checked out other commits since"
+YOUR_COMMIT = "it holds, or held, a commit that you made during the turn"
 STASH = "refs/stash"
 # Git rewrites these as it goes. They are put back if nobody else has, and never asked about.
 _NOTES = re.compile(r".*/(\w+_(HEAD|EDITMSG)|AUTO_MERGE|gc\.\w+|info/(refs|packs))")
@@ -146,13 +147,15 @@ class Repositories:
         edits = Edits(map(self._completed, versions), self._size)
         if any(version[1] == LOST for each in versions for version in each.values()):
             self.conflicts[git] = UNKNOWN
-            if git in self._keep:
-                return
         self._refs: dict[str, bytes | None] = {}  # as they are to be
         returning = {
             path: kept for path, kept in self._returning.items() if beneath(path, f"{common}/objects")
         }
         with stores.opened(common, returning) as objects:
+            if git in self._keep and git in self.conflicts:
+                if kept := self._kept_commits(edits, objects, pinned=True):
+                    self._keep_committed(kept)
+                return
             # If the user keeps their commit on this branch, HEAD and the committed files stay with it.
             branch = os.fsdecode(self._read("HEAD") or b"").removeprefix("ref: ").strip()
             pinned = f"{git}/HEAD" in self._keep or f"{common}/{branch}" in self._keep
@@ -284,7 +287,7 @@ class Repositories:
         ):
             head = self._read(os.path.relpath(f"{git}/HEAD", self._git)) or b""
             staying.add(os.fsdecode(head).removeprefix("ref: ").strip())  # a kept worktree's branch
-        if not edits.refs:
+        if not (edits.refs or edits.since_user):
             return staying
         branches = (f"{self._git}/refs/heads/", f"{self._git}/HEAD")
         if any(path.startswith(branches) for path in self._keep):  # It may hold what was fetched or pushed.
@@ -309,7 +312,34 @@ class Repositories:
                 staying.add(name)
             else:
                 self._refs[name] = edit.before
+        for name, edit in edits.since_user.items():
+            now = self._read(name) or packed.get(name)
+            if self._ask_about_users_commit(name, edit.before, now, edits, objects) and now == edit.after:
+                self._refs[name] = edit.before
+                staying.add(name)
         return staying
+
+    def _ask_about_users_commit(
+        self, name: str, value: bytes | None, now: bytes | None, edits: Edits, objects: Objects
+    ) -> bool:
+        """The user gave that ref `value` in mid-turn. True if it must go back there, for them to keep it."""
+
+        def holds(tip: bytes | None) -> bool:
+            return objects.contains(ids_in(tip, self._size), ids_in(value, self._size))
+
+        # A command may have merged or renamed the branch, and undoing that would lose the commit.
+        others = () if holds(now) else [other for other in edits.refs if other.startswith("refs/heads/")]
+        moved = {other: edits.refs[other] for other in (name, *others) if other in edits.refs}
+        holders = [other for other, edit in moved.items() if holds(edit.after) and not holds(edit.before)]
+        self.conflicts |= {f"{self._git}/{other}": YOUR_COMMIT for other in holders}
+        if holders or holds(now):
+            return False
+        self.meant, path = True, f"{self._git}/{name}"
+        if not objects.is_whole(ids_in(value, self._size)):
+            self.skipped[path] = PRUNED
+            return False
+        self.conflicts[path] = YOUR_COMMIT
+        return path in self._keep
 
     def _has_gone_on(self, edits: Edits) -> bool:
         """Whether the user has committed on the branch that the turn checked out."""
@@ -394,9 +424,9 @@ class Repositories:
         now = self._stamp(path := f"{self._git}/{name}")
         now = None if is_folder(now) else now
         if data is not None:
-            self.changes.append(
-                Change(path, self._new_state(0o666)._replace(data=data), path if now else None, now)
-            )
+            state = self._new_state(0o666)._replace(data=data)
+            by_user = name in self._refs and path in self._keep  # A kept ref moves only to their commit.
+            self.changes.append(Change(path, state, path if now else None, now, by_user=by_user))
         elif now:
             self.changes.append(Change(path, None, path, now))
 

@@ -46,7 +46,7 @@ class Objects:
     def only_for(self, tips: Iterable[bytes]) -> set[bytes]:
         """What `tips` lead to, and the present refs may not. Raises Missing."""
         found: set[bytes] = set()
-        for name in self._unreferenced(list(tips)):
+        for name in self._beyond(list(tips), self._present_tips()):
             found.add(name)
             _, tree, parents = self._commit(name) or (0, None, [])
             if tree:
@@ -63,6 +63,9 @@ class Objects:
             return False
         return True
 
+    def contains(self, tips: list[bytes], commits: list[bytes]) -> bool:
+        return not self._beyond(commits, tips)
+
     def lacks_parents(self, names: Iterable[bytes]) -> bool:
         parents = (parent for name in names for parent in (self._commit(name) or (0, None, []))[2])
         return not all(map(self.store.has, parents))
@@ -75,8 +78,7 @@ class Objects:
             self._commits[name] = found and (int(time[1]) if time else 0, *self.store.links(name))
         return self._commits[name]
 
-    def _unreferenced(self, tips: list[bytes]) -> list[bytes]:
-        """Newest first, as `git rev-list` goes, until all that is left is within reach of a ref."""
+    def _present_tips(self) -> list[bytes]:
         if self._tips is None:
             values: dict[str, bytes] = {}  # A ref's own file comes later, and overrides `packed-refs`.
             for path in refs.ref_files(self._common, MAX_REFS):
@@ -85,7 +87,11 @@ class Objects:
                 for ref, value in refs.parse(path, files.read(path, refs.MAX_BYTES) or b"", self._size):
                     values[f"{self._common}/{ref}" if ref else path] = value
             self._tips = list(values.values())
-        reached = dict.fromkeys(tips, False) | dict.fromkeys(self._tips, True)
+        return self._tips
+
+    def _beyond(self, tips: list[bytes], others: list[bytes]) -> list[bytes]:
+        """Newest first, as `git rev-list` goes, until all that is left is within reach of `others`."""
+        reached = dict.fromkeys(tips, False) | dict.fromkeys(others, True)
         waiting = {name for name in tips if not reached[name]}
         if not waiting:
             return []
@@ -150,7 +156,8 @@ def keep_unreferenced(
             edits = Edits(versions, size)
         except Unreadable:
             continue  # Undo leaves this repository's refs, and says so.
-        tips = [name for edit in edits.refs.values() for name in ids_in(edit.before, size)]
+        values = (edit.before for edit in (*edits.refs.values(), *edits.since_user.values()))
+        tips = [name for value in values for name in ids_in(value, size)]
         dropped = (line for _, removed, _ in edits.logs.get("logs/refs/stash", ()) for line in removed)
         tips += [name for line in dropped for name in ids_in(line, size)[-1:]]
         if not tips:

@@ -101,6 +101,7 @@ class Edits:
         """Each of `versions` goes by names in that folder."""
         self.refs: dict[str, Edit[bytes | None]] = {}
         self.logs: dict[str, list[LogEdit]] = {}
+        self._by_user: dict[str, bytes] = {}  # the last value that they gave a ref between two commands
         self.packed_only: set[str] = set()  # the refs whose own files were never touched
         self._loose: set[str] = set()
         self._indexes: list[list[str | None]] = []
@@ -113,6 +114,12 @@ class Edits:
                 elif name.startswith("logs/") and not name.endswith(".lock"):
                     old, new = ((read(content) or b"").splitlines(True) for content in version)
                     self.logs.setdefault(name, []).append(LogEdit(without(new, old), without(old, new), old))
+        # From each of those values that undoing would not bring back, to what the commands left.
+        self.since_user = {
+            name: Edit[bytes | None](value, self.refs[name].after)
+            for name, value in self._by_user.items()
+            if value != self.refs[name].before and not name.startswith(("refs/remotes/", "refs/stash"))
+        }
         self.refs = {name: edit for name, edit in self.refs.items() if edit.before != edit.after}
 
     def index(self) -> dict[bytes, Edit[list[bytes] | None]]:
@@ -141,7 +148,11 @@ class Edits:
                     new.get(name) if after is None else read(after),
                 )
 
-        _follow(self.refs, values(), lambda value: value)
+        edits = list(values())
+        for name, before, after in edits:
+            if before and name in self.refs and before not in (after, self.refs[name].after):
+                self._by_user[name] = before
+        _follow(self.refs, edits, lambda value: value)
 
 
 K = TypeVar("K")

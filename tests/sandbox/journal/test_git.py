@@ -1,5 +1,7 @@
 """Git is undone by meaning."""
 
+from pathlib import Path
+
 import pytest
 
 from sandbox import Conflict, Sandbox
@@ -284,3 +286,20 @@ def test_an_index_that_cannot_come_back_is_not_called_restored(work, repository)
     work.user(GC)
     result = work.undo()
     assert ".git/index" in dict(result.skipped) and ".git/index" not in result.restored
+
+
+def test_a_change_to_masked_settings_in_mid_command_is_undone_unasked(begin, repository):
+    sh(repository, "git remote add up https://me:pwMadeUp77xx@forge.invalid/r.git")
+    before = (work := begin()).user(STATE)
+    work.turn("git switch -qc one --track main; echo 1 >>a; git commit -qam agent; git branch -m two")
+    work.undo()
+    assert work.user(STATE) == before
+
+
+def test_committed_files_stay_with_a_repository_whose_last_change_is_unknown(work, repository):
+    work.turn("echo 1 >>a; git commit -qam agent; echo 1 >>b")
+    log = Path(work.history.store.segment(1), "log")  # as a broker that was killed leaves it
+    records = log.read_bytes().split(b"\0\0")
+    log.write_bytes(b"\0\0".join(r for r in records if not (r.startswith(b"A") and b"/logs/" in r)))
+    assert work.undo(False).kept == (".git",)
+    assert work.user("git log -1 --format=%s; git status -s") == "agent\n"

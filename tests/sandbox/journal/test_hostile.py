@@ -159,3 +159,15 @@ def test_the_brokers_of_a_turn_share_its_limit_and_the_next_turn_has_its_own(beg
     work.turn("echo >>c; echo >>d")
     work.undo()
     assert work.user("cksum c d") == before
+
+
+@pytest.mark.parametrize("new_brokers", [False, True])
+def test_repeated_copies_of_one_file_leave_room_for_another(begin, home, outside, new_brokers):
+    work = begin(limit=4_000_000)
+    before = work.user("for f in a b; do head -c 1500000 /dev/urandom >$f; done; cksum a b")
+    work.history.begin_turn("a task")
+    for name in "aaaab":
+        work.box.run(f"echo >>{name}", grants=[Grant("write", str(outside))] * new_brokers, check=True)
+        assert stored(home) < 4_100_000
+    work.undo()
+    assert (work.user("cksum a b"), work.told) == (before, [])

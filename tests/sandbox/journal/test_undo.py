@@ -15,6 +15,7 @@ from sandbox import Conflict, History, UndoError
 from sandbox.journal import databases, prune
 from sandbox.journal.scan import walk
 from sandbox.journal.undo import BEING_WRITTEN
+from sandbox.journal.user_edits import OVERWRITTEN
 from tests.support.boxes import eventually
 from tests.support.recorded import Recorded, tree
 
@@ -26,7 +27,7 @@ def stored(home):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a broker")
 def test_random_turns_are_undone_and_redone_exactly(workspace):
-    for seed in range(int(os.environ.get("AGENT_TEST_SEEDS") or 25)):
+    for seed in range(int(os.environ.get("AGENT_TEST_SEEDS") or 40)):
         chance = random.Random(seed)
         with History(Permissions.workspace_write(workspace), f"seed-{seed}") as history:
             command = Recorded(workspace, *history.for_broker((str(workspace),)))
@@ -57,6 +58,14 @@ def test_odd_names_modes_and_links_come_back(either, workspace):
     after = tree(workspace)
     assert (either.undo().skipped, tree(workspace)) == ((), before)
     assert (either.undo(redo=True).skipped, tree(workspace)) == ((), after)
+
+
+def test_a_folder_that_another_was_moved_in_place_of_comes_back(work, workspace):
+    work.user("mkdir d e; echo old >d/f; echo new >e/f")
+    before = tree(workspace)
+    work.turn("rm -r d", "mv e d", "echo more >>d/f")
+    work.undo()
+    assert tree(workspace) == before
 
 
 def test_what_was_moved_is_moved_back(begin, repository, outside):
@@ -229,7 +238,7 @@ def test_a_save_by_rename_over_a_file_that_a_command_holds_is_asked_about(worksp
         command.recorder.catch_up()
         command.write("f", "more", "a")
         command.close()
-        assert history.undo(dry_run=True).conflicts == (("f", "changed again since"),)
+        assert history.undo(dry_run=True).conflicts == (("f", OVERWRITTEN),)
 
 
 def test_what_may_be_the_only_copy_is_not_removed_unasked(begin, workspace):
