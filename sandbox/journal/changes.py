@@ -82,6 +82,7 @@ class Changes(NamedTuple):
     git: list["Versions"]  # of git's refs, reflogs and index, one for each command or savepoint
     objects: dict[str, str]  # path: kept content, of git objects that lost their last ref
     digests: dict[str, str]  # by stamp, of some files as a command left them
+    written: set[str]  # each file that commands wrote, and each folder that they moved, even if to no effect
     user_edits: list[Change]  # only what commands did to a file after the user's last edit in between
 
 

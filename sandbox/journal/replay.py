@@ -34,6 +34,10 @@ class _Node:
         self.vacated: set[str] = set()  # the names here that something was moved from, and is to get back
         self.gone: dict[str, _Node] = {}  # what first had each of these names here, and has been removed
 
+    def was_only_opened(self) -> bool:
+        in_place = (self.parent, self.name) == self.origin and not (self.folder or self.disturbed)
+        return in_place and self.before is not None and self.before.stamp == self.after
+
 
 class _UserEdit(NamedTuple):
     """A file as the user had left it when a command overwrote or removed it."""
@@ -50,6 +54,7 @@ class Replay:
         self._touched: dict[_Node, None] = {}
         self._named: dict[str, dict[str, int]] = {}
         self._user_edits: dict[str, _UserEdit] = {}  # the last, by path before any folder's move
+        self._written: set[str] = set()
         self._began = 0
         self._uncovered: dict[str, str] = {}
         self._scanned = False
@@ -74,6 +79,10 @@ class Replay:
             content = f"{segment}/{content}" if r.is_file(content) else content
             if ".git/" in path or ".git/" in other:
                 self._note_version(kind, tag, path, stamp, content, other)
+            if kind in (r.MOVE, r.EXCHANGE):
+                self._written |= {path, other}
+            elif kind in (r.CREATE, r.WRITE, r.REMOVE, r.MODE) and not is_folder(stamp):
+                self._written.add(path)
             if kind == r.OBJECT:
                 self._objects[path] = content
             elif kind == r.SCANNED:
@@ -141,6 +150,7 @@ class Replay:
             self._git,
             self._objects,
             self._digests,
+            self._written,
             list(self._since_user_edits(changes, locate)),
         )
 
@@ -224,6 +234,8 @@ class Replay:
         # Someone else has put a file at a name that a command had freed.
         put = not node and (name in parent.gone or name in parent.vacated or parent.displaces)
         edited = put or (node and not self._is_as_left(node, state))
+        if edited and node and node.was_only_opened():  # as a database is, for a query
+            node.before, edited = None, False
         if by_command and (edited or not node):
             self._user_edits.pop(f"{parent.path}/{name}", None)  # This is a later version of theirs.
         if put:

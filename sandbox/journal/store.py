@@ -35,6 +35,7 @@ TIME = "time"  # when it began or, of an undo, ended
 PROTECTED = "protected"  # a path
 SCAN, SCANNED = "scan", "scanned"  # a snapshot that is yet to be compared with a later one; and that it was
 UNRECORDED = "unrecorded"  # why its changes are not known
+OVERRULED = {UNDO: "undone-over", REDO: "redone-over"}  # a conflict that the user let one of them overwrite
 SIZE = "size"  # bytes; it has ended
 UNTITLED = "(commands that were left running)"
 _APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT

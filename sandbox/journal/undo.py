@@ -15,9 +15,9 @@ from sandbox.journal.changes import Changes, is_folder, with_present_stamps
 from sandbox.journal.databases import NOT_WHOLE, Databases
 from sandbox.journal.descriptors import Folders
 from sandbox.journal.results import Confirm, Conflict, Resolve, UndoError, UndoResult, shown
-from sandbox.journal.store import REDO, TURN, UNDO, UNTITLED, Part
+from sandbox.journal.store import OVERRULED, REDO, TURN, UNDO, UNTITLED, Part
 from sandbox.journal.turns import Turns
-from sandbox.journal.undo_plan import NOT_KEPT, TEMPORARY, Plan, Planner, Step, lies_in
+from sandbox.journal.undo_plan import CHANGED, NOT_KEPT, TEMPORARY, Plan, Planner, Step, lies_in
 from sandbox.journal.user_edits import OVERWRITTEN, UserEdits
 
 SCANNED = "found by comparing two scans, so perhaps your own"
@@ -99,8 +99,15 @@ def draft(history: Turns, turn: Turn, keep: Collection[str] = ()) -> Draft:
     matters = bool(overwritten) or any(not _is_noise(change.at or change.path) for change in changes.changes)
     unlinked = (step.source for step in plan.steps if step.source and (step.write or not step.state))
     being_written = {unit_of(path): BEING_WRITTEN for path in unlinked if is_open(path, to_write=True)}
+    # What the user once let this undo overwrite has come back with the redo, and is still theirs.
+    changing = {unit_of(step.source or step.path) for step in plan.steps}
+    overruled = changing.intersection(turn.last.noted(OVERRULED[UNDO if turn.stands else REDO]))
     plan = plan._replace(
-        conflicts=being_written | plan.conflicts | overwritten | conflicts,
+        conflicts=dict.fromkeys(overruled, CHANGED)
+        | being_written
+        | plan.conflicts
+        | overwritten
+        | conflicts,
         skipped=skipped,
         held=held,
         companions=databases.companions({step.path for step in plan.steps}),
@@ -173,6 +180,8 @@ def _apply(
             number = turn.unfinished.number
         else:
             number = store.add(role, turn.first.title, turn.first.number)
+        earlier = [(kind, path) for kind in OVERRULED.values() for path in turn.last.noted(kind)]
+        store.note(number, *{*earlier, *((OVERRULED[role], path) for path in plan.conflicts.keys() - kept)})
         # What lies in a folder that has lost its permissions can only be planned once they are back.
         while unlocking := [step for step in plan.steps if _is_locked(step)]:
             if store.apply(Plan(unlocking, {}, {}, {}), history.permissions, number, 0):

@@ -20,12 +20,12 @@ _UNKNOWN = (0, b"")
 
 class Commit:
     def __init__(self, store: Store, name: bytes | None, top: str) -> None:
-        self._tree, self._top, self._entries = name and store.links(name)[0], top, cache(store.entries)
+        self.tree, self._top, self._entries = name and store.links(name)[0], top, cache(store.entries)
 
     def entry(self, path: str) -> Entry | None:
-        if not self._tree or not beneath(path, self._top):
+        if not self.tree or not beneath(path, self._top):
             return None
-        found: Entry | None = (stat.S_IFDIR, self._tree)
+        found: Entry | None = (stat.S_IFDIR, self.tree)
         for name in os.fsencode(path[len(self._top) :]).split(b"/")[1:]:
             found = self._entries(found[1]).get(name) if found and found[0] == stat.S_IFDIR else None
         return found
@@ -104,11 +104,15 @@ class KeptCommits:
             return changes  # Git does not track it now.
         before = None
         if first.before:
-            before = self._entry(first.before.mode, first.before.read()) if first.before.kept else _UNKNOWN
+            before = (
+                entry_of(first.before.mode, first.before.read(), self._size)
+                if first.before.kept
+                else _UNKNOWN
+            )
         if before == wanted and first.path == path:
             return changes
         self.held.add(path)
-        if status and self._present(at, status) == wanted:
+        if status and present_entry(self._folders, at, status, self._size) == wanted:
             return []
         blob = self._store.read(wanted[1]) if may_copy and stat.S_ISREG(wanted[0]) else None
         if blob and self._is_converted(path, index, wanted, len(blob.data)):
@@ -132,14 +136,16 @@ class KeptCommits:
             for entry in entries
         )
 
-    def _present(self, path: str, status: os.stat_result) -> Entry:
-        link = stat.S_ISLNK(status.st_mode)
-        data = os.fsencode(self._folders.readlink(path)) if link else self._folders.read(path)
-        return self._entry(status.st_mode, data)
 
-    def _entry(self, mode: int, data: bytes) -> Entry:
-        mode = stat.S_IFLNK if stat.S_ISLNK(mode) else stat.S_IFREG | (0o755 if mode & 0o100 else 0o644)
-        return mode, object_id("blob", data, self._size)
+def present_entry(folders: Folders, path: str, status: os.stat_result, size: int) -> Entry:
+    data = os.fsencode(folders.readlink(path)) if stat.S_ISLNK(status.st_mode) else folders.read(path)
+    return entry_of(status.st_mode, data, size)
+
+
+def entry_of(mode: int, data: bytes, size: int) -> Entry:
+    """As git would store that file. `size` is that of an object's id."""
+    mode = stat.S_IFLNK if stat.S_ISLNK(mode) else stat.S_IFREG | (0o755 if mode & 0o100 else 0o644)
+    return mode, object_id("blob", data, size)
 
 
 def _moved(path: str, moves: Mapping[str, str]) -> str:

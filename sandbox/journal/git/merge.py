@@ -15,7 +15,7 @@ from sandbox.journal.changes import Change, Changes, State, Versions, alike, is_
 from sandbox.journal.descriptors import Folders
 from sandbox.journal.git import reachable as stores
 from sandbox.journal.git import states
-from sandbox.journal.git.kept_commits import KeptCommits
+from sandbox.journal.git.kept_commits import Commit, KeptCommits
 from sandbox.journal.git.reachable import Objects, ids_in
 from sandbox.journal.git.states import (
     PACKED,
@@ -28,6 +28,7 @@ from sandbox.journal.git.states import (
     meaning,
     without,
 )
+from sandbox.journal.git.uncommitted import Uncommitted
 from sandbox.journal.records import LOST, stamp_of
 from sandbox.journal.undo_plan import CHANGED, OBJECT, UNKNOWN
 
@@ -36,6 +37,8 @@ SHALLOW = "the commits that were fetched stay, and lack their parents"
 CHECKED_OUT = "you have checked this branch out since"
 ELSEWHERE = "you have checked out other commits since"
 YOUR_COMMIT = "it holds, or held, a commit that you made during the turn"
+YOUR_WORK = "it holds uncommitted work of yours that would be nowhere else"
+MOVED_ON = "the branch that it would go back to has moved since"
 STASH = "refs/stash"
 # Git rewrites these as it goes. They are put back if nobody else has, and never asked about.
 _NOTES = re.compile(r".*/(\w+_(HEAD|EDITMSG)|AUTO_MERGE|gc\.\w+|info/(refs|packs))")
@@ -65,6 +68,7 @@ class Repositories:
                 inside.setdefault(place[0], []).append(change)
             else:
                 self._files.append(change)
+        self._written = changes.written
         self._spare = changes.objects
         self._returning = changes.objects | {
             change.path: change.before.content
@@ -160,6 +164,8 @@ class Repositories:
             branch = os.fsdecode(self._read("HEAD") or b"").removeprefix("ref: ").strip()
             pinned = f"{git}/HEAD" in self._keep or f"{common}/{branch}" in self._keep
             staying = self._merge_refs(edits, objects, pinned)
+            self._ask_about_uncommitted(edits, objects)
+            staying |= {STASH} if f"{git}/{STASH}" in self._keep else set()
             for name, steps in edits.logs.items():
                 if name.removeprefix("logs/") not in staying:
                     self._merge_log(name, steps, objects)
@@ -189,6 +195,10 @@ class Repositories:
         old, new = self._head(self._before), self._head(self._planned)
         if lines := [line for edit in edits.logs.get("logs/HEAD", ()) for line in edit.added]:
             old = next(iter(ids_in(lines[0].partition(b" ")[0], self._size)), None)  # on whichever branch
+            if "HEAD" in self._refs and (left := self._left_behind(edits, lines)) not in (None, new):
+                # The files must follow the branch, or they would take back its newer commits.
+                self.conflicts.setdefault(f"{self._git}/HEAD", MOVED_ON)
+                old, pinned = left, True
             moved = old not in ids_in(lines[-1].partition(b" ")[2], self._size)
             if moved and old != new and not pinned and self._has_gone_on(edits):
                 self.conflicts.setdefault(f"{self._git}/HEAD", ELSEWHERE)
@@ -197,6 +207,38 @@ class Repositories:
         if not (pinned and new and (top := self._tree_of(self._git) or self._submodule_tree())):
             return None
         return KeptCommits(objects.store, self._folders, top, old, new)
+
+    def _left_behind(self, edits: Edits, lines: list[bytes]) -> bytes | None:
+        """The commit of the branch that the turn switched from, unless the turn also moved that branch."""
+        if os.fsdecode(self._refs["HEAD"] or b"").removeprefix("ref: ").strip() in edits.refs:
+            return None
+        switches = (line.partition(b" ")[0] for line in lines if b"\tcheckout: " in line)
+        return next(iter(ids_in(next(switches, b""), self._size)), None)
+
+    def _ask_about_uncommitted(self, edits: Edits, objects: Objects) -> None:
+        """Before a branch or a stash entry goes that holds the only copy of the user's work."""
+
+        def made(log: str, action: bytes) -> list[bytes]:
+            lines = (line for edit in edits.logs.get(log, ()) for line in edit.added if action in line)
+            return [name for line in lines for name in ids_in(line, self._size)[-1:]]
+
+        if not (top := self._tree_of(self._git) or self._submodule_tree()):
+            return
+        kept = (c for c in self._files if (c.at or c.path) in self._keep and not c.by_user)
+        work = Uncommitted(objects.store, self._folders, top, self._written, kept)
+        if any(map(work.only_in_stash, made(f"logs/{STASH}", b"\t"))):
+            self.conflicts[f"{self._git}/{STASH}"] = YOUR_WORK
+        head = self._head({})  # What is checked out is in the work tree, with whatever the user did to it.
+        tips = {
+            name: Commit(objects.store, tip, top)
+            for name, edit in edits.refs.items()
+            for tip in (ids_in(edit.after, self._size) if name.startswith("refs/heads/") else ())
+            if tip != head and name in self._refs
+        }
+        for commit in made("logs/HEAD", b"\tcommit") if tips else ():
+            lost = work.only_in(commit).items()
+            holders = (name for name, tip in tips.items() if any(tip.entry(p) == entry for p, entry in lost))
+            self.conflicts |= {f"{self._git}/{name}": YOUR_WORK for name in holders}
 
     def _head(self, values: Mapping[str, bytes | None]) -> bytes | None:
         """The commit that is checked out, if the refs at these paths had these values."""
@@ -355,7 +397,7 @@ class Repositories:
     def _write_refs(self) -> None:
         """A ref's own file overrides `packed-refs`, so that changes only when a ref must go."""
         for name, value in self._refs.items():
-            self._write(name, value)
+            self._write(name, value, by_user=f"{self._git}/{name}" in self._keep)
         gone = {os.fsencode(name) for name, value in self._refs.items() if value is None}
         if gone and (data := self._read(PACKED)):
             self._write(PACKED, _PACKED_REF.sub(lambda line: b"" if line[1] in gone else line[0], data))
@@ -409,7 +451,8 @@ class Repositories:
             entries[name] = [bytes(24) + entry[24:28] + bytes(12) + entry[40:] for entry in edit.before or ()]
         if entries != before:
             status = self._folders.status(path)
-            self._write("index", _index(entries, self._size, int(status.st_mtime) if status else 0))
+            data = _index(entries, self._size, int(status.st_mtime) if status else 0)
+            self._write("index", data, by_user=path in self.conflicts and path in self._keep)
 
     def _read(self, name: str, git: str = "") -> bytes | None:
         status = self._folders.status(path := f"{git or self._git}/{name}")
@@ -420,12 +463,12 @@ class Repositories:
         except OSError:
             raise Unreadable from None
 
-    def _write(self, name: str, data: bytes | None) -> None:
+    def _write(self, name: str, data: bytes | None, by_user: bool = False) -> None:
+        """`by_user`: the user keeps their part of this file, and `data` has it."""
         now = self._stamp(path := f"{self._git}/{name}")
         now = None if is_folder(now) else now
         if data is not None:
             state = self._new_state(0o666)._replace(data=data)
-            by_user = name in self._refs and path in self._keep  # A kept ref moves only to their commit.
             self.changes.append(Change(path, state, path if now else None, now, by_user=by_user))
         elif now:
             self.changes.append(Change(path, None, path, now))

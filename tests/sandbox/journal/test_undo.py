@@ -302,7 +302,7 @@ def test_what_an_undo_overwrote_can_be_redone_after_a_later_turn(work):
     work.undo(True)
     work.turn("touch later")
     assert (work.undo(redo=True).restored, work.user("cat f later")) == (("f",), "agent\nmine\n")
-    assert (work.undo().removed, work.undo().removed) == (("f",), ("later",))
+    assert (work.undo(True).removed, work.undo().removed) == (("f",), ("later",))
 
 
 def test_a_file_that_is_open_while_a_folder_moves_stays_the_commands(work, workspace):

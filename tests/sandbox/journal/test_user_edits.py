@@ -25,6 +25,11 @@ LATER = [
 ]
 
 
+def sql(text, end="db.close()"):
+    code = f'import os, sqlite3; db = sqlite3.connect("db"); db.executescript("{text}"); {end}'
+    return f"{sys.executable} -ISc '{code}'"
+
+
 def asked(work):
     with pytest.raises(Conflict) as raised:
         work.undo()
@@ -129,15 +134,11 @@ def test_a_file_that_the_user_left_the_same_is_not_asked_about(work, repository)
 @pytest.mark.parametrize("journal", ["wal", "delete"])
 @pytest.mark.parametrize("closes", ["db.close()", "os._exit(0)"])
 def test_the_users_row_stays_in_a_sound_database(work, workspace, journal, closes):
-    def sql(text, end):
-        code = f'import os, sqlite3; db = sqlite3.connect("db"); db.executescript("{text}"); {end}'
-        return f"{sys.executable} -ISc '{code}'"
-
-    work.user(sql(f"pragma journal_mode = {journal}; create table t (x)", "db.close()"))
+    work.user(sql(f"pragma journal_mode = {journal}; create table t (x)"))
     work.turn(
         sql("insert into t values (1)", closes),
         "user: " + sql("insert into t values (2)", closes),
-        sql("insert into t values (3)", "db.close()"),
+        sql("insert into t values (3)"),
     )
     assert asked(work) == ["db"]
     work.undo(False)
@@ -241,3 +242,87 @@ def test_the_users_last_line_survives_a_random_turn_or_undo_says_why_not(work, s
     result = work.undo(False)
     everything = work.user("find . -type f -exec cat {} +")
     assert not lines or lines[-1] in everything or result.skipped, result.summary
+
+
+@pytest.mark.parametrize(
+    ("turn", "switch", "branch"),
+    [
+        ("git switch -qc feat; echo 1 >>a; git add -A; git commit -qm agent", "main", "feat"),
+        ("git switch -qc feat; echo 1 >>b; git commit -qam agent", "main", "feat"),
+        (
+            "git switch -qc feat; git add d; git commit -qm 1; git commit -q --allow-empty -m 2",
+            "main",
+            "feat",
+        ),
+        ("echo 1 >>a; git commit -qam agent", "side", "main"),
+    ],
+)
+def test_a_branch_with_the_only_copy_of_the_users_work_is_asked_about(work, repository, turn, switch, branch):
+    work.user("echo mine >>b; mkdir d; echo mine >d/notes")
+    work.turn(turn)
+    work.user(f"git switch -q {switch}")
+    asked(work)
+    assert f".git/refs/heads/{branch}" in work.undo(False).kept
+    assert work.user(f"git grep -c mine {branch}")
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        ["echo 1 | tee a >n; git add -A; git commit -qm agent", "user: git switch -q main"],
+        ["mkdir d; echo 1 >d/n; mv d e; git add -A; git commit -qm agent; git switch -q main"],
+        ["user: echo mine >>b", "git commit -qam agent; git switch -q main"],
+        ["user: echo mine >>b", "git commit -qam agent", "user: echo more >>b"],
+    ],
+)
+def test_a_branch_without_such_work_goes_unasked(work, repository, steps):
+    work.turn("git switch -qc feat", *steps)
+    work.undo()
+    assert work.user("git branch --list feat") == ""
+    assert ("mine" in work.user("cat b")) == ("mine" in steps[0])
+
+
+@pytest.mark.parametrize("name", ["b", "untracked"])
+def test_a_stash_entry_stays_if_the_users_work_in_it_cannot_go_back(work, repository, name):
+    work.user(f"echo mine >>{name}")
+    work.turn("git stash -qu; echo 1 >>a", f"user: echo later >{name}")
+    assert work.undo(False).kept == (".git/refs/stash", name)
+    assert (
+        work.user(f"cat a {name}; git stash show -p --include-untracked | tail -1") == "one\nlater\n+mine\n"
+    )
+
+
+@pytest.mark.parametrize(("overwrite", "branch"), [(False, "feat"), (True, "main")])
+def test_going_back_to_a_branch_that_has_moved_stages_no_revert(work, repository, overwrite, branch):
+    work.turn(
+        "git switch -qc feat; echo agent >>a; git commit -qam agent",
+        "user: git switch -q main; echo theirs >>b; git commit -qam theirs; git switch -q feat",
+        "git rebase -q main",
+    )
+    assert ".git/HEAD" in asked(work)
+    work.undo(overwrite)
+    assert work.user("git status -sb; cat b") == f"## {branch}\ntwo\ntheirs\n"
+
+
+def test_what_was_overwritten_and_redone_is_asked_about_again(work, repository):
+    work.turn("echo agent | tee -a a b", "user: echo mine >>a")
+    for _ in range(2):
+        work.undo(True)
+        work.undo(redo=True)
+        assert asked(work) == ["a"]
+    work.undo(False)
+    assert work.user("cat a b") == "one\nagent\nmine\ntwo\n"
+
+
+def test_only_the_users_own_staging_is_kept(work, repository):
+    work.turn("echo agent | tee -a a b; git add a b", "user: echo mine >>a; git add a")
+    work.undo(False)
+    assert work.user("git status -s") == "M  a\n"
+
+
+@pytest.mark.parametrize("journal", ["wal", "delete"])
+def test_a_database_that_commands_only_read_is_not_asked_about(work, workspace, journal):
+    work.user(sql(f"pragma journal_mode = {journal}; create table t (x)"))
+    query = sql("select * from t")
+    work.turn(query, "user: " + sql("insert into t values (2)"), query, "touch a")
+    assert work.undo().summary.split("\n")[1:] == ["Removed: a"]
