@@ -15,10 +15,11 @@ from sandbox.journal.changes import Change, Changes, State, Versions, alike, is_
 from sandbox.journal.descriptors import Folders
 from sandbox.journal.git import reachable as stores
 from sandbox.journal.git import states
-from sandbox.journal.git.kept_commits import Commit, KeptCommits
+from sandbox.journal.git.kept_commits import KeptCommits
 from sandbox.journal.git.reachable import Objects, ids_in
 from sandbox.journal.git.states import (
     PACKED,
+    STASH,
     Edits,
     LogEdit,
     Staged,
@@ -39,7 +40,6 @@ ELSEWHERE = "you have checked out other commits since"
 YOUR_COMMIT = "it holds, or held, a commit that you made during the turn"
 YOUR_WORK = "it holds uncommitted work of yours that would be nowhere else"
 MOVED_ON = "the branch that it would go back to has moved since"
-STASH = "refs/stash"
 # Git rewrites these as it goes. They are put back if nobody else has, and never asked about.
 _NOTES = re.compile(r".*/(\w+_(HEAD|EDITMSG)|AUTO_MERGE|gc\.\w+|info/(refs|packs))")
 # These describe the objects as they are now. An old one may name a pack that git has since removed.
@@ -217,27 +217,10 @@ class Repositories:
 
     def _ask_about_uncommitted(self, edits: Edits, objects: Objects) -> None:
         """Before a branch or a stash entry goes that holds the only copy of the user's work."""
-
-        def made(log: str, action: bytes) -> list[bytes]:
-            lines = (line for edit in edits.logs.get(log, ()) for line in edit.added if action in line)
-            return [name for line in lines for name in ids_in(line, self._size)[-1:]]
-
-        if not (top := self._tree_of(self._git) or self._submodule_tree()):
-            return
-        kept = (c for c in self._files if (c.at or c.path) in self._keep and not c.by_user)
-        work = Uncommitted(objects.store, self._folders, top, self._written, kept)
-        if any(map(work.only_in_stash, made(f"logs/{STASH}", b"\t"))):
-            self.conflicts[f"{self._git}/{STASH}"] = YOUR_WORK
-        head = self._head({})  # What is checked out is in the work tree, with whatever the user did to it.
-        tips = {
-            name: Commit(objects.store, tip, top)
-            for name, edit in edits.refs.items()
-            for tip in (ids_in(edit.after, self._size) if name.startswith("refs/heads/") else ())
-            if tip != head and name in self._refs
-        }
-        for commit in made("logs/HEAD", b"\tcommit") if tips else ():
-            lost = work.only_in(commit).items()
-            holders = (name for name, tip in tips.items() if any(tip.entry(p) == entry for p, entry in lost))
+        if top := self._tree_of(self._git) or self._submodule_tree():
+            kept = (c for c in self._files if (c.at or c.path) in self._keep and not c.by_user)
+            work = Uncommitted(objects.store, self._size, self._folders, top, self._written, kept)
+            holders = work.holders(edits, self._refs, self._head({}))
             self.conflicts |= {f"{self._git}/{name}": YOUR_WORK for name in holders}
 
     def _head(self, values: Mapping[str, bytes | None]) -> bytes | None:

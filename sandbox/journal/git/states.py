@@ -16,7 +16,7 @@ PATH = re.compile(
     r"(.*?\.git)(?:(/(?:modules/.+?|worktrees/[^/]+))?/(HEAD|index|packed-refs|(?:logs|refs|objects|reftable)/.+)|(/.*)?)",
     re.S,
 )
-PACKED = "packed-refs"
+PACKED, STASH = "packed-refs", "refs/stash"
 _PACKED_LINE = re.compile(rb"([0-9a-f]{40,64}) (\S+)|\^[0-9a-f]{40,64}|#.*")
 # A name in `packed-refs` becomes a path that undo writes. Git allows no part of a ref's to begin with a dot.
 _REF_NAME = re.compile(rb"refs(?:/[^./\0][^/\0]*)+")
@@ -118,7 +118,7 @@ class Edits:
         self.since_user = {
             name: Edit[bytes | None](value, self.refs[name].after)
             for name, value in self._by_user.items()
-            if value != self.refs[name].before and not name.startswith(("refs/remotes/", "refs/stash"))
+            if value != self.refs[name].before and not name.startswith(("refs/remotes/", STASH))
         }
         self.refs = {name: edit for name, edit in self.refs.items() if edit.before != edit.after}
 
