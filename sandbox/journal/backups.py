@@ -57,6 +57,8 @@ class Backups:
         changed, content = self._large.get((place, status.st_ino), (0, ""))
         if changed == status.st_ctime_ns and os.access(content, os.F_OK, dir_fd=self.segment.folder):
             return content
+        if content:  # so that its copies do not pile up to the limit
+            self._quota.trim()
         # Within one tick of the clock, a file can change again and keep its ctime.
         changed = status.st_ctime_ns if status.st_ctime_ns < self.segment.now() else 0
         fresh = self._copy(status, path, os.O_RDONLY, None)

@@ -15,6 +15,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+SLACK = 64 << 20  # bytes. Making room reads the turn's whole log, so it is not done for less.
+
 
 class Quota:
     def __init__(self, limit: int, counter: int, make_room: Callable[[], None]) -> None:
@@ -26,11 +28,15 @@ class Quota:
         """Raises OSError with EDQUOT if that many bytes do not fit."""
         if self._counter < 0 or self._try(size):
             return
-        if self._count() - self._needed > CHUNK:  # else no large copy has been added since
-            self._make_room()
-            self._needed = self._count()
+        self.trim(CHUNK)  # With less, no large copy has been added.
         if not self._try(size):
             raise OSError(errno.EDQUOT, "")
+
+    def trim(self, slack: int = SLACK) -> None:
+        """Makes room if more than `slack` bytes have been copied since it last did."""
+        if self._counter >= 0 and self._count() - self._needed > slack:
+            self._make_room()
+            self._needed = self._count()
 
     def give_back(self, size: int) -> None:
         if self._counter >= 0:

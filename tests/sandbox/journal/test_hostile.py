@@ -171,3 +171,13 @@ def test_repeated_copies_of_one_file_leave_room_for_another(begin, home, outside
         assert stored(home) < 4_100_000
     work.undo()
     assert (work.user("cksum a b"), work.told) == (before, [])
+
+
+def test_repeated_copies_do_not_pile_up_below_the_limit(work, home):
+    before = work.user("head -c 16M /dev/urandom >db; cksum db")
+    work.history.begin_turn("a task")
+    for _ in range(10):
+        work.run("echo >>db")
+        assert stored(home) < 120 << 20
+    work.undo()
+    assert work.user("cksum db") == before
